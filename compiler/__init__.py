@@ -1,0 +1,1 @@
+"""The IR, and the way from ONNX into it and back."""

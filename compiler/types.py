@@ -1,0 +1,138 @@
+"""The types of values.
+
+A shape is `()` for a scalar, a tuple of dims for a known rank, and `None` for an unknown
+rank. Two of those are falsy, so never test a shape for truth.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from . import dims
+from .dims import Dim
+
+DType: TypeAlias = np.dtype[Any]
+NDArray: TypeAlias = npt.NDArray[Any]
+Shape: TypeAlias = tuple[Dim, ...]
+
+MOST_CONTENTS = 64
+CONTENT_DTYPES = frozenset(map(np.dtype, ("int64", "int32", "bool")))
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape | None
+    # The elements of a small integer scalar or vector, which is how shapes are computed.
+    contents: tuple[Dim, ...] | None = None
+
+    @staticmethod
+    def of(data: NDArray) -> TensorType:
+        tracked = data.dtype in CONTENT_DTYPES and data.ndim <= 1 and data.size <= MOST_CONTENTS
+        return TensorType(data.dtype, data.shape, tuple(map(int, data.flat)) if tracked else None)
+
+    def __str__(self) -> str:
+        shape = "..." if self.shape is None else ",".join(map(str, self.shape))
+        return f"{dtype_name(self.dtype)}[{shape}]"
+
+
+class _NotATensor:
+    shape: ClassVar[None] = None
+    contents: ClassVar[None] = None
+
+
+@dataclass(frozen=True)
+class SequenceType(_NotATensor):
+    element: Type
+
+    def __str__(self) -> str:
+        return f"seq<{self.element}>"
+
+
+@dataclass(frozen=True)
+class OptionalType(_NotATensor):
+    element: Type
+
+    def __str__(self) -> str:
+        return f"optional<{self.element}>"
+
+
+@dataclass(frozen=True)
+class MapType(_NotATensor):
+    key: DType
+    element: Type
+
+    def __str__(self) -> str:
+        return f"map<{dtype_name(self.key)},{self.element}>"
+
+
+@dataclass(frozen=True)
+class UnknownType(_NotATensor):
+    """Nothing is known, as for the result of an operator that has no schema."""
+
+    def __str__(self) -> str:
+        return "unknown"
+
+
+Type: TypeAlias = TensorType | SequenceType | OptionalType | MapType | UnknownType
+
+UNKNOWN = UnknownType()
+
+
+def dtype_name(dtype: DType) -> str:
+    """The short name used in dumps and errors: f32, bf16, i64, u8, bool, str."""
+    if dtype.kind in "OU":
+        return "str"
+    return re.sub(r"(f)loat|(i)nt|(c)omplex", r"\1\2\3", dtype.name).replace("ui", "u")
+
+
+def is_float(dtype: DType) -> bool:
+    # By name, since NumPy does not count bfloat16 and the float8 kinds as floating.
+    return "float" in dtype.name
+
+
+def static_shape(type: Type) -> tuple[int, ...] | None:
+    """The shape, if every dim is a number."""
+    if type.shape is None:
+        return None
+    sizes = tuple(dim for dim in type.shape if isinstance(dim, int))
+    return sizes if len(sizes) == len(type.shape) else None
+
+
+def byte_size(type: Type) -> int | None:
+    shape = static_shape(type)
+    if shape is None or not isinstance(type, TensorType):
+        return None
+    return math.prod(shape) * type.dtype.itemsize
+
+
+def without_shapes(type: Type) -> Type:
+    match type:
+        case TensorType():
+            return TensorType(type.dtype, None)
+        case SequenceType() | OptionalType():
+            return type.__class__(without_shapes(type.element))
+    return type
+
+
+def join(a: Type, b: Type) -> Type:
+    """The most that can be said of a value that has one type or the other."""
+    if a == b:
+        return a
+    match a, b:
+        case TensorType(), TensorType() if a.dtype == b.dtype:
+            if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
+                return TensorType(a.dtype, None)
+            pairs = zip(a.shape, b.shape, strict=True)
+            return TensorType(a.dtype, tuple(x if x == y else dims.fresh() for x, y in pairs))
+        case SequenceType(), SequenceType():
+            return SequenceType(join(a.element, b.element))
+        case OptionalType(), OptionalType():
+            return OptionalType(join(a.element, b.element))
+    return UNKNOWN

@@ -1,0 +1,50 @@
+"""What the rules of several families share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from onnxjit.compiler.types import DType, NDArray, is_float
+
+from ..registry import Ints
+
+# Left to itself, JAX multiplies float32 in TF32 on a GPU and in bfloat16 on a TPU.
+PRECISION = "highest"
+
+
+def axis_index(axis: int, rank: int) -> int:
+    """The axis counted from the front. One out of range is an error."""
+    return normalize_axis_index(axis, rank)
+
+
+def axis_indices(axes: Ints, rank: int) -> tuple[int, ...]:
+    return normalize_axis_tuple(list(axes), rank)
+
+
+def ints(operand: NDArray) -> list[int]:
+    return [int(item) for item in operand.flat]
+
+
+def widened(x: Array) -> Array:
+    """Floats of fewer than 32 bits as float32, for sums and other chains of arithmetic."""
+    return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
+
+
+def lowest(dtype: DType) -> Any:
+    if dtype.kind in "iu":
+        return dtype.type(np.iinfo(dtype).min)
+    return dtype.type(dtype.kind != "b" and -np.inf)
+
+
+def highest(dtype: DType) -> Any:
+    return dtype.type(np.iinfo(dtype).max if dtype.kind in "iu" else np.inf)
+
+
+def along(vector: Any, axis: int, rank: int) -> Array:
+    """A vector shaped to broadcast along one axis of a tensor of that rank."""
+    return jnp.reshape(vector, [-1 if index == axis else 1 for index in range(rank)])

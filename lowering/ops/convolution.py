@@ -1,0 +1,95 @@
+"""Convolutions: ONNX's channels-first forms, and the channels-last ones of the CPU path."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from onnxjit.compiler.ir import INTERNAL
+
+from ..registry import op
+from ..windows import Window
+from .common import PRECISION, along, widened
+
+
+@op("Conv")
+def conv(x: Array, w: Array, bias: Array | None = None, *, group: int, **attrs: Any) -> Array:
+    window = Window.of(attrs, w.shape[2:])
+    window.output_shape(x.shape[2:])
+    y = lax.conv_general_dilated(
+        x,
+        w,
+        window.strides,
+        window.padding(x.shape[2:]),
+        rhs_dilation=window.dilations,
+        feature_group_count=group,
+        precision=PRECISION,
+    )
+    return _add_bias(y, bias)
+
+
+@op("ConvTranspose")
+def conv_transpose(
+    x: Array, w: Array, bias: Array | None = None, *, group: int, **attrs: Any
+) -> Array:
+    window, sizes = Window.of(attrs, w.shape[2:]), x.shape[2:]
+    explicit = window.auto_pad in ("NOTSET", "VALID") and not attrs.get("output_shape")
+    full, wanted = window.uncropped_shape(sizes, attrs), window.transposed_shape(sizes, attrs)
+    padding = []
+    for axis, extent in enumerate(window.extents):
+        excess: Any = full[axis] - wanted[axis]
+        # An output larger than the windows reach grows at the end.
+        crop = window.pads[axis][0] if explicit else window.split(max(excess, 0))[0]
+        dilated = (sizes[axis] - 1) * window.strides[axis] + 1
+        padding.append((extent - 1 - crop, wanted[axis] + crop - dilated))
+
+    # (in, out / group, ...) becomes (out, in / group, ...), and the kernel is mirrored.
+    grouped = w.reshape(group, -1, *w.shape[1:]).swapaxes(1, 2)
+    kernel = jnp.flip(grouped.reshape(-1, *grouped.shape[2:]), tuple(range(2, w.ndim)))
+    y = lax.conv_general_dilated(
+        x,
+        kernel,
+        (1,) * len(sizes),
+        padding,  # type: ignore[arg-type]
+        lhs_dilation=window.strides,
+        rhs_dilation=window.dilations,
+        feature_group_count=group,
+        precision=PRECISION,
+    )
+    return _add_bias(y, bias)
+
+
+def _add_bias(y: Array, bias: Array | None) -> Array:
+    if bias is not None and bias.shape != y.shape[1:2]:
+        raise ValueError(f"the bias must have {y.shape[1]} elements")
+    return y if bias is None else y + along(bias, 1, y.ndim)
+
+
+@op(INTERNAL + "Conv")
+def conv_channels_last(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
+    """`x` is (batch, *spatial, in) and `w` is (*kernel, in / group, out)."""
+    window, last = Window.of(attrs, w.shape[:-2]), x.ndim - 1
+    image = (0, last, *range(1, last))
+    return lax.conv_general_dilated(
+        x,
+        w,
+        window.strides,
+        window.padding(x.shape[1:-1]),
+        rhs_dilation=window.dilations,
+        dimension_numbers=lax.ConvDimensionNumbers(
+            image, (last, last - 1, *range(last - 1)), image
+        ),
+        feature_group_count=group,
+        precision=PRECISION,
+    )
+
+
+@op(INTERNAL + "DepthwiseConv")
+def depthwise_conv(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
+    """The same with one filter per channel, as a weighted sum of shifted slices."""
+    taps = Window.of(attrs, w.shape[:-2]).taps(widened(x), first=1, fill=0)
+    weights = widened(w).reshape(-1, group)
+    return reduce(jnp.add, (tap * weights[i] for i, tap in enumerate(taps))).astype(x.dtype)

@@ -1,0 +1,46 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..registry import op
+from .common import PRECISION, widened
+
+
+@op("MatMul")
+def matmul(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=PRECISION)
+
+
+@op("Gemm")
+def gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
+) -> Array:
+    if b.ndim != 2:
+        raise ValueError("B must be a matrix")
+    y = matmul(widened(a.mT if transA and a.ndim > 1 else a), widened(b.T if transB else b))
+    if alpha != 1:
+        y = _scaled(y, alpha)
+    if c is not None and beta != 0:
+        y = y + jnp.broadcast_to(c if beta == 1 else _scaled(widened(c), beta), y.shape)
+    return y.astype(a.dtype)
+
+
+def _scaled(x: Array, factor: float) -> Array:
+    # A whole factor keeps integers exact.
+    return x * (int(factor) if x.dtype.kind in "iu" and factor.is_integer() else factor)
+
+
+@op("Einsum")
+def einsum(*operands: Array, equation: str) -> Array:
+    result = jnp.einsum(equation.replace(" ", ""), *operands, precision=PRECISION)
+    return result.astype(operands[0].dtype)

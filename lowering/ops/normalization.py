@@ -1,0 +1,108 @@
+"""Normalisation layers."""
+
+from __future__ import annotations
+
+from functools import partial, reduce
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from onnxjit.compiler.ir import INTERNAL
+from onnxjit.compiler.protos import read_dtype
+
+from ..registry import Ints, op
+from .common import along, axis_index, widened
+
+
+def _standardized(x: Array, axes: Ints, epsilon: float) -> tuple[Array, Array, Array]:
+    """`x` with mean 0 and variance 1 over the axes; its mean; its inverse deviation."""
+    mean = jnp.mean(x, axes, keepdims=True)
+    centred = x - mean
+    inverse = lax.rsqrt(jnp.mean(centred * centred, axes, keepdims=True) + epsilon)
+    return centred * inverse, mean, inverse
+
+
+def _per_channel(vector: Array, x: Array) -> Array:
+    channels = x.shape[1] if x.ndim > 1 else 1
+    if vector.shape != (channels,):
+        raise ValueError(f"each parameter must have {channels} elements")
+    return along(widened(vector), min(1, x.ndim - 1), x.ndim)
+
+
+def _affine(y: Array, scale: Array, bias: Array) -> Array:
+    return y * _per_channel(scale, y) + _per_channel(bias, y)
+
+
+@op("BatchNormalization")
+def batch_norm(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    epsilon: float,
+    momentum: float,
+    training_mode: int,
+    outputs: int,
+) -> tuple[Array, ...]:
+    wide, running = widened(x), []
+    if outputs > 3:
+        raise NotImplementedError("the saved mean and variance of old opsets are not supported")
+    if training_mode:
+        axes = (0, *range(2, x.ndim))
+        current = jnp.mean(wide, axes), jnp.var(wide, axes)
+        pairs = zip((mean, variance), current, strict=True)
+        running = [(old * momentum + new * (1 - momentum)).astype(old.dtype) for old, new in pairs]
+        mean, variance = current
+    y = (wide - _per_channel(mean, x)) * lax.rsqrt(_per_channel(variance, x) + epsilon)
+    return _affine(y, scale, bias).astype(x.dtype), *running
+
+
+@op("InstanceNormalization")
+def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
+    y, _, _ = _standardized(widened(x), tuple(range(2, x.ndim)), epsilon)
+    return _affine(y, scale, bias).astype(x.dtype)
+
+
+@op("GroupNormalization")
+def group_norm(
+    x: Array, scale: Array, bias: Array, *, epsilon: float, num_groups: int, stash_type: int
+) -> Array:
+    groups = _stashed(x, stash_type).reshape(
+        len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:]
+    )
+    y, _, _ = _standardized(groups, tuple(range(2, groups.ndim)), epsilon)
+    return _affine(y.reshape(x.shape), scale, bias).astype(x.dtype)
+
+
+@op("LayerNormalization")
+def layer_norm(
+    x: Array, scale: Array, bias: Array | None = None, *, axis: int, epsilon: float, stash_type: int
+) -> tuple[Array, Array, Array]:
+    axes = tuple(range(axis_index(axis, x.ndim), x.ndim))
+    y, mean, inverse = _standardized(_stashed(x, stash_type), axes, epsilon)
+    y = y * jnp.broadcast_to(scale, x.shape)
+    if bias is not None:
+        y = y + jnp.broadcast_to(bias, x.shape)
+    stash = read_dtype(stash_type)
+    return y.astype(x.dtype), mean.astype(stash), inverse.astype(stash)
+
+
+def _stashed(x: Array, stash_type: int) -> Array:
+    """`x` in the type asked for its statistics, or in its own if that is wider."""
+    return x.astype(jnp.promote_types(widened(x).dtype, read_dtype(stash_type)))
+
+
+def _local_response_norm(
+    x: Array, *, channels: int, alpha: float, beta: float, bias: float, size: int
+) -> Array:
+    wide, axis = widened(x), axis_index(channels, x.ndim)
+    padding = [((size - 1) // 2, size // 2) if i == axis else (0, 0) for i in range(x.ndim)]
+    squares = jnp.pad(wide * wide, padding)
+    shifted = (lax.slice_in_dim(squares, i, i + x.shape[axis], axis=axis) for i in range(size))
+    return (wide * (bias + alpha / size * reduce(jnp.add, shifted)) ** -beta).astype(x.dtype)
+
+
+op("LRN")(partial(_local_response_norm, channels=1))
+op(INTERNAL + "LRN")(partial(_local_response_norm, channels=-1))

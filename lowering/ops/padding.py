@@ -1,0 +1,35 @@
+"""Pad."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from onnxjit.compiler.types import NDArray
+
+from ..registry import Ints, op
+from ..windows import Padding
+from .common import axis_indices, ints
+
+
+def pads_by_axis(pads: Ints, axes: Ints | None, rank: int) -> Padding:
+    chosen = range(rank) if axes is None else axis_indices(axes, rank)
+    if len(pads) != 2 * len(chosen):
+        raise ValueError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(pads)}")
+    given = {axis: (pads[i], pads[i + len(chosen)]) for i, axis in enumerate(chosen)}
+    return [given.get(axis, (0, 0)) for axis in range(rank)]
+
+
+@op("Pad", static="pads axes")
+def pad(
+    x: Array, pads: NDArray, value: Array | None = None, axes: NDArray | None = None, *, mode: str
+) -> Array:
+    padding = pads_by_axis(ints(pads), None if axes is None else ints(axes), x.ndim)
+    zero = x.dtype.type(0)
+    if mode == "constant":
+        fill = zero if value is None or value.size == 0 else value.reshape(())
+        return lax.pad(x, fill, [(before, after, 0) for before, after in padding])
+    if mode not in ("edge", "reflect", "wrap"):
+        raise ValueError(f"mode cannot be {mode!r}")
+    cropped = lax.pad(x, zero, [(min(before, 0), min(after, 0), 0) for before, after in padding])
+    return jnp.pad(cropped, [(max(before, 0), max(after, 0)) for before, after in padding], mode)

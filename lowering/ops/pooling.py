@@ -1,0 +1,134 @@
+"""Pooling, channels-first as ONNX has it and channels-last for the CPU path."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnxjit.compiler.ir import INTERNAL
+from onnxjit.compiler.types import NDArray
+
+from ..registry import Ints, op
+from ..windows import Window
+from . import reductions
+from .common import along, lowest, widened
+
+# Beyond this many taps, shifted slices take longer to compile than they save.
+_MOST_SLICES = 27
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def pool(name: str) -> Callable[[F], F]:
+    """Register a rule in both layouts. Its `first` is the first spatial axis."""
+
+    def register(rule: F) -> F:
+        op(name)(partial(rule, first=2))
+        op(INTERNAL + name)(partial(rule, first=1))
+        return rule
+
+    return register
+
+
+def _reduce_windows(
+    x: Array, window: Window, first: int, combine: Callable[..., Array], identity: Any
+) -> Array:
+    channels_last = first == 1
+    if channels_last and math.prod(window.kernel) <= _MOST_SLICES:
+        return reduce(combine, window.taps(x, first, identity))
+
+    def on_all_axes(spatial: Any, other: Any) -> list[Any]:
+        return [*[other] * first, *spatial, *[other] * channels_last]
+
+    pooled: Array = lax.reduce_window(
+        x,
+        x.dtype.type(identity),
+        combine,
+        on_all_axes(window.kernel, 1),
+        on_all_axes(window.strides, 1),
+        on_all_axes(window.covering(_spatial(x, first)), (0, 0)),
+        window_dilation=on_all_axes(window.dilations, 1),
+    )
+    return pooled
+
+
+def _spatial(x: Array, first: int) -> Ints:
+    return x.shape[first : first + x.ndim - 2]
+
+
+@pool("MaxPool")
+def max_pool(
+    x: Array, *, first: int, outputs: int, storage_order: int, **attrs: Any
+) -> Array | tuple[Array, Array]:
+    window = Window.of(attrs)
+    y = _reduce_windows(x, window, first, lax.max, lowest(x.dtype))
+    return y if outputs == 1 else (y, _positions_of(y, x, window, storage_order))
+
+
+def _positions_of(maxima: Array, x: Array, window: Window, column_major: int) -> Array:
+    """The flat index in `x` of each window's first maximum."""
+    order = (0, 1, *range(x.ndim - 1, 1, -1)) if column_major else range(x.ndim)
+    flat = jnp.arange(x.size, dtype=np.int64).reshape([x.shape[i] for i in order]).transpose(order)
+    found = jnp.full(maxima.shape, -1, np.int64)
+    for values, positions in zip(window.taps(x, 2, 0), window.taps(flat, 2, -1), strict=True):
+        found = jnp.where((found < 0) & ((values == maxima) | (values != values)), positions, found)
+    return found
+
+
+@pool("AveragePool")
+def average_pool(x: Array, *, first: int, count_include_pad: int, **attrs: Any) -> Array:
+    window, sizes = Window.of(attrs), _spatial(x, first)
+    sums = _reduce_windows(widened(x), window, first, lax.add, 0)
+    counts = [
+        along(
+            _window_counts(window, sizes, axis, sums.shape[first + axis], count_include_pad),
+            first + axis,
+            x.ndim,
+        )
+        for axis in range(len(sizes))
+    ]
+    return (sums / reduce(jnp.multiply, counts).astype(sums.dtype)).astype(x.dtype)
+
+
+def _window_counts(
+    window: Window, sizes: Ints, axis: int, windows: int, include_pad: int
+) -> NDArray:
+    """How many taps of each window count. Those that ceil_mode adds past the padding never do."""
+    before, after = window.padding(sizes)[axis]
+    starts = np.arange(windows)[:, None] * window.strides[axis] - before
+    taps = starts + np.arange(window.kernel[axis]) * window.dilations[axis]
+    low, high = (-before, sizes[axis] + after) if include_pad else (0, sizes[axis])
+    counts: NDArray = ((taps >= low) & (taps < high)).sum(1, dtype=np.int32)
+    return counts
+
+
+@pool("LpPool")
+def lp_pool(x: Array, *, first: int, p: float, **attrs: Any) -> Array:
+    sums = _reduce_windows(jnp.abs(widened(x)) ** p, Window.of(attrs), first, lax.add, 0)
+    return (sums ** (1 / p)).astype(x.dtype)
+
+
+def _spatial_axes(x: Array, first: int) -> tuple[int, ...]:
+    return tuple(range(first, first + x.ndim - 2))
+
+
+@pool("GlobalAveragePool")
+def global_average_pool(x: Array, *, first: int) -> Array:
+    return jnp.mean(x, _spatial_axes(x, first), keepdims=True)
+
+
+@pool("GlobalMaxPool")
+def global_max_pool(x: Array, *, first: int) -> Array:
+    return reductions.maximum(x, _spatial_axes(x, first))
+
+
+@pool("GlobalLpPool")
+def global_lp_pool(x: Array, *, first: int, p: float) -> Array:
+    sums = reductions.total(jnp.abs(widened(x)) ** p, _spatial_axes(x, first))
+    return (sums ** (1 / p)).astype(x.dtype)

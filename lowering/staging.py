@@ -1,0 +1,34 @@
+"""What is computed when: at trace time from constants and shapes, or at run time from data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxjit.compiler.ir import Node, Value
+
+from .registry import RULES, inspected_operands, is_pure, static_operands
+
+
+def knowable_values(nodes: Sequence[Node]) -> set[Value]:
+    """The values that follow from constants and shapes alone. The rest depend on data."""
+    known = {value for node in nodes for value in node.operands if value.constant is not None}
+    for node in nodes:
+        if is_pure(node) and (RULES[node.op].shape_only or known.issuperset(node.operands)):
+            known.update(node.results)
+    return known
+
+
+def trace_time_values(nodes: Sequence[Node], *, inspected: bool = True) -> set[Value]:
+    """The knowable values that a rule wants at trace time, and all that they are made from.
+
+    Other knowable values are traced like data: as literals they would bloat the executable.
+    """
+    known = knowable_values(nodes)
+    wanted: set[Value] = set()
+    for node in reversed(nodes):
+        if wanted.isdisjoint(node.results):
+            wanted.update(known.intersection(static_operands(node)))
+            wanted.update(known.intersection(inspected_operands(node) if inspected else ()))
+        elif not RULES[node.op].shape_only:
+            wanted.update(node.operands)
+    return wanted

@@ -1,0 +1,139 @@
+"""The geometry of sliding windows, shared by the numeric rules and by shape inference."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from onnxjit.compiler import dims
+from onnxjit.compiler.dims import Dim
+
+from .registry import Ints
+
+Padding = list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Window:
+    """The attributes that convolutions and pools have in common, one entry per spatial axis."""
+
+    kernel: Ints
+    strides: Ints
+    dilations: Ints
+    pads: Padding
+    auto_pad: str
+    ceil_mode: bool
+
+    @staticmethod
+    def of(attrs: Mapping[str, Any], kernel: Ints | None = None) -> Window:
+        """`kernel` is the weight's spatial shape, for a convolution."""
+        kernel = tuple(attrs["kernel_shape"] if kernel is None else kernel)
+        if attrs.get("kernel_shape", kernel) != kernel:
+            raise ValueError(
+                f"kernel_shape is {attrs['kernel_shape']}, but the weight's is {kernel}"
+            )
+        rank, auto_pad = len(kernel), attrs["auto_pad"] or "NOTSET"
+        strides, dilations = (attrs.get(name) or (1,) * rank for name in ("strides", "dilations"))
+        pads = (auto_pad == "NOTSET" and attrs.get("pads")) or (0,) * 2 * rank
+        if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank):
+            raise ValueError(f"strides, dilations and pads must be for {rank} spatial axes")
+        if min(*kernel, *strides, *dilations) < 1:
+            raise ValueError("the kernel, strides and dilations must be positive")
+        if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+            raise ValueError(f"auto_pad cannot be {auto_pad!r}")
+        pairs = list(zip(pads[:rank], pads[rank:], strict=True))
+        return Window(kernel, strides, dilations, pairs, auto_pad, bool(attrs.get("ceil_mode")))
+
+    @property
+    def extents(self) -> list[int]:
+        return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
+
+    def output_shape(self, sizes: Sequence[Dim]) -> list[Dim]:
+        if len(sizes) != len(self.kernel):
+            raise ValueError(f"the kernel has {len(self.kernel)} axes, the input {len(sizes)}")
+        shape = [self._output_size(axis, size) for axis, size in enumerate(sizes)]
+        if any(isinstance(size, int) and size < 0 for size in shape):
+            raise ValueError("the window is larger than the padded input")
+        return shape
+
+    def _output_size(self, axis: int, size: Dim) -> Dim:
+        stride, (before, after) = self.strides[axis], self.pads[axis]
+        if self.auto_pad.startswith("SAME"):
+            return (size + stride - 1) // stride
+        slack = size + before + after - self.extents[axis]
+        if not self.ceil_mode:
+            return slack // stride + 1
+        # A window that would start in the end padding is dropped.
+        return dims.minimum((slack + stride - 1) // stride, (size + before - 1) // stride) + 1
+
+    def padding(self, sizes: Ints) -> Padding:
+        """The padding that the attributes ask for."""
+        if not self.auto_pad.startswith("SAME"):
+            return self.pads
+        totals = (span - size for span, size in zip(self._spans(sizes), sizes, strict=True))
+        return [self.split(max(total, 0)) for total in totals]
+
+    def covering(self, sizes: Ints) -> Padding:
+        """The padding that holds every window: more at the end with ceil_mode."""
+        axes = zip(self.padding(sizes), self._spans(sizes), sizes, strict=True)
+        return [(before, max(span - size - before, after)) for (before, after), span, size in axes]
+
+    def split(self, total: int) -> tuple[int, int]:
+        """An amount of automatic padding, shared between the two ends."""
+        half = total // 2
+        return (half, total - half) if self.auto_pad == "SAME_UPPER" else (total - half, half)
+
+    def _counts(self, sizes: Ints) -> list[int]:
+        return [count for count in self.output_shape(sizes) if isinstance(count, int)]
+
+    def _spans(self, sizes: Ints) -> list[int]:
+        axes = zip(self._counts(sizes), self.strides, self.extents, strict=True)
+        return [(count - 1) * stride + extent for count, stride, extent in axes]
+
+    def transposed_shape(self, sizes: Sequence[Dim], attrs: Mapping[str, Any]) -> list[Dim]:
+        """The spatial shape of a transposed convolution's output."""
+        if attrs.get("output_shape"):
+            return list(attrs["output_shape"][-len(sizes) :])
+        if self.auto_pad.startswith("SAME"):
+            return [size * stride for size, stride in zip(sizes, self.strides, strict=True)]
+        full = self.uncropped_shape(sizes, attrs)
+        return [size - sum(pads) for size, pads in zip(full, self.pads, strict=True)]
+
+    def uncropped_shape(self, sizes: Sequence[Dim], attrs: Mapping[str, Any]) -> list[Dim]:
+        """The same before padding is taken off."""
+        extras = attrs.get("output_padding") or (0,) * len(sizes)
+        axes = zip(sizes, self.strides, self.extents, extras, strict=True)
+        return [(size - 1) * stride + extent + extra for size, stride, extent, extra in axes]
+
+    def taps(self, x: Array, first: int, fill: Any) -> Iterator[Array]:
+        """For each position in the kernel, what it sees of `x` in every window.
+
+        The spatial axes start at `first`, and padding holds `fill`.
+        """
+        axes = slice(first, first + len(self.kernel))
+        counts = self._counts(x.shape[axes])
+        padding = [(0, 0, 0)] * x.ndim
+        padding[axes] = [(before, after, 0) for before, after in self.covering(x.shape[axes])]
+        padded = lax.pad(x, np.asarray(fill, x.dtype), padding)
+        index = [slice(None)] * x.ndim
+        for position in itertools.product(*map(range, self.kernel)):
+            index[axes] = [
+                slice(tap * dilation, tap * dilation + max((count - 1) * stride + 1, 0), stride)
+                for tap, dilation, count, stride in zip(
+                    position, self.dilations, counts, self.strides, strict=True
+                )
+            ]
+            yield strided(padded, index)
+
+
+def strided(x: Array, index: Sequence[slice]) -> jax.Array:
+    """`x[index]` for forward slices, always as one slice operation and never as a gather."""
+    bounds = [part.indices(size) for part, size in zip(index, x.shape, strict=True)]
+    starts, stops, steps = zip(*bounds, strict=True)
+    return lax.slice(x, starts, list(map(max, starts, stops)), steps)

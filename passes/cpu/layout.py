@@ -1,0 +1,142 @@
+"""Carrying the channels-last layout from one convolution or pool to the next.
+
+A channels-last result is handed on through a ChannelsFirst node. Each rewrite here moves that
+node past its user, and it remains only where a user needs ONNX's layout.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxjit.compiler.builder import Results
+from onnxjit.compiler.ir import INTERNAL, Node, Value
+from onnxjit.lowering.ops.common import axis_indices, ints
+
+from ..batch_norm import is_scale_and_shift, scale_and_shift
+from ..driver import Rewriter, rewrite
+from ..inference import ELEMENTWISE
+from ..no_ops import permutation
+
+CHANNELS_FIRST = INTERNAL + "ChannelsFirst"
+
+
+def to_last(value: Value, rank: int, build: Rewriter) -> Value:
+    """The value with its channels last, ready to broadcast with tensors of this rank."""
+    assert value.shape is not None
+    if all(dim == 1 for dim in value.shape):
+        return value
+    if len(value.shape) < rank:
+        value = build("Unsqueeze", value, list(range(rank - len(value.shape))))
+    return build("Transpose", value, perm=_last_order(rank))
+
+
+def to_first(value: Value, build: Rewriter) -> Value:
+    return build(CHANNELS_FIRST, value)
+
+
+def _last_order(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _moved(axes: Sequence[int], rank: int) -> list[int]:
+    return [_last_order(rank).index(axis) for axis in axis_indices(axes, rank)]
+
+
+def _source(value: Value) -> Value | None:
+    """The channels-last tensor behind the value, if there is one."""
+    producer = value.producer
+    return producer.input(0) if producer and producer.op == CHANNELS_FIRST else None
+
+
+def _rank_if_movable(node: Node, operands: Sequence[Value]) -> int | None:
+    """The node's rank, if it is well-formed and one of these operands is channels-last."""
+    if any(value.rank is None for value in (*node.operands, *node.results)):
+        return None
+    rank = node.results[0].rank
+    return rank if any(_source(value) and value.rank == rank for value in operands) else None
+
+
+@rewrite("Transpose")
+def transpose_from_last(node: Node, build: Rewriter) -> Value | None:
+    x, perm = _source(node.input(0)), permutation(node)
+    return (
+        None if x is None or perm is None else build("Transpose", x, perm=_moved(perm, len(perm)))
+    )
+
+
+@rewrite(*ELEMENTWISE, INTERNAL + "ExactDiv")
+def elementwise(node: Node, build: Rewriter) -> Value | None:
+    if (rank := _rank_if_movable(node, node.operands)) is None:
+        return None
+    operands = [value and to_last(value, rank, build) for value in node.inputs]
+    return to_first(build(node.op, *operands, **node.attrs), build)
+
+
+@rewrite("Concat")
+def concat(node: Node, build: Rewriter) -> Value | None:
+    if (rank := _rank_if_movable(node, node.operands)) is None:
+        return None
+    operands = [to_last(value, rank, build) for value in node.operands]
+    return to_first(build("Concat", *operands, axis=_moved([node.attrs["axis"]], rank)[0]), build)
+
+
+@rewrite("BatchNormalization")
+def batch_norm(node: Node, build: Rewriter) -> Value | None:
+    x = _source(node.input(0))
+    if x is None or not is_scale_and_shift(node, build):
+        return None
+    scale, shift = scale_and_shift(node, None, build)
+    return to_first(build("Add", build("Mul", x, scale), shift), build)
+
+
+@rewrite("Split", "Resize")
+def axes_in_attributes(node: Node, build: Rewriter) -> Results | None:
+    if (rank := _rank_if_movable(node, [node.input(0)])) is None:
+        return None
+    attrs = dict(node.attrs)
+    if node.op == "Split":
+        (attrs["axis"],) = _moved([attrs["axis"]], rank)
+    else:
+        attrs["axes"] = _moved(attrs.get("axes", range(rank)), rank)
+    results = build.several(
+        len(node.outputs), node.op, _source(node.input(0)), *node.inputs[1:], **attrs
+    )
+    return [to_first(value, build) for value in results]
+
+
+@rewrite("Pad", "Slice")
+def axes_in_operand(node: Node, build: Rewriter) -> Value | None:
+    rank, given = _rank_if_movable(node, [node.input(0)]), node.optional(3)
+    first = node.input(1).constant
+    if rank is None or first is None or (given is not None and given.constant is None):
+        return None
+    default = range(rank if node.op == "Pad" else first.size)
+    axes = default if given is None or given.constant is None else ints(given.constant)
+    moved = build.constant(_moved(axes, rank), first.dtype)
+    operands = (_source(node.input(0)), node.input(1), node.optional(2), moved, *node.inputs[4:])
+    return to_first(build(node.op, *operands, **node.attrs), build)
+
+
+@rewrite("ReduceMean", "ReduceMax", "ReduceSum")
+def spatial_reduction(node: Node, build: Rewriter) -> Value | None:
+    """How exporters write global pooling."""
+    x, axes = _source(node.input(0)), node.optional(1)
+    if x is None or x.rank is None or axes is None or axes.constant is None:
+        return None
+    if node.output.rank is None or sorted(a % x.rank for a in ints(axes.constant)) != list(
+        range(2, x.rank)
+    ):
+        return None
+    y = build(node.op, x, list(range(1, x.rank - 1)), **node.attrs)
+    return to_first(y, build) if node.attrs["keepdims"] else y
+
+
+LAYOUT = (
+    transpose_from_last,
+    elementwise,
+    concat,
+    batch_norm,
+    axes_in_attributes,
+    axes_in_operand,
+    spatial_reduction,
+)

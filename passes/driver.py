@@ -1,0 +1,185 @@
+"""The rewrite driver: it builds a graph anew, front to back, inferring types as it goes.
+
+A rewrite sees a node whose operands are already rewritten. What it builds is offered to the
+rewrites in turn, so it must make progress.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, TypeAlias
+
+from onnxjit.compiler.builder import Builder, Names, Results
+from onnxjit.compiler.ir import Graph, Node, Value
+from onnxjit.compiler.types import Type
+from onnxjit.lowering.registry import is_pure
+
+from .inference import infer_node, infer_subgraph
+
+RewriteFunction: TypeAlias = Callable[[Node, "Rewriter"], Value | Results | None]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A function that gives the values to replace a node's outputs, or None to leave it.
+
+    Called on a graph, it is a pass.
+    """
+
+    function: RewriteFunction
+    ops: frozenset[str]
+
+    def __call__(self, graph: Graph) -> Graph:
+        return rebuild(graph, [self])
+
+
+def rewrite(*ops: str) -> Callable[[RewriteFunction], Rewrite]:
+    """Declare a rewrite for nodes of these operators, or for all nodes if none is named."""
+    return lambda function: Rewrite(function, frozenset(ops))
+
+
+def infer_shapes(graph: Graph) -> Graph:
+    """Work out every type from those of the inputs, in place of what the file declares."""
+    return rebuild(graph, prune=False)
+
+
+def rebuild(
+    graph: Graph,
+    rewrites: Sequence[Rewrite] = (),
+    substitutes: Mapping[Value, Value] | None = None,
+    *,
+    prune: bool = True,
+) -> Graph:
+    """Apply the rewrites at every depth, and drop the nodes that are then dead.
+
+    `substitutes` replace inputs and stored tensors. An input whose substitute is stored
+    ceases to be an input.
+    """
+    sweep = _Sweep(graph, rewrites, substitutes or {}, prune)
+    build = Rewriter(sweep)
+    outputs = build.keep_names(graph.outputs, build.copy(graph))
+    defaults = {sweep.image(value): data for value, data in graph.defaults.items()}
+    return sweep.finish(
+        replace(
+            graph,
+            inputs=tuple(value for value in map(sweep.image, graph.inputs) if value.data is None),
+            defaults={value: data for value, data in defaults.items() if value.data is None},
+            outputs=outputs,
+            nodes=tuple(build.nodes),
+        )
+    )
+
+
+class _Sweep:
+    """What the builders of a graph and of its subgraphs share during one rebuild."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        rewrites: Sequence[Rewrite],
+        substitutes: Mapping[Value, Value],
+        prune: bool,
+    ) -> None:
+        self.names = Names(value.name for value in graph.values())
+        self.rewrites_for = cache(lambda op: [r for r in rewrites if not r.ops or op in r.ops])
+        self.fixed: set[Value] = set()
+        self.uses: Counter[Value] = Counter()
+        self._prune = prune
+        self._images = dict(substitutes)
+        self._old_uses = Counter(value for node in graph.walk() for value in node.operands)
+        self._old_uses.update(graph.outputs)
+        for node in graph.walk():
+            self._old_uses.update(v for inner in node.subgraphs.values() for v in inner.outputs)
+
+    def image(self, old: Value) -> Value:
+        return self._images.get(old, old)
+
+    def bind(self, olds: Iterable[Value | None], news: Results) -> None:
+        for old, new in zip(olds, news, strict=True):
+            if old is not None:
+                assert new is not None, f"a rewrite gave no value for {old}"
+                self._images[old] = new
+                self.uses[new] += self._old_uses[old]
+
+    def finish(self, graph: Graph) -> Graph:
+        return graph.pruned() if self._prune else graph
+
+
+class Rewriter(Builder):
+    """The builder that rewrites get."""
+
+    def __init__(self, sweep: _Sweep) -> None:
+        super().__init__(sweep.names)
+        self._sweep = sweep
+
+    def has_one_use(self, value: Value) -> bool:
+        """Whether replacing the node at hand leaves this operand of it dead."""
+        return self._sweep.uses[value] <= 1
+
+    def is_fixed(self, value: Value) -> bool:
+        """Whether the value follows from constants and weights, so it is computed only once."""
+        return value.data is not None or value in self._sweep.fixed
+
+    def inline(self, graph: Graph) -> Results:
+        """Take over the nodes of a subgraph that has no inputs."""
+        self.nodes.extend(graph.nodes)
+        return graph.outputs
+
+    def infer(self, node: Node) -> Sequence[Type]:
+        return infer_node(node)
+
+    def emit(
+        self, op: str, inputs: Results, attrs: Mapping[str, Any], names: Sequence[str | None]
+    ) -> Results:
+        node = self.make_node(op, inputs, attrs, names)
+        for candidate in self._sweep.rewrites_for(op):
+            if (replacement := candidate.function(node, self)) is not None:
+                return self.stand_in(replacement, names)
+        if is_pure(node) and all(map(self.is_fixed, node.operands)):
+            self._sweep.fixed.update(node.results)
+        self.nodes.append(node)
+        return self.stand_in(node.outputs, names)
+
+    def copy(self, graph: Graph) -> tuple[Value, ...]:
+        """Emit the graph's nodes, and return what has become of its outputs."""
+        image = self._sweep.image
+        for node in graph.nodes:
+            inputs = [value and image(value) for value in node.inputs]
+            subgraphs = {
+                name: infer_subgraph(node, inputs, subgraph, self._copy_subgraph)
+                for name, subgraph in node.subgraphs.items()
+            }
+            self.origin = node.name
+            names = [value.name if value else None for value in node.outputs]
+            self._sweep.bind(
+                node.outputs, self.emit(node.op, inputs, {**node.attrs, **subgraphs}, names)
+            )
+        return tuple(map(image, graph.outputs))
+
+    def _copy_subgraph(self, graph: Graph, types: Sequence[Type]) -> Graph:
+        inputs = tuple(Value(old.name, type) for old, type in zip(graph.inputs, types, strict=True))
+        self._sweep.bind(graph.inputs, inputs)
+        inner = Rewriter(self._sweep)
+        outputs = inner.copy(graph)
+        return self._sweep.finish(Graph(graph.name, inputs, outputs, tuple(inner.nodes)))
+
+    def keep_names(self, olds: Sequence[Value], news: Sequence[Value]) -> tuple[Value, ...]:
+        """The new outputs under the names of the old ones, which callers know them by."""
+        reserved = {old.name for old in olds}
+        named: dict[str, Value] = {}
+        for old, new in zip(olds, news, strict=True):
+            if old.name in named or new.name == old.name:
+                named.setdefault(old.name, new)
+            elif new.constant is not None:
+                named[old.name] = Value.stored(old.name, new.constant)
+            elif new.producer is not None and new.name not in reserved:
+                new.name = old.name
+                named[old.name] = new
+            else:
+                self.origin = old.producer.name if old.producer else old.name
+                self.nodes.append(self.make_node("Identity", [new], {}, [old.name]))
+                named[old.name] = self.nodes[-1].output
+        return tuple(named[old.name] for old in olds)

@@ -1,0 +1,64 @@
+"""Constant folding."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxjit.compiler.builder import Results
+from onnxjit.compiler.errors import Error
+from onnxjit.compiler.ir import Graph, Node, Value
+from onnxjit.compiler.types import byte_size, static_shape
+from onnxjit.lowering.interpreter import evaluate
+from onnxjit.lowering.registry import is_pure
+
+from .driver import Rewriter, rebuild, rewrite
+
+_FREE_BYTES = 4096
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Compute what depends only on constants and static shapes."""
+    return rebuild(graph, FOLDS)
+
+
+def is_worth_storing(node: Node) -> bool:
+    """Whether the results take little more room than the operands, unlike a large Expand."""
+    sizes = [byte_size(value.type) for value in node.results]
+    budget = _FREE_BYTES + sum(byte_size(value.type) or 0 for value in node.operands)
+    return None not in sizes and sum(filter(None, sizes)) <= budget
+
+
+@rewrite()
+def fold_known_contents(node: Node, build: Rewriter) -> Value | None:
+    """Inference may know a result without knowing the operands, as for a static Shape."""
+    if len(node.outputs) != 1 or not is_pure(node):
+        return None
+    contents, shape = node.output.type.contents, static_shape(node.output.type)
+    if contents is None or shape is None or not all(isinstance(item, int) for item in contents):
+        return None
+    return build.constant(np.array(contents, node.output.dtype).reshape(shape))
+
+
+@rewrite()
+def fold_node(node: Node, build: Rewriter) -> Results | None:
+    if not is_pure(node) or any(value.constant is None for value in node.operands):
+        return None
+    if not is_worth_storing(node):
+        return None
+    try:
+        results = evaluate(node, [None if v is None else v.constant for v in node.inputs])
+    except Error:
+        # The node may be in a branch that never runs. If it does run, it raises then.
+        return None
+    return [build.constant(result) for result in results]
+
+
+@rewrite("If")
+def fold_branch(node: Node, build: Rewriter) -> Results | None:
+    condition = node.input(0).constant
+    if condition is None or condition.size != 1:
+        return None
+    return build.inline(node.attrs["then_branch" if condition.item() else "else_branch"])
+
+
+FOLDS = (fold_known_contents, fold_node, fold_branch)

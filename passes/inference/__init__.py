@@ -1,0 +1,47 @@
+"""Type inference for one node at a time.
+
+What it says holds on every run in which the node succeeds. It never raises: where operands
+cannot work together it says less, and the error comes when the node is traced.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxjit.compiler.ir import INTERNAL, Node
+from onnxjit.compiler.schemas import element_types
+from onnxjit.compiler.types import UNKNOWN, TensorType, Type, without_shapes
+
+from . import indexing as indexing
+from . import layers as layers
+from . import reshaping as reshaping
+from .broadcasting import ELEMENTWISE
+from .contents import with_contents
+from .control import CONTROL_FLOW, infer_subgraph
+from .fallback import infer_with_onnx
+from .rules import NOT_INFERABLE, SHAPE_RULES
+
+__all__ = ["ELEMENTWISE", "infer_node", "infer_subgraph"]
+
+
+def infer_node(node: Node) -> Sequence[Type]:
+    """A type for each of the node's outputs."""
+    if node.op == "Identity":
+        return [node.input(0).type]
+    count = len(node.outputs)
+    internal = node.op.startswith(INTERNAL)
+    bare = [without_shapes(node.input(0).type)] * count if internal else element_types(node)
+    try:
+        if node.op in CONTROL_FLOW:
+            return [*CONTROL_FLOW[node.op](node), *[UNKNOWN] * count][:count]
+        if node.op not in SHAPE_RULES:
+            return infer_with_onnx(node, bare)
+        result = SHAPE_RULES[node.op](node)
+        shapes = result if isinstance(result, list) else [result] * count
+        types = [
+            TensorType(type.dtype, shape) if isinstance(type, TensorType) else type
+            for type, shape in zip(bare, shapes[:count], strict=True)
+        ]
+    except NOT_INFERABLE:
+        return bare
+    return [with_contents(node, types[0])] if count == 1 else types

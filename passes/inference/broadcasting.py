@@ -1,0 +1,100 @@
+"""Shapes of elementwise operators, reductions and matrix products."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from onnxjit.compiler import dims
+from onnxjit.compiler.dims import Dim
+from onnxjit.compiler.ir import INTERNAL, Node
+from onnxjit.compiler.types import Shape
+from onnxjit.lowering.ops.common import axis_index
+from onnxjit.lowering.ops.elementwise import FOLDED, UNARY
+from onnxjit.lowering.ops.reductions import reduced_axes
+
+from .rules import (
+    Undetermined,
+    expect,
+    fresh_shape,
+    length_of,
+    may_equal,
+    numbers_in,
+    shape_of,
+    shape_rule,
+)
+
+_BROADCASTING = (*FOLDED, "BitShift", "Div", "Mean", "Mod", "Pow", "PRelu", "Where")
+_POINTWISE = (
+    *UNARY,
+    *("Cast", "Celu", "Clip", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "IsInf"),
+    *("LeakyRelu", "Mish", "Relu", "Selu", "Shrink", "Sigmoid", "Softplus", "Softsign"),
+    *("Swish", "ThresholdedRelu"),
+)
+# Each element of the result depends only on the elements at the same position.
+ELEMENTWISE = (*_BROADCASTING, *_POINTWISE)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    def both(a: Dim, b: Dim) -> Dim:
+        if (dim := dims.broadcast(a, b)) is None:
+            raise Undetermined
+        return dim
+
+    rank = max(map(len, shapes))
+    aligned = ((1,) * (rank - len(shape)) + shape for shape in shapes)
+    return tuple(reduce(both, column) for column in zip(*aligned, strict=True))
+
+
+@shape_rule(*_BROADCASTING, INTERNAL + "ExactDiv")
+def broadcasting(node: Node) -> Shape:
+    return broadcast_shapes(*map(shape_of, node.operands))
+
+
+@shape_rule(*_POINTWISE, "CastLike", "Dropout", "Softmax", "LogSoftmax", "Hardmax", "CumSum")
+@shape_rule("InstanceNormalization", "GroupNormalization", "LRN", INTERNAL + "LRN")
+@shape_rule("ScatterElements", "ScatterND", "Trilu")
+def like_first_operand(node: Node) -> Shape:
+    return shape_of(node.input(0))
+
+
+def _reduced(shape: Shape, axes: tuple[int, ...], keepdims: int) -> Shape:
+    return tuple(
+        1 if i in axes else dim for i, dim in enumerate(shape) if keepdims or i not in axes
+    )
+
+
+@shape_rule("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare")
+@shape_rule("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
+def reduction(node: Node) -> Shape:
+    x, given, keepdims = node.input(0), node.optional(1), node.attrs["keepdims"]
+    noop = node.attrs["noop_with_empty_axes"]
+    if given is not None and given.type.contents is None and keepdims:
+        return fresh_shape(len(shape_of(x)))
+    axes = numbers_in(given) if given is not None and length_of(given) else []
+    if not (axes or noop or keepdims):
+        return ()
+    return _reduced(shape_of(x), reduced_axes(axes, len(shape_of(x)), noop), keepdims)
+
+
+@shape_rule("ArgMax", "ArgMin")
+def arg_reduction(node: Node) -> Shape:
+    shape = shape_of(node.input(0))
+    return _reduced(shape, (axis_index(node.attrs["axis"], len(shape)),), node.attrs["keepdims"])
+
+
+def _product(a: Shape, b: Shape) -> Shape:
+    expect(may_equal(a[-1], b[-2] if len(b) > 1 else b[0]))
+    return (*broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+@shape_rule("MatMul")
+def matmul(node: Node) -> Shape:
+    return _product(shape_of(node.input(0)), shape_of(node.input(1)))
+
+
+@shape_rule("Gemm")
+def gemm(node: Node) -> Shape:
+    a, b = shape_of(node.input(0)), shape_of(node.input(1))
+    expect(len(b) == 2)
+    a = (*a[:-2], *reversed(a[-2:])) if node.attrs["transA"] else a
+    return _product(a, b[::-1] if node.attrs["transB"] else b)

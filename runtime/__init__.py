@@ -1,0 +1,1 @@
+"""The compiled model: its arguments, its executables and the device that they run on."""

@@ -1,0 +1,98 @@
+"""`load` and `compile`: from a source and options to a graph and a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxjit.compiler.dims import Expr, substitute
+from onnxjit.compiler.errors import InputError
+from onnxjit.compiler.files import Source
+from onnxjit.compiler.ir import Graph, Value
+from onnxjit.compiler.reader import read_model
+from onnxjit.compiler.schemas import qualify, unqualify
+from onnxjit.compiler.types import TensorType
+from onnxjit.lowering.registry import RULES, Rule, Rules
+from onnxjit.passes import rebuild
+
+from .arguments import unknown_name
+from .devices import Device, find_device
+from .model import Model
+from .program import Target
+from .weight_store import WeightStore
+
+
+def load(source: Source | Graph) -> Graph:
+    """Read a model into the IR, without rewriting it."""
+    return source if isinstance(source, Graph) else read_model(source)
+
+
+def compile(
+    source: Source | Graph,
+    *,
+    device: str | Device | None = None,
+    dims: Mapping[str, int] | None = None,
+    outputs: Sequence[str] | None = None,
+    ops: Mapping[str, Callable[..., Any]] | None = None,
+    optimize: bool = True,
+) -> Model:
+    """Compile an ONNX model into a callable.
+
+    Args:
+        source: A path, bytes, a binary file, a ModelProto or a Graph.
+        device: "cpu", "gpu", "tpu" or a jax.Device; by default, JAX's default device.
+        dims: Sizes for named dims of the inputs, such as {"batch": 1}.
+        outputs: The names of the tensors to return, inner ones too. The rest is pruned.
+        ops: Rules for custom operators: {"my.domain::Foo": fn}, called in JAX as
+            fn(*inputs, **attributes).
+        optimize: False skips every optional rewrite.
+    """
+    place = find_device(device)
+    graph = load(source)
+    if dims:
+        graph = _pin_dims(graph, dims)
+    unused: set[Value] = set()
+    if outputs is not None:
+        graph = _select_outputs(graph, [outputs] if isinstance(outputs, str) else outputs)
+        unused = set(graph.inputs).difference(graph.outputs, *(n.operands for n in graph.nodes))
+    return Model(
+        graph, Target(_with_custom_rules(ops or {}), place, optimize, WeightStore(place)), unused
+    )
+
+
+def _pin_dims(graph: Graph, sizes: Mapping[str, int]) -> Graph:
+    inputs = (*graph.inputs, *graph.defaults)
+    names = {d.name for v in inputs for d in v.shape or () if isinstance(d, Expr) and d.name}
+    for name, size in sizes.items():
+        if name not in names:
+            raise unknown_name("input dim", name, names)
+        if not isinstance(size, int | np.integer) or size < 0:
+            raise InputError(f"dim {name!r} cannot have the size {size!r}")
+    sizes = {name: int(size) for name, size in sizes.items()}
+    pinned = {
+        value: Value(
+            value.name, TensorType(dtype, tuple(substitute(d, sizes) for d in value.shape))
+        )
+        for value in inputs
+        if (dtype := value.dtype) is not None and value.shape is not None
+    }
+    return rebuild(graph, substitutes=pinned, prune=False)
+
+
+def _select_outputs(graph: Graph, names: Sequence[str]) -> Graph:
+    results = (value for node in graph.nodes for value in node.results)
+    values = {v.name: v for v in (*graph.inputs, *graph.defaults, *graph.captures, *results)}
+    for name in names:
+        if name not in values:
+            raise unknown_name("tensor", name, values)
+    return graph.pruned(values[name] for name in names)
+
+
+def _with_custom_rules(ops: Mapping[str, Callable[..., Any]]) -> Rules:
+    custom = {qualify(*unqualify(name)): Rule(function) for name, function in ops.items()}
+    # The passes rely on what a built-in operator means.
+    if builtin := custom.keys() & RULES.keys():
+        raise InputError(f"{min(builtin)} is built in, and its rule cannot be replaced")
+    return RULES | custom

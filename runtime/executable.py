@@ -1,0 +1,66 @@
+"""One segment, jitted for one signature."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import SingleDeviceSharding
+
+from onnxjit.compiler.errors import InputError
+from onnxjit.compiler.ir import Graph
+from onnxjit.lowering.interpreter import trace
+from onnxjit.lowering.registry import Rules
+from onnxjit.passes.prologue import split_prologue
+
+from .devices import Device
+from .weight_store import WeightStore
+
+
+class Executable:
+    def __init__(self, graph: Graph, rules: Rules, device: Device, store: WeightStore) -> None:
+        prologue, body = split_prologue(graph)
+        self._weights = store.fetch(prologue)
+        self._sharding = SingleDeviceSharding(device)
+        self._compiled: jax.stages.Compiled | None = None
+        self._lock = threading.Lock()
+        self._faults = faults = list[str]()
+
+        def function(weights: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, Any]:
+            arguments = zip((*prologue.outputs, *body.inputs), (*weights, *inputs), strict=True)
+            outputs, log = trace(body, rules, dict(arguments))
+            faults[:] = log.messages
+            return outputs, log.code
+
+        self._function = function
+        self._nestable = jax.jit(function)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiled is not None
+
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        compiled = self._compiled or self._compile(inputs)
+        outputs: Sequence[Any]
+        outputs, fault = compiled(self._weights, inputs)
+        if fault is not None and (code := fault.item()):
+            raise InputError(self._faults[code - 1])
+        return outputs
+
+    def trace(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Run as part of the caller's trace, where nothing can raise."""
+        outputs: Sequence[Any] = self._nestable(self._weights, inputs)[0]
+        return outputs
+
+    def _compile(self, inputs: Sequence[Any]) -> jax.stages.Compiled:
+        with self._lock:
+            if self._compiled is None:
+                placed = jax.jit(
+                    self._function, in_shardings=self._sharding, out_shardings=self._sharding
+                )
+                # From shapes, since a weakly typed sample would promote differently.
+                specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
+                self._compiled = placed.lower(self._weights, specs).compile()
+            return self._compiled

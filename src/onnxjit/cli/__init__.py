@@ -1,0 +1,29 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from onnxjit.compiler.errors import Error
+
+from .dump import dump
+
+_BAD_INPUT = 2
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(dump)
+
+
+@app.callback()
+def describe() -> None:
+    """Look inside ONNX models."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="onnxjit")
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(_BAD_INPUT)

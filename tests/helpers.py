@@ -1,0 +1,126 @@
+"""Building small models, and comparing results with onnxruntime's."""
+
+import re
+import textwrap
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import numpy_helper
+
+import onnxjit
+from onnxjit.compiler.dims import substitute
+from onnxjit.passes import infer_shapes
+
+
+def parse(text, opset=18, ir_version=10, **initializers):
+    """A model from a graph in ONNX text, with these arrays as initializers."""
+    imports = f'"" : {opset}, "local" : 1, "custom" : 1'
+    model = onnx.parser.parse_model(f"<ir_version: {ir_version}, opset_import: [{imports}]> {text}")
+    for name, array in initializers.items():
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
+    return model
+
+
+def random(*shape, seed=None):
+    """Float32 noise. Tensors of different shapes get different values."""
+    rng = np.random.default_rng([len(shape), *shape] if seed is None else seed)
+    return np.asarray(rng.standard_normal(shape), np.float32)
+
+
+def sample_inputs(model):
+    """Seeded inputs. Named dims get the sizes 2, 3, 4 and so on; unknown ranks get rank 2."""
+    rng, sizes, feeds = np.random.default_rng(0), {}, {}
+    for value in onnxjit.load(model).inputs:
+        dims = (2, 3) if value.shape is None else value.shape
+        shape = [d if isinstance(d, int) else sizes.setdefault(d, len(sizes) + 2) for d in dims]
+        draw = rng.integers(0, 2, shape) if value.dtype.kind in "biu" else rng.normal(size=shape)
+        feeds[value.name] = np.asarray(draw, value.dtype)
+    return feeds
+
+
+def run_ort(model, feeds):
+    options = onnxruntime.SessionOptions()
+    # With its optimisations on, onnxruntime is wrong on some of the graphs tested here.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def run(model, feeds, **options):
+    return list(onnxjit.compile(model, **options).run(feeds).values())
+
+
+def assert_close(actual, expected, rtol=1e-5, atol=1e-5):
+    """Lists of outputs: the same shapes and dtypes, equal integers, and close floats."""
+    for got, want in zip(actual, map(np.asarray, expected), strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        if "float" in want.dtype.name:
+            np.testing.assert_allclose(got.astype(float), want.astype(float), rtol, atol)
+        else:
+            np.testing.assert_array_equal(got, want)
+
+
+def assert_types_hold(graph, feeds, outputs):
+    """Whatever inference says of the outputs is true of these results."""
+    sizes = {
+        dim.name: size
+        for value in graph.inputs
+        if value.shape is not None
+        for dim, size in zip(value.shape, np.shape(feeds[value.name]), strict=True)
+        if not isinstance(dim, int) and dim.name
+    }
+    for value, array in zip(graph.outputs, map(np.asarray, outputs), strict=True):
+        assert value.dtype is None or value.dtype == array.dtype, value
+        claims = [] if value.shape is None else list(zip(value.shape, array.shape, strict=True))
+        if value.type.contents is not None:
+            claims += zip(value.type.contents, array.flat, strict=True)
+        for dim, size in claims:
+            claimed = substitute(dim, sizes)
+            assert not isinstance(claimed, int) or claimed == size, (value, array.shape, sizes)
+
+
+def assert_matches_ort(model, feeds=None, **tolerance):
+    """Optimised and plain compilation, inference and the writer all agree with onnxruntime."""
+    feeds = sample_inputs(model) if feeds is None else feeds
+    expected = run_ort(model, feeds)
+    for optimize in (True, False):
+        assert_close(run(model, feeds, optimize=optimize), expected, **tolerance)
+    graph = infer_shapes(onnxjit.load(model))
+    assert_types_hold(graph, feeds, expected)
+    assert_close(run_ort(graph.to_onnx(), feeds), expected, **tolerance)
+
+
+def body(graph):
+    """The printed nodes, without the signature, the declarations and the return."""
+    lines = textwrap.dedent("\n".join(str(graph).splitlines()[1:-2])).splitlines()
+    return [line for line in lines if not re.match("(constant|weight|default) ", line)]
+
+
+def assert_rewrites(step, model, expected, feeds=None, **initializers):
+    """`step` turns the model into the `expected` IR, and its outputs stay the same."""
+    if isinstance(model, str):
+        model = parse(model, **initializers)
+    before = onnxjit.load(model)
+    text = str(before)
+    after = step(before)
+    assert str(before) == text, "a pass must not change the graph that it is given"
+    assert body(after) == textwrap.dedent(expected).strip().splitlines()
+    assert [value.name for value in after.outputs] == [info.name for info in model.graph.output]
+
+    feeds = sample_inputs(model) if feeds is None else feeds
+    outputs = run_ort(model, feeds)
+    assert_types_hold(after, feeds, outputs)
+    if any(node.op.startswith("onnxjit::") for node in after.walk()):
+        assert_close(run(after, feeds, optimize=False), outputs)
+    else:
+        assert_close(run_ort(after.to_onnx(), feeds), outputs)
+    return after
+
+
+def assert_stays(step, model, feeds=None, **initializers):
+    """`step` changes nothing but the inferred types."""
+    if isinstance(model, str):
+        model = parse(model, **initializers)
+    assert_rewrites(step, model, "\n".join(body(infer_shapes(onnxjit.load(model)))), feeds)
