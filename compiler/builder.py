@@ -47,6 +47,11 @@ class Builder:
         self.origin = ""
         self._unnamed: set[Value] = set()
 
+    def begin(self, origin: str) -> None:
+        """Start on another node of the model. The values made so far keep their names."""
+        self.origin = origin
+        self._unnamed.clear()
+
     def __call__(self, op: str, /, *operands: Operand, **attrs: Any) -> Value:
         """Add a node with one output, and return that."""
         return self.several(1, op, *operands, **attrs)[0]

@@ -126,7 +126,7 @@ class _Reader:
         attrs = self._attributes(proto.attribute, scope)
         names = [scope.claim(output) if output else None for output in proto.output]
 
-        scope.build.origin = name
+        scope.build.begin(name)
         if function := self._functions.get((op, proto.overload)):
             results = self._inline(function, inputs, attrs, names, scope)
         elif op == "Constant":
@@ -177,7 +177,7 @@ class _Reader:
         for node in sorted_nodes(function.node):
             self._node(node, scope)
 
-        build.origin = call
+        build.begin(call)
         unnamed = {value for node in build.nodes[first:] for value in node.results}
         results: list[Value | None] = []
         for formal, name in zip(function.output, names, strict=False):

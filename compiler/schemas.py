@@ -83,7 +83,10 @@ def find_schema(op: str, opset: int = NEWEST_OPSET) -> Schema | None:
         proto,
         tuple(map(formal, proto.inputs)),
         tuple(map(formal, proto.outputs)),
-        {name: int(attribute.type) for name, attribute in attributes},
+        {
+            name: int(attribute.type.value)  # type: ignore[attr-defined]
+            for name, attribute in attributes
+        },
         frozenset(name for name, attribute in attributes if attribute.required),
         {
             name: read_attribute(attribute.default_value, read_tensor)

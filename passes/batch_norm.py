@@ -60,7 +60,7 @@ def absorb_batch_norm(node: Node, build: Rewriter) -> Value | None:
         return None
 
     # Whatever goes wrong from here on is the layer's doing, so errors should name that.
-    build.origin = layer.name
+    build.begin(layer.name)
     attrs, bias = dict(layer.attrs), layer.optional(2)
     beta = attrs.pop("beta", 1)
     if bias is not None and beta != 1:

@@ -152,7 +152,7 @@ class Rewriter(Builder):
                 name: infer_subgraph(node, inputs, subgraph, self._copy_subgraph)
                 for name, subgraph in node.subgraphs.items()
             }
-            self.origin = node.name
+            self.begin(node.name)
             names = [value.name if value else None for value in node.outputs]
             self._sweep.bind(
                 node.outputs, self.emit(node.op, inputs, {**node.attrs, **subgraphs}, names)
@@ -179,7 +179,7 @@ class Rewriter(Builder):
                 new.name = old.name
                 named[old.name] = new
             else:
-                self.origin = old.producer.name if old.producer else old.name
+                self.begin(old.producer.name if old.producer else old.name)
                 self.nodes.append(self.make_node("Identity", [new], {}, [old.name]))
                 named[old.name] = self.nodes[-1].output
         return tuple(named[old.name] for old in olds)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxjit.compiler.ir import Graph, Node, Value
+from onnxjit.compiler.ir import INTERNAL, Graph, Node, Value
 from onnxjit.lowering.registry import is_pure
 from onnxjit.lowering.staging import trace_time_values
 
@@ -18,7 +18,7 @@ def split_prologue(graph: Graph) -> tuple[Graph, Graph]:
     fixed = {value for value in graph.captures if value.data is not None}
     once: list[Node] = []
     for node in graph.nodes:
-        if is_pure(node) and fixed.issuperset(node.operands) and is_worth_storing(node):
+        if is_pure(node) and fixed.issuperset(node.operands) and _is_worth_keeping(node):
             once.append(node)
             fixed.update(node.results)
 
@@ -27,6 +27,11 @@ def split_prologue(graph: Graph) -> tuple[Graph, Graph]:
     body = replace(graph, nodes=tuple(node for node in graph.nodes if node not in moved)).pruned()
     arguments = tuple(value for value in body.captures if not _is_literal(value))
     return Graph("prologue", (), arguments, tuple(once)).pruned(), body
+
+
+def _is_worth_keeping(node: Node) -> bool:
+    # A target rewrite that enlarges a weight has weighed the cost itself.
+    return node.op.startswith(INTERNAL) or is_worth_storing(node)
 
 
 def _is_literal(value: Value) -> bool:

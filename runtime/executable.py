@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
 
 from onnxjit.compiler.errors import InputError
 from onnxjit.compiler.ir import Graph
@@ -18,12 +17,16 @@ from onnxjit.passes.prologue import split_prologue
 from .devices import Device
 from .weight_store import WeightStore
 
+# XLA stops at 256-bit vectors by default, even where the CPU has wider ones.
+_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
+
 
 class Executable:
     def __init__(self, graph: Graph, rules: Rules, device: Device, store: WeightStore) -> None:
         prologue, body = split_prologue(graph)
         self._weights = store.fetch(prologue)
-        self._sharding = SingleDeviceSharding(device)
+        self._sharding = jax.sharding.make_single_device_sharding(device)
+        self._options = _COMPILER_OPTIONS.get(device.platform)
         self._compiled: jax.stages.Compiled | None = None
         self._lock = threading.Lock()
         self._faults = faults = list[str]()
@@ -62,5 +65,5 @@ class Executable:
                 )
                 # From shapes, since a weakly typed sample would promote differently.
                 specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
-                self._compiled = placed.lower(self._weights, specs).compile()
+                self._compiled = placed.lower(self._weights, specs).compile(self._options)
             return self._compiled

@@ -1,7 +1,10 @@
 import os
 from pathlib import Path
 
+import pytest
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+pytest.register_assert_rewrite("tests.helpers")
 
 
 def pytest_addoption(parser):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +16,25 @@ from ..registry import op
 from .common import axis_index, widened
 from .reductions import first_extreme
 
+F = TypeVar("F", bound=Callable[..., Array])
+
+
+def activation(name: str) -> Callable[[F], F]:
+    """Register a formula of one operand. It is worked in 32 bits at least, and rounded once."""
+
+    def register(formula: F) -> F:
+        @op(name)
+        def rule(x: Array, **attrs: Any) -> Array:
+            return formula(widened(x), **attrs).astype(x.dtype)
+
+        return formula
+
+    return register
+
 
 @op("Relu")
 def relu(x: Array) -> Array:
     return jnp.maximum(x, 0)
-
-
-@op("LeakyRelu")
-def leaky_relu(x: Array, *, alpha: float) -> Array:
-    return jnp.where(x < 0, alpha * x, x)
 
 
 @op("PRelu")
@@ -30,84 +42,93 @@ def parametric_relu(x: Array, slope: Array) -> Array:
     return jnp.where(x < 0, slope * x, x)
 
 
-@op("ThresholdedRelu")
+@activation("LeakyRelu")
+def leaky_relu(x: Array, *, alpha: float) -> Array:
+    return jnp.where(x < 0, alpha * x, x)
+
+
+@activation("ThresholdedRelu")
 def thresholded_relu(x: Array, *, alpha: float) -> Array:
     return jnp.where(x > alpha, x, 0)
 
 
-@op("Elu")
+@activation("Elu")
 def elu(x: Array, *, alpha: float) -> Array:
     return jax.nn.elu(x, alpha)
 
 
-@op("Selu")
+@activation("Selu")
 def selu(x: Array, *, alpha: float, gamma: float) -> Array:
     return gamma * elu(x, alpha=alpha)
 
 
-@op("Celu")
+@activation("Celu")
 def celu(x: Array, *, alpha: float) -> Array:
     return jnp.maximum(x, 0) + alpha * jnp.expm1(jnp.minimum(x, 0) / alpha)
 
 
-@op("Sigmoid")
+@activation("Sigmoid")
 def sigmoid(x: Array) -> Array:
-    return lax.logistic(widened(x)).astype(x.dtype)
+    return lax.logistic(x)
 
 
-@op("HardSigmoid")
+@activation("HardSigmoid")
 def hard_sigmoid(x: Array, *, alpha: float, beta: float) -> Array:
     return jnp.clip(alpha * x + beta, 0, 1)
 
 
-@op("HardSwish")
+@activation("HardSwish")
 def hard_swish(x: Array) -> Array:
     return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
 
 
-@op("Swish")
+@activation("Swish")
 def swish(x: Array, *, alpha: float) -> Array:
     return x * sigmoid(alpha * x)
 
 
-@op("Softplus")
+@activation("Softplus")
 def softplus(x: Array) -> Array:
-    return jnp.logaddexp(widened(x), 0).astype(x.dtype)
+    return jnp.logaddexp(x, 0)
 
 
-@op("Softsign")
+@activation("Softsign")
 def softsign(x: Array) -> Array:
     return x / (1 + jnp.abs(x))
 
 
-@op("Mish")
+@activation("Mish")
 def mish(x: Array) -> Array:
     return x * jnp.tanh(softplus(x))
 
 
-@op("Gelu")
+@activation("Gelu")
 def gelu(x: Array, *, approximate: str) -> Array:
-    wide = widened(x)
     if approximate == "tanh":
-        return jax.nn.gelu(wide, approximate=True).astype(x.dtype)
+        return jax.nn.gelu(x, approximate=True)
     if approximate != "none":
         raise ValueError(f"approximate cannot be {approximate!r}")
-    return (0.5 * wide * lax.erfc(wide * -math.sqrt(0.5))).astype(x.dtype)
+    return 0.5 * x * lax.erfc(x * -math.sqrt(0.5))
 
 
-@op("Shrink")
+@activation("Shrink")
 def shrink(x: Array, *, bias: float, lambd: float) -> Array:
-    return jnp.where(x < -lambd, x + bias, jnp.where(x > lambd, x - bias, 0)).astype(x.dtype)
+    return jnp.where(x < -lambd, x + bias, jnp.where(x > lambd, x - bias, 0))
 
 
-@op("Softmax")
+@activation("Softmax")
 def softmax(x: Array, *, axis: int) -> Array:
-    return jax.nn.softmax(widened(x), axis).astype(x.dtype)
+    return jax.nn.softmax(x, axis)
 
 
-@op("LogSoftmax")
+@activation("LogSoftmax")
 def log_softmax(x: Array, *, axis: int) -> Array:
-    return jax.nn.log_softmax(widened(x), axis).astype(x.dtype)
+    shifted = x - lax.stop_gradient(x.max(axis, keepdims=True, initial=-math.inf))
+    # The largest term is exactly 1. Left out of the sum, it cannot swallow the small ones.
+    largest = shifted == 0
+    ties = largest.sum(axis, x.dtype, keepdims=True) - 1
+    terms = jnp.where(largest, jnp.expm1(shifted), jnp.exp(shifted))
+    return shifted - jnp.log1p(terms.sum(axis, keepdims=True) + ties)
 
 
 @op("Hardmax")

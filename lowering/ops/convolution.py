@@ -13,6 +13,7 @@ from onnxjit.compiler.ir import INTERNAL
 from ..registry import op
 from ..windows import Window
 from .common import PRECISION, along, widened
+from .linalg import matmul
 
 
 @op("Conv")
@@ -93,3 +94,10 @@ def depthwise_conv(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
     taps = Window.of(attrs, w.shape[:-2]).taps(widened(x), first=1, fill=0)
     weights = widened(w).reshape(-1, group)
     return reduce(jnp.add, (tap * weights[i] for i, tap in enumerate(taps))).astype(x.dtype)
+
+
+@op(INTERNAL + "PatchConv")
+def patch_conv(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
+    """The same without groups, as one matrix product with each window laid out in a row."""
+    patches = jnp.concatenate(list(Window.of(attrs, w.shape[:-2]).taps(x, first=1, fill=0)), -1)
+    return matmul(patches, w.reshape(-1, w.shape[-1]))

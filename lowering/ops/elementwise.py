@@ -72,6 +72,13 @@ def exact_divide(a: Array, b: Array) -> Array:
     return jnp.divide(a, lax.optimization_barrier(b))
 
 
+@op(INTERNAL + "Materialize")
+def materialize(x: Array) -> Array:
+    """The operand, which XLA must hold in memory and not fuse into its users."""
+    held: Array = lax.optimization_barrier(x)
+    return held
+
+
 @op("Mod")
 def modulo(xp: Namespace, a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     if not is_float(a.dtype):
@@ -121,7 +128,7 @@ def where(xp: Namespace, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return xp.where(condition, x, y)
 
 
-@op("Clip")
+@op("Clip", inspects="low high")
 def clip(xp: Namespace, x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
     if low is not None:
         x = xp.maximum(x, low.reshape(()))

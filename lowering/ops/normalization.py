@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import partial, reduce
 
 import jax.numpy as jnp
+import numpy as np
+import onnx
 from jax import Array, lax
 
 from onnxjit.compiler.ir import INTERNAL
@@ -85,13 +87,13 @@ def layer_norm(
     y = y * jnp.broadcast_to(scale, x.shape)
     if bias is not None:
         y = y + jnp.broadcast_to(bias, x.shape)
-    stash = read_dtype(stash_type)
+    stash = read_dtype(stash_type) if stash_type else x.dtype
     return y.astype(x.dtype), mean.astype(stash), inverse.astype(stash)
 
 
 def _stashed(x: Array, stash_type: int) -> Array:
     """`x` in the type asked for its statistics, or in its own if that is wider."""
-    return x.astype(jnp.promote_types(widened(x).dtype, read_dtype(stash_type)))
+    return x.astype(np.float64) if stash_type == onnx.TensorProto.DOUBLE else widened(x)
 
 
 def _local_response_norm(

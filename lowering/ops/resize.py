@@ -113,7 +113,7 @@ def resize(
         else:
             y = _interpolate(y, axis, *_filter_taps(at, plan, mode, filter_attrs))
         if crops:
-            inside &= along((at >= 0) & (at <= plan.old - 1), axis, x.ndim)
+            inside = inside & along((at >= 0) & (at <= plan.old - 1), axis, x.ndim)
     if crops:
         y = jnp.where(inside, y, np.array(extrapolation_value).astype(y.dtype))
     if x.dtype.kind in "iu" and mode != "nearest":

@@ -52,7 +52,7 @@ def broadcasting(node: Node) -> Shape:
 
 @shape_rule(*_POINTWISE, "CastLike", "Dropout", "Softmax", "LogSoftmax", "Hardmax", "CumSum")
 @shape_rule("InstanceNormalization", "GroupNormalization", "LRN", INTERNAL + "LRN")
-@shape_rule("ScatterElements", "ScatterND", "Trilu")
+@shape_rule("ScatterElements", "ScatterND", "Trilu", INTERNAL + "Materialize")
 def like_first_operand(node: Node) -> Shape:
     return shape_of(node.input(0))
 

@@ -47,7 +47,7 @@ def _check_bias(node: Node, filters: Dim) -> None:
         expect(len(bias.shape) == 1 and may_equal(bias.shape[0], filters))
 
 
-@shape_rule("Conv", INTERNAL + "Conv", INTERNAL + "DepthwiseConv")
+@shape_rule("Conv", INTERNAL + "Conv", INTERNAL + "DepthwiseConv", INTERNAL + "PatchConv")
 def conv(node: Node) -> Shape:
     (batch, channels, spatial), group = _image(node), node.attrs["group"]
     if node.op == "Conv":
@@ -59,6 +59,17 @@ def conv(node: Node) -> Shape:
     return _as_image(
         node, batch, filters, Window.of(node.attrs, numbers(kernel)).output_shape(spatial)
     )
+
+
+@shape_rule(INTERNAL + "WinogradKernel")
+def winograd_kernel(node: Node) -> Shape:
+    return (node.attrs["tile"] + 2) ** 2, *shape_of(node.input(0))[2:]
+
+
+@shape_rule(INTERNAL + "WinogradConv")
+def winograd_conv(node: Node) -> Shape:
+    (batch, _, spatial), filters = _image(node), shape_of(node.input(1))[-1]
+    return _as_image(node, batch, filters, Window.of(node.attrs, (3, 3)).output_shape(spatial))
 
 
 @shape_rule("ConvTranspose")

@@ -1,5 +1,6 @@
 """ONNX's own test cases, for every operator that has a rule."""
 
+import re
 import warnings
 
 import numpy as np
@@ -21,7 +22,24 @@ def as_array(item):
     return numpy_helper.to_array(item) if isinstance(item, onnx.TensorProto) else item
 
 
-@pytest.mark.parametrize("name", sorted(CASES))
+KNOWN_FAILURES = {
+    r"logsoftmax_small_log_probability_.*_expanded.*": "the expanded graph rounds these to 0",
+    r"attention_.*(bf16|4d_causal_fp16)_expanded": "expects a rounding to 16 bits inside Softmax",
+    r"geglu_tanh_expanded": "1 + tanh(x) cancels, and XLA's tanh is 2 ulp from NumPy's",
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "counts taps beyond the padding, which onnxruntime and PyTorch do not"
+    ),
+}
+
+
+def with_marks(name):
+    reasons = [
+        why for pattern, why in KNOWN_FAILURES.items() if re.fullmatch(f"test_{pattern}", name)
+    ]
+    return pytest.param(name, marks=[pytest.mark.xfail(reason=why) for why in reasons])
+
+
+@pytest.mark.parametrize("name", [with_marks(name) for name in sorted(CASES)])
 def test_node_case(name):
     case = CASES[name]
     try:
@@ -34,4 +52,7 @@ def test_node_case(name):
             assert_close(model.run(feeds).values(), expected, case.rtol, case.atol)
             assert_types_hold(graph, feeds, expected)
     except onnxjit.UnsupportedError as error:
+        # A case that uses nothing but operators with rules, on plain tensors, has to run.
+        if not re.search("needs what onnxjit does not support|training mode", str(error)):
+            raise
         pytest.skip(str(error))

@@ -1,0 +1,1 @@
+"""Speed beside onnxruntime. Run `python -m benchmarks` from the repository root."""

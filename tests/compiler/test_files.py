@@ -1,0 +1,91 @@
+import io
+
+import onnx
+import pytest
+
+import onnxjit
+from tests.helpers import assert_close, parse, random
+
+W, X = random(3, 400), random(2, 3)
+
+
+def model():
+    return parse("g (float[2,3] x) => (float[2,400] y) { y = MatMul(x, w) }", w=W)
+
+
+def save_external(folder):
+    folder.mkdir(exist_ok=True)
+    onnx.save(model(), folder / "m.onnx", save_as_external_data=True, location="m.data")
+    return folder / "m.onnx"
+
+
+def assert_runs(source):
+    assert_close([onnxjit.compile(source)(X)], [X @ W])
+
+
+def test_every_kind_of_source(tmp_path):
+    path = tmp_path / "a modèl 模型.onnx"
+    onnx.save(model(), path)
+    data = path.read_bytes()
+    with path.open("rb") as file:
+        for source in (path, str(path), data, io.BytesIO(data), file, model(), onnxjit.load(path)):
+            assert_runs(source)
+
+
+def test_the_callers_proto_is_left_alone():
+    proto = model()
+    onnxjit.optimize(onnxjit.load(proto)).to_onnx()
+    assert_runs(proto)
+    assert proto == model()
+
+
+def test_external_data(tmp_path):
+    path = save_external(tmp_path)
+    assert_runs(path)
+    with path.open("rb") as file:
+        assert_runs(file)
+    with pytest.raises(onnxjit.ModelError, match="pass the model's path"):
+        onnxjit.load(path.read_bytes())
+
+
+def test_external_data_in_a_cache_of_links(tmp_path):
+    save_external(tmp_path / "blobs")
+    (tmp_path / "snapshot").mkdir()
+    for name in ("m.onnx", "m.data"):
+        blob = (tmp_path / "blobs" / name).rename(tmp_path / "blobs" / name[2:])
+        (tmp_path / "snapshot" / name).symlink_to(blob)
+    assert_runs(tmp_path / "snapshot" / "m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("location", "../secret", "outside"),
+        ("location", "{folder}/secret", "outside"),
+        ("location", "link", "outside"),
+        ("location", "absent", "No such file"),
+        ("offset", "8", "do not fit"),
+        ("length", "-1", "do not fit"),
+    ],
+)
+def test_bad_external_data(tmp_path, key, value, message):
+    path = save_external(tmp_path / "model")
+    (tmp_path / "secret").write_bytes(W.tobytes())
+    (path.parent / "link").symlink_to(tmp_path / "secret")
+    proto = onnx.load(path, load_external_data=False)
+    (entry,) = (entry for entry in proto.graph.initializer[0].external_data if entry.key == key)
+    entry.value = value.format(folder=tmp_path)
+    path.write_bytes(proto.SerializeToString())
+    with pytest.raises(onnxjit.ModelError, match=message):
+        onnxjit.load(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"", "no graph"), (b"<html>", "not an ONNX model"), (None, "No such file")],
+)
+def test_not_a_model(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "m.onnx").write_bytes(content)
+    with pytest.raises(onnxjit.ModelError, match=message):
+        onnxjit.load(tmp_path / "m.onnx")

@@ -1,0 +1,84 @@
+import jax
+import numpy as np
+import pytest
+
+import onnxjit
+from tests.helpers import assert_close, parse, random
+
+
+def test_one_error_lists_every_missing_operator():
+    model = parse("""g (float[2] x, bool c) => (float[2] y) {
+        [first] a = custom.Foo(x)
+        b = custom.Foo(a)
+        [odd] d = Relu<leak=0.5>(x)
+        e = NoSuchOp(b, d)
+        y = If(c) <then_branch = t () => (float[2] p) { [deep] p = custom.Bar(x) },
+                   else_branch = e () => (float[2] q) { q = Neg(e) }> }""")
+    with pytest.raises(onnxjit.UnsupportedError) as caught:
+        onnxjit.compile(model)
+    assert str(caught.value).splitlines()[1:] == [
+        "  attribute leak of Relu: node 'odd', Relu(f32[2])",
+        "  operator NoSuchOp: node 'NoSuchOp_0', NoSuchOp(unknown, f32[2])",
+        "  operator custom::Bar: node 'deep', custom::Bar(f32[2])",
+        "  operator custom::Foo: node 'first', custom::Foo(f32[2]) and 1 more",
+    ]
+
+
+def test_an_unused_operator_need_not_be_supported():
+    model = parse("g (float x) => (float y) { z = custom.Foo(x) y = Neg(x) }")
+    assert onnxjit.compile(model)(1) == -1
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("[bad] y = Add(x, v)", r"node 'bad', Add\(f32\[1,2,5,5\], f32\[3\]\): "),
+        ("d = Cast<to=11>(x) [bad] y = Mul(x, d)", r"'bad', Mul\(f32.*f64.*same element type"),
+        (
+            "p = MaxPool<kernel_shape=[2,2]>(x) [bad] y = Conv(p, w)",
+            r"node 'bad', Conv\(f32\[1,2,4,4\], f32\[4,3,1,1\]\): ",
+        ),
+        ("[bad] y = MaxPool<kernel_shape=[9,9]>(x)", "'bad', MaxPool.*larger than the padded"),
+        ("[bad] y = Softmax<axis=7>(x)", r"node 'bad', Softmax\(f32\[1,2,5,5\]\): "),
+    ],
+)
+def test_errors_name_the_node_its_operator_and_its_operands(nodes, message):
+    text = f"g (float[n,c,h,h] x) => (float[] y) {{ {nodes} }}"
+    model = onnxjit.compile(parse(text, v=random(3), w=random(4, 3, 1, 1)))
+    with pytest.raises(onnxjit.ModelError, match=message):
+        model(random(1, 2, 5, 5))
+
+
+LOOKUP = "g (int64[n] i) => (float[n] y) <float[3] k = {5, 6, 7}> { [lookup] y = Gather(k, i) }"
+
+
+@pytest.mark.parametrize("index", [3, -4, 2**32])
+def test_a_bad_index_raises_and_the_model_stays_usable(index):
+    model = onnxjit.compile(parse(LOOKUP))
+    with pytest.raises(onnxjit.InputError, match=r"node 'lookup', Gather.*out of range"):
+        model([0, index])
+    assert_close([model([2, -3])], [np.float32([7, 5])])
+
+
+def test_under_a_trace_a_bad_read_gives_nan():
+    y = jax.jit(onnxjit.compile(parse(LOOKUP)))(np.int32([1, 3, -4]))
+    assert_close([np.asarray(y)], [np.float32([6, np.nan, np.nan])])
+
+
+@pytest.mark.parametrize("op", ["Div", "Mod"])
+def test_integer_division_by_zero(op):
+    model = onnxjit.compile(parse(f"g (int32 a, int32 b) => (int32 y) {{ y = {op}(a, b) }}"))
+    with pytest.raises(onnxjit.InputError, match="division by zero"):
+        model(1, 0)
+    assert jax.jit(model)(1, 0) == 0
+
+
+def test_only_the_branch_taken_can_fail():
+    model = onnxjit.compile(
+        parse("""g (bool c, int32 a) => (int32 y) {
+            y = If(c) <then_branch = t () => (int32 p) { [divide] p = Div(a, a) },
+                       else_branch = e () => (int32 q) { q = Neg(a) }> }""")
+    )
+    assert (model(False, 0), model(True, 4)) == (0, 1)
+    with pytest.raises(onnxjit.InputError, match="node 'divide'"):
+        model(True, 0)
