@@ -2,7 +2,7 @@
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer
 
 import onnxjit
 
@@ -18,10 +18,9 @@ SENTENCES = [
 
 def main() -> None:
     model = onnxjit.compile(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_padding()
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
 
-    encodings = tokenizer.encode_batch([QUESTION, *SENTENCES])
+    encodings = tokenizer.encode_batch([QUESTION, *SENTENCES], padding=Padding())
     mask = np.array([encoding.attention_mask for encoding in encodings])
     states = model(
         input_ids=[encoding.ids for encoding in encodings],

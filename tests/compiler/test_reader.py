@@ -37,7 +37,14 @@ def test_unsorted_nodes():
                    else_branch = e () => (float[2] q) { q = Abs(x) }>
         b = Neg(a)
         a = Relu(x) }""")
-    assert [node.op for node in onnxjit.load(model).walk()] == ["Relu", "Neg", "Exp", "Neg", "Abs", "If"]
+    assert [node.op for node in onnxjit.load(model).walk()] == [
+        "Relu",
+        "Neg",
+        "Exp",
+        "Neg",
+        "Abs",
+        "If",
+    ]
     x = np.float32([-1, 2])
     assert_close(run(model, {"x": x, "c": True}), [-np.exp(-np.maximum(x, 0))])
 
