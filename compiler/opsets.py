@@ -59,6 +59,8 @@ def _downgraded(node: Node, form: Form, opset: int) -> Form:
     inputs, attrs = form
     if node.op == "GridSample" and opset < 20 and attrs.get("mode") == "cubic":
         return Form(inputs, {**attrs, "mode": "bicubic"})
+    if node.op == "HammingWindow" and opset < 29 and _has_old_coefficients(node):
+        return Form(inputs, {k: v for k, v in attrs.items() if k not in ("alpha", "beta")})
     if node.op == "DFT" and opset < 20:
         axis = node.optional(2)
         if axis is None:
@@ -66,6 +68,10 @@ def _downgraded(node: Node, form: Form, opset: int) -> Form:
         if axis.constant is not None:
             return Form(inputs[:2], {**attrs, "axis": axis.constant.item()})
     return form
+
+
+def _has_old_coefficients(window: Node) -> bool:
+    return (window.attrs["alpha"], window.attrs["beta"]) == (25 / 46, 21 / 46)
 
 
 def _opset_of_meaning(node: Node, source: int) -> int:
@@ -78,6 +84,10 @@ def _opset_of_meaning(node: Node, source: int) -> int:
             return 19
         case "GridSample" if node.input(0).rank != 4:
             return min(20, source)
+        case "HammingWindow" if not _has_old_coefficients(node):
+            return 29
+        case "ScatterElements" | "ScatterND" if attrs["reduction"] == "mean":
+            return 29
         case "GroupNormalization":
             return 21
         case "AveragePool" | "LpPool" | "MaxPool" if attrs["ceil_mode"]:

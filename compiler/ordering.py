@@ -16,7 +16,7 @@ def sorted_nodes(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     edges = [
         (producers[name], index)
         for index, node in enumerate(nodes)
-        for name in _names_read(node)
+        for name in names_read(node)
         if name in producers
     ]
     if all(producer < user for producer, user in edges):
@@ -39,9 +39,11 @@ def names_defined(graph: onnx.GraphProto) -> set[str]:
     }
 
 
-def _names_read(node: onnx.NodeProto) -> set[str]:
+def names_read(node: onnx.NodeProto) -> set[str]:
     names = set(node.input)
+    if node.op_type == "Gradient":
+        names.update(a.s.decode(errors="replace") for a in node.attribute if a.name == "y")
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        inner = {output.name for output in graph.output}.union(*map(_names_read, graph.node))
+        inner = {output.name for output in graph.output}.union(*map(names_read, graph.node))
         names |= inner - names_defined(graph)
     return names

@@ -58,7 +58,8 @@ def read_type(proto: onnx.TypeProto, named: Callable[[str], Dim] = dims.symbol) 
             shape = tuple(map(read_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
             return TensorType(read_dtype(tensor.elem_type), shape)
         case "sequence_type":
-            return SequenceType(read_type(proto.sequence_type.elem_type, named))
+            # One name stands for one size, but the elements of a sequence need not agree.
+            return SequenceType(read_type(proto.sequence_type.elem_type, lambda _: dims.fresh()))
         case "optional_type":
             return OptionalType(read_type(proto.optional_type.elem_type, named))
         case "map_type":

@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 import onnx
 
+from . import dialects as dialects
 from .builder import Builder, Names, Results
 from .errors import ModelError, UnsupportedError
+from .expansions import EXPANSIONS, emit_expanded
 from .files import ModelFile, Source, open_model
+from .gradients import with_gradient_bodies
 from .ir import INTERNAL, Graph, Value
 from .ordering import names_defined, sorted_nodes
 from .protos import densify, read_attribute, read_type
@@ -105,7 +108,7 @@ class _Reader:
         for name, data in stored.items():
             scope.define(name, Value.stored(scope.claim(name), data))
 
-        for node in sorted_nodes(proto.node):
+        for node in with_gradient_bodies(sorted_nodes(proto.node)):
             self._node(node, scope)
         outputs = [self._output(info.name, scope) for info in proto.output]
         return Graph(proto.name, tuple(inputs), tuple(outputs), tuple(scope.build.nodes), defaults)
@@ -131,8 +134,13 @@ class _Reader:
             results = self._inline(function, inputs, attrs, names, scope)
         elif op == "Constant":
             results = [_constant(attrs, names, label)]
+        elif op in EXPANSIONS:
+            results = emit_expanded(op, inputs, attrs, names, scope.build)
         else:
             opset = scope.opsets.get(unqualify(op)[0], 1)
+            if op == "Upsample" and "height_scale" in attrs:
+                # Caffe2 went on writing the first form, whatever opset it declared.
+                opset = 1
             if schema := find_schema(op, opset):
                 _check_against_schema(schema, inputs, attrs, label)
                 attrs = {**schema.defaults, **attrs}

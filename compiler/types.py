@@ -21,6 +21,7 @@ DType: TypeAlias = np.dtype[Any]
 NDArray: TypeAlias = npt.NDArray[Any]
 Shape: TypeAlias = tuple[Dim, ...]
 
+STRING = np.dtype(object)
 MOST_CONTENTS = 64
 CONTENT_DTYPES = frozenset(map(np.dtype, ("int64", "int32", "bool")))
 
@@ -92,6 +93,11 @@ def dtype_name(dtype: DType) -> str:
     return re.sub(r"(f)loat|(i)nt|(c)omplex", r"\1\2\3", dtype.name).replace("ui", "u")
 
 
+def is_integer(dtype: DType) -> bool:
+    # By name, since NumPy does not count int4 and int2 as integers.
+    return "int" in dtype.name
+
+
 def is_float(dtype: DType) -> bool:
     # By name, since NumPy does not count bfloat16 and the float8 kinds as floating.
     return "float" in dtype.name
@@ -121,6 +127,21 @@ def without_shapes(type: Type) -> Type:
     return type
 
 
+def lives_on_host(type: Type) -> bool:
+    """Whether the type has strings or maps in it, which no device can hold."""
+    if isinstance(type, SequenceType | OptionalType):
+        return lives_on_host(type.element)
+    return isinstance(type, MapType) or (isinstance(type, TensorType) and type.dtype == STRING)
+
+
+def one_of_many(type: Type) -> Type:
+    """The type of one element or iteration. An unnamed dim may be another size in each."""
+    if not isinstance(type, TensorType) or type.shape is None:
+        return type
+    shape = (dims.fresh() if isinstance(d, dims.Expr) and d.anonymous else d for d in type.shape)
+    return TensorType(type.dtype, tuple(shape))
+
+
 def join(a: Type, b: Type) -> Type:
     """The most that can be said of a value that has one type or the other."""
     if a == b:
@@ -133,6 +154,8 @@ def join(a: Type, b: Type) -> Type:
             return TensorType(a.dtype, tuple(x if x == y else dims.fresh() for x, y in pairs))
         case SequenceType(), SequenceType():
             return SequenceType(join(a.element, b.element))
-        case OptionalType(), OptionalType():
-            return OptionalType(join(a.element, b.element))
+        case OptionalType(), _:
+            return OptionalType(join(a.element, b.element if isinstance(b, OptionalType) else b))
+        case _, OptionalType():
+            return join(b, a)
     return UNKNOWN

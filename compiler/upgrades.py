@@ -5,6 +5,7 @@ Ranks are not known yet, so upgraders emit shape arithmetic, which the passes fo
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ import numpy as np
 import onnx
 
 from .builder import Builder, Results
-from .ir import Value
+from .ir import Graph, Value
+from .types import UNKNOWN
 
 
 @dataclass
@@ -41,6 +43,8 @@ class Draft:
         if attribute in self.attrs:
             self.set_input(index, build.constant(self.attrs.pop(attribute), dtype))
 
+
+EVERY_OPSET = sys.maxsize
 
 Upgrader: TypeAlias = Callable[[Draft, Builder], Value | Results | None]
 
@@ -162,7 +166,7 @@ def equal_parts(node: Draft, build: Builder) -> None:
         node.attrs["num_outputs"] = len(node.names)
 
 
-@upgrade("Scatter", before=onnx.defs.onnx_opset_version() + 1)
+@upgrade("Scatter", before=EVERY_OPSET)
 def scatter_renamed(node: Draft, build: Builder) -> None:
     node.op = "ScatterElements"
 
@@ -211,7 +215,7 @@ def training_by_outputs(node: Draft, build: Builder) -> None:
         node.attrs["training_mode"] = 1
 
 
-@upgrade("Upsample", before=onnx.defs.onnx_opset_version() + 1)
+@upgrade("Upsample", before=EVERY_OPSET)
 def upsample_as_resize(node: Draft, build: Builder) -> Value:
     if "height_scale" in node.attrs:
         node.attrs["scales"] = (1, 1, node.attrs["height_scale"], node.attrs["width_scale"])
@@ -241,6 +245,19 @@ def empty_means_omitted(node: Draft, build: Builder) -> None:
     node.inputs[1:] = [
         None if v and v.shape == (0,) and v.data is not None else v for v in node.inputs[1:]
     ]
+
+
+@upgrade("HammingWindow", before=29)
+def optimal_coefficients(node: Draft, build: Builder) -> None:
+    node.attrs |= {"alpha": 25 / 46, "beta": 21 / 46}
+
+
+@upgrade("MeanVarianceNormalization", before=9)
+def per_image(node: Draft, build: Builder) -> Value:
+    x, axes = node.input(0), [1, 2, 3] if node.attrs.get("across_channels") else [2, 3]
+    if node.attrs.get("normalize_variance", 1):
+        return build(node.op, x, axes=axes)
+    return build("Sub", x, build("ReduceMean", x, axes))
 
 
 @upgrade("RoiAlign", before=16)
@@ -276,5 +293,23 @@ def tiles_along_one_axis(node: Draft, build: Builder) -> None:
 
 @upgrade("Scan", before=9)
 def batched_scan(node: Draft, build: Builder) -> None:
-    """This form has a batch axis and other operands. It stays apart, as an unknown operator."""
-    node.op = "Scan-8"
+    """This form has a batch axis, and a length for each row. It is a Scan within a Scan."""
+    lengths, *operands = node.inputs
+    body, count = node.attrs["body"], node.attrs["num_scan_inputs"]
+    node.inputs = [*operands, lengths] if lengths else operands
+
+    inner = Builder(build.names)
+    inner.begin(build.origin)
+    rows = [Value(build.names.claim(f"{build.origin}/row"), UNKNOWN) for _ in node.inputs]
+    states, sequences = rows[: len(operands) - count], rows[len(operands) - count : len(operands)]
+    if lengths:
+        end = inner("Reshape", rows[-1], [1])
+        missing = inner("Sub", inner("Shape", sequences[0], end=1), end)
+        pads = inner("Concat", [0], missing, axis=0)
+        sequences = [inner("Slice", sequence, [0], end, [0]) for sequence in sequences]
+    attrs = {"num_scan_inputs": count, "scan_input_directions": node.attrs.get("directions")}
+    results = inner.several(len(body.outputs), "Scan", *states, *sequences, body=body, **attrs)
+    if lengths:
+        results[len(states) :] = (inner("Pad", y, pads, None, [0]) for y in results[len(states) :])
+    row_graph = Graph("row", tuple(rows), tuple(results), tuple(inner.nodes))
+    node.attrs = {"body": row_graph, "num_scan_inputs": len(rows)}

@@ -28,7 +28,16 @@ class FaultLog:
     subject: str = ""
 
     def merge(self, code: jax.Array) -> None:
-        self.code = code if self.code is None else jnp.where(self.code == 0, code, self.code)
+        self.code = code if self.code is None else first_fault(self.code, code)
+
+    def merge_since(self, checks: int, code: jax.Array) -> None:
+        """Take a subgraph's code, unless the log still has only this many checks."""
+        if len(self.messages) > checks:
+            self.merge(code)
+
+
+def first_fault(earlier: jax.Array, later: jax.Array) -> jax.Array:
+    return jnp.where(earlier == 0, later, earlier)
 
 
 _log: ContextVar[FaultLog] = ContextVar("fault_log")

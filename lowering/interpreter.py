@@ -1,10 +1,9 @@
-"""Running rules: a whole graph under a JAX trace, or one node on known data."""
+"""Running the rules of a whole graph under a JAX trace."""
 
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnxjit.compiler.errors import Error, InputError, ModelError, UnsupportedError
+from onnxjit.compiler.errors import UnsupportedError
 from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.schemas import has_mixed_dtypes
-from onnxjit.compiler.text import printable
-from onnxjit.compiler.types import NDArray, TensorType, Type, is_float
+from onnxjit.compiler.types import NDArray, is_float
 
-from .faults import Fault, FaultLog, current_log, recording
-from .registry import RULES, Rules
+from .evaluation import blaming, evaluate
+from .faults import FaultLog, current_log, recording
+from .randomness import drawing_from
+from .registry import Rules
 from .staging import trace_time_values
 
 Environment = ChainMap[Value, Any]
@@ -45,10 +44,10 @@ class Subgraph:
 
 
 def trace(
-    graph: Graph, rules: Rules, arguments: Mapping[Value, Any]
+    graph: Graph, rules: Rules, arguments: Mapping[Value, Any], entropy: jax.Array | None
 ) -> tuple[tuple[Any, ...], FaultLog]:
     """Trace the graph. Stored tensors that are not among the arguments become literals."""
-    with recording(FaultLog()) as log:
+    with recording(FaultLog()) as log, drawing_from(entropy):
         return Interpreter(graph, rules).run(graph, ChainMap(dict(arguments))), log
 
 
@@ -81,7 +80,7 @@ class Interpreter:
         operands = [operand(index, value) for index, value in enumerate(node.inputs)]
         subgraphs = {name: Subgraph(graph, self, env) for name, graph in node.subgraphs.items()}
         current_log().subject = repr(node)
-        with _blaming(node, operands):
+        with blaming(node, operands):
             return rule.call(node, jnp, operands, **subgraphs)
 
     def _known(self, value: Value, env: Environment) -> Any:
@@ -96,50 +95,3 @@ def _literal(data: NDArray) -> jax.Array:
     # XLA regroups float constants that it can see: (1 - x) + 1e-10 would lose the 1e-10.
     array = jnp.asarray(data)
     return jax.lax.optimization_barrier(array) if is_float(data.dtype) else array
-
-
-def evaluate(node: Node, operands: Sequence[NDArray | None]) -> list[NDArray]:
-    """The results of a pure node, computed now, even while a trace is under way."""
-    rule = RULES[node.op]
-    with _blaming(node, operands):
-        if rule.takes_xp:
-            with np.errstate(all="ignore"):
-                return list(map(np.asarray, rule.call(node, np, operands)))
-
-        known = rule.static | rule.inspected
-        log = FaultLog()
-
-        def compute(traced: dict[int, Any]) -> tuple[list[Any], jax.Array | None]:
-            with recording(log):
-                merged = [traced.get(index, operand) for index, operand in enumerate(operands)]
-                return rule.call(node, jnp, merged), log.code
-
-        with jax.core.eval_context(), jax.enable_x64(True):
-            results, code = jax.jit(compute)(
-                {i: x for i, x in enumerate(operands) if i not in known}
-            )
-            if code is not None and code.item():
-                raise Fault(log.messages[code.item() - 1].removeprefix(": "))
-            return list(map(np.asarray, results))
-
-
-@contextmanager
-def _blaming(node: Node, operands: Sequence[Any]) -> Iterator[None]:
-    """Turn whatever a rule raises into an error that names the node."""
-    try:
-        if has_mixed_dtypes(node, [getattr(operand, "dtype", None) for operand in operands]):
-            raise ValueError("its operands must have the same element type")
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        kinds = {Fault: InputError, NotImplementedError: UnsupportedError}
-        types = map(_actual_type, node.inputs, operands)
-        reason = printable(str(error).partition("\n")[0])
-        raise kinds.get(type(error), ModelError)(f"{node.describe(types)}: {reason}") from error
-
-
-def _actual_type(value: Value | None, operand: Any) -> Type | None:
-    if hasattr(operand, "dtype"):
-        return TensorType(operand.dtype, operand.shape)
-    return value.type if value else None

@@ -5,16 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxjit.compiler.ir import Node, Value
+from onnxjit.compiler.types import OptionalType, SequenceType
 
-from .registry import RULES, inspected_operands, is_pure, static_operands
+from .registry import RULES, inspected_operands, is_pure, runs_on_host, static_operands
 
 
 def knowable_values(nodes: Sequence[Node]) -> set[Value]:
     """The values that follow from constants and shapes alone. The rest depend on data."""
     known = {value for node in nodes for value in node.operands if value.constant is not None}
     for node in nodes:
-        if is_pure(node) and (RULES[node.op].shape_only or known.issuperset(node.operands)):
-            known.update(node.results)
+        if not is_pure(node) or runs_on_host(node):
+            continue
+        if RULES[node.op].shape_only or known.issuperset(node.operands):
+            known.update(
+                v for v in node.results if not isinstance(v.type, SequenceType | OptionalType)
+            )
     return known
 
 

@@ -38,7 +38,7 @@ class Window:
             raise ValueError(
                 f"kernel_shape is {attrs['kernel_shape']}, but the weight's is {kernel}"
             )
-        rank, auto_pad = len(kernel), attrs["auto_pad"] or "NOTSET"
+        rank, auto_pad = len(kernel), attrs.get("auto_pad") or "NOTSET"
         strides, dilations = (attrs.get(name) or (1,) * rank for name in ("strides", "dilations"))
         pads = (auto_pad == "NOTSET" and attrs.get("pads")) or (0,) * 2 * rank
         if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank):
@@ -89,11 +89,11 @@ class Window:
         half = total // 2
         return (half, total - half) if self.auto_pad == "SAME_UPPER" else (total - half, half)
 
-    def _counts(self, sizes: Ints) -> list[int]:
+    def counts(self, sizes: Ints) -> list[int]:
         return [count for count in self.output_shape(sizes) if isinstance(count, int)]
 
     def _spans(self, sizes: Ints) -> list[int]:
-        axes = zip(self._counts(sizes), self.strides, self.extents, strict=True)
+        axes = zip(self.counts(sizes), self.strides, self.extents, strict=True)
         return [(count - 1) * stride + extent for count, stride, extent in axes]
 
     def transposed_shape(self, sizes: Sequence[Dim], attrs: Mapping[str, Any]) -> list[Dim]:
@@ -117,7 +117,7 @@ class Window:
         The spatial axes start at `first`, and padding holds `fill`.
         """
         axes = slice(first, first + len(self.kernel))
-        counts = self._counts(x.shape[axes])
+        counts = self.counts(x.shape[axes])
         padding = [(0, 0, 0)] * x.ndim
         padding[axes] = [(before, after, 0) for before, after in self.covering(x.shape[axes])]
         padded = lax.pad(x, np.asarray(fill, x.dtype), padding)

@@ -115,9 +115,13 @@ class Rewriter(Builder):
         super().__init__(sweep.names)
         self._sweep = sweep
 
+    def uses(self, value: Value) -> int:
+        """How often the value is read, by the nodes that are still to come as well."""
+        return self._sweep.uses[value]
+
     def has_one_use(self, value: Value) -> bool:
         """Whether replacing the node at hand leaves this operand of it dead."""
-        return self._sweep.uses[value] <= 1
+        return self.uses(value) <= 1
 
     def is_fixed(self, value: Value) -> bool:
         """Whether the value follows from constants and weights, so it is computed only once."""

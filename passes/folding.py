@@ -8,7 +8,7 @@ from onnxjit.compiler.builder import Results
 from onnxjit.compiler.errors import Error
 from onnxjit.compiler.ir import Graph, Node, Value
 from onnxjit.compiler.types import byte_size, static_shape
-from onnxjit.lowering.interpreter import evaluate
+from onnxjit.lowering.evaluation import evaluate
 from onnxjit.lowering.registry import is_pure
 
 from .driver import Rewriter, rebuild, rewrite

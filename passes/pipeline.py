@@ -12,6 +12,7 @@ from .batch_norm import fold_batch_norm
 from .driver import infer_shapes
 from .folding import fold_constants
 from .no_ops import remove_no_ops
+from .patterns import recognize_layers
 from .redundancy import merge_common_subexpressions, remove_dead_code
 
 Pass: TypeAlias = Callable[[Graph], Graph]
@@ -24,6 +25,7 @@ PASSES: dict[str, Pass] = {
         fold_constants,
         remove_no_ops,
         merge_common_subexpressions,
+        recognize_layers,
         fold_batch_norm,
     )
 }

@@ -12,7 +12,13 @@ from .driver import rebuild
 
 # Operands that are weights even if they hold one element, and operands that never are.
 _PARAMETERS = {"Conv": (1, 2), "ConvTranspose": (1, 2), "Gemm": (1, 2), "PRelu": (1,)}
-_STATISTICS = {"BatchNormalization": (3, 4)}
+_STATISTICS = {
+    "BatchNormalization": (3, 4),
+    "QuantizeLinear": (1, 2),
+    "DequantizeLinear": (0, 1, 2),
+    "QLinearConv": (1, 4, 6),
+    "QLinearMatMul": tuple(range(8)),
+}
 
 
 def mark_weights(graph: Graph) -> Graph:

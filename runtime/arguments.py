@@ -7,12 +7,28 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from onnxjit.compiler.dims import Expr
 from onnxjit.compiler.errors import InputError
 from onnxjit.compiler.ir import Value
-from onnxjit.compiler.types import DType, TensorType, is_float
+from onnxjit.compiler.types import (
+    STRING,
+    DType,
+    MapType,
+    OptionalType,
+    SequenceType,
+    TensorType,
+    Type,
+    is_float,
+    is_integer,
+    lives_on_host,
+    without_shapes,
+)
+
+# The size of each symbolic dim, and the input that has set it.
+Sizes = dict[Expr, tuple[int, str]]
 
 
 def by_name(
@@ -34,63 +50,88 @@ def unknown_name(kind: str, name: str, known: Collection[str]) -> InputError:
 
 
 def convert_feeds(inputs: Mapping[str, Value], feeds: Mapping[str, Any]) -> dict[str, Any]:
-    """Each feed as an array of its input's dtype, with its shape checked."""
-    converted: dict[str, Any] = {}
-    sizes: dict[Expr, tuple[int, str]] = {}
-    for name, feed in feeds.items():
+    """Each feed in the form that its input's type calls for, with its shape checked."""
+    sizes: Sizes = {}
+    for name in feeds:
         if name not in inputs:
             raise unknown_name("input", name, inputs)
-        converted[name] = _convert(inputs[name], feed)
-        _check_shape(inputs[name], converted[name], sizes)
-    return converted
+    return {name: _convert(name, inputs[name].type, feed, sizes) for name, feed in feeds.items()}
 
 
-def _mismatch(value: Value, array: Any, reason: str = "") -> InputError:
+def _convert(name: str, type: Type, feed: Any, sizes: Sizes) -> Any:
+    match type, feed:
+        case OptionalType(element), _:
+            return None if feed is None else _convert(name, element, feed, sizes)
+        case SequenceType(element), list() | tuple():
+            return [_convert(name, element, item, {}) for item in feed]
+        case MapType(key, element), Mapping():
+            keys = _convert(name, TensorType(key, None), list(feed), {}).tolist()
+            items = _convert(name, without_shapes(element), list(feed.values()), {}).tolist()
+            return dict(zip(keys, items, strict=True))
+        case SequenceType() | MapType(), _:
+            raise InputError(f"input {name!r} must be {type}, but is a {feed.__class__.__name__}")
+    array = _as_tensor(name, type, feed)
+    _check_shape(name, type, array, sizes)
+    return array
+
+
+def _mismatch(name: str, type: Type, array: Any, reason: str = "") -> InputError:
     given = TensorType(array.dtype, array.shape)
-    return InputError(f"input {value.name!r} must be {value.type}, but is {given}{reason}")
+    return InputError(f"input {name!r} must be {type}, but is {given}{reason}")
 
 
-def _convert(value: Value, feed: Any) -> Any:
+def _as_tensor(name: str, type: Type, feed: Any) -> Any:
     try:
+        if lives_on_host(type):
+            return np.vectorize(_as_text, otypes=[STRING])(np.asarray(feed, STRING))
         array = feed if isinstance(feed, jax.Array) else np.asarray(feed)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"input {value.name!r} must be {value.type}: {error}") from error
-    wanted = array.dtype if value.dtype is None else value.dtype
+        raise InputError(f"input {name!r} must be {type}: {error}") from error
+    wanted = type.dtype if isinstance(type, TensorType) else array.dtype
     if array.dtype == wanted:
         return array
     literal = isinstance(feed, list | tuple | int | float) and not isinstance(feed, np.generic)
     if not (literal and array.size == 0) and not _is_expected(array.dtype, wanted, literal):
-        raise _mismatch(value, array)
-    if wanted.kind in "iu" and not np.can_cast(array.dtype, wanted) and array.size:
+        raise _mismatch(name, type, array)
+    if is_integer(wanted) and not np.can_cast(array.dtype, wanted) and array.size:
         # Under the caller's trace, there are no values to look at.
         if isinstance(array, jax.core.Tracer):
-            raise _mismatch(value, array, ", which may not fit")
-        if not np.iinfo(wanted).min <= int(array.min()) <= int(array.max()) <= np.iinfo(wanted).max:
-            raise _mismatch(value, array, ", with values that do not fit")
+            raise _mismatch(name, type, array, ", which may not fit")
+        limits = jnp.iinfo(wanted)
+        if not limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
+            raise _mismatch(name, type, array, ", with values that do not fit")
     return array.astype(wanted)
+
+
+def _as_text(item: Any) -> str:
+    if not isinstance(item, str | bytes):
+        raise TypeError(f"{item!r} is not a string")
+    return item.decode() if isinstance(item, bytes) else str(item)
 
 
 def _is_expected(given: DType, wanted: DType, literal: bool) -> bool:
     """Whether a person would expect this conversion. Python's own numbers have no width."""
-    if wanted.kind in "iu":
-        return given.kind in "iu"
+    if is_integer(wanted):
+        return is_integer(given)
+    if wanted.kind == "c":
+        return given.kind in "cf"
     if not is_float(wanted):
         return False
     if not is_float(given):
-        return literal and given.kind in "iu"
+        return literal and is_integer(given)
     return literal or wanted.itemsize >= 4
 
 
-def _check_shape(value: Value, array: Any, sizes: dict[Expr, tuple[int, str]]) -> None:
-    if value.shape is None:
+def _check_shape(name: str, type: Type, array: Any, sizes: Sizes) -> None:
+    if type.shape is None:
         return
-    if len(value.shape) != array.ndim:
-        raise _mismatch(value, array)
-    for dim, size in zip(value.shape, array.shape, strict=True):
+    if len(type.shape) != array.ndim:
+        raise _mismatch(name, type, array)
+    for dim, size in zip(type.shape, array.shape, strict=True):
         if isinstance(dim, int):
             if dim != size:
-                raise _mismatch(value, array)
+                raise _mismatch(name, type, array)
             continue
-        first, owner = sizes.setdefault(dim, (size, value.name))
+        first, owner = sizes.setdefault(dim, (size, name))
         if first != size:
-            raise _mismatch(value, array, f", and {dim} is {first} in input {owner!r}")
+            raise _mismatch(name, type, array, f", and {dim} is {first} in input {owner!r}")

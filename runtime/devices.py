@@ -12,7 +12,7 @@ from onnxjit.compiler.errors import DeviceError
 Device: TypeAlias = Any
 
 
-def find_device(device: str | Device | None) -> Device:
+def find_device(device: str | Device | None, index: int = 0) -> Device:
     if device is None:
         with jax.core.eval_context():
             return jax.device_put(0).device
@@ -21,6 +21,6 @@ def find_device(device: str | Device | None) -> Device:
     if device not in ("cpu", "gpu", "tpu"):
         raise DeviceError(f"device must be 'cpu', 'gpu', 'tpu' or a jax.Device, not {device!r}")
     try:
-        return jax.local_devices(backend=device)[0]
-    except RuntimeError as error:
+        return jax.local_devices(backend=device)[index]
+    except (RuntimeError, IndexError) as error:
         raise DeviceError(f"JAX has no {device} device: {error}") from error

@@ -9,19 +9,19 @@ import numpy as np
 
 from onnxjit.compiler.dims import Expr, substitute
 from onnxjit.compiler.errors import InputError
+from onnxjit.compiler.expansions import EXPANSIONS
 from onnxjit.compiler.files import Source
 from onnxjit.compiler.ir import Graph, Value
 from onnxjit.compiler.reader import read_model
 from onnxjit.compiler.schemas import qualify, unqualify
 from onnxjit.compiler.types import TensorType
-from onnxjit.lowering.registry import RULES, Rule, Rules
+from onnxjit.lowering.registry import DATA_SIZED, RULES, Rule, Rules
 from onnxjit.passes import rebuild
 
 from .arguments import unknown_name
 from .devices import Device, find_device
 from .model import Model
-from .program import Target
-from .weight_store import WeightStore
+from .target import Target
 
 
 def load(source: Source | Graph) -> Graph:
@@ -37,6 +37,7 @@ def compile(
     outputs: Sequence[str] | None = None,
     ops: Mapping[str, Callable[..., Any]] | None = None,
     optimize: bool = True,
+    seed: int | None = None,
 ) -> Model:
     """Compile an ONNX model into a callable.
 
@@ -48,7 +49,10 @@ def compile(
         ops: Rules for custom operators: {"my.domain::Foo": fn}, called in JAX as
             fn(*inputs, **attributes).
         optimize: False skips every optional rewrite.
+        seed: Makes the values that random operators draw, call after call, repeatable.
     """
+    if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+        raise InputError(f"seed must be an integer, 0 or more, not {seed!r}")
     place = find_device(device)
     graph = load(source)
     if dims:
@@ -57,9 +61,7 @@ def compile(
     if outputs is not None:
         graph = _select_outputs(graph, [outputs] if isinstance(outputs, str) else outputs)
         unused = set(graph.inputs).difference(graph.outputs, *(n.operands for n in graph.nodes))
-    return Model(
-        graph, Target(_with_custom_rules(ops or {}), place, optimize, WeightStore(place)), unused
-    )
+    return Model(graph, Target(_with_custom_rules(ops or {}), place, optimize, seed), unused)
 
 
 def _pin_dims(graph: Graph, sizes: Mapping[str, int]) -> Graph:
@@ -93,6 +95,6 @@ def _select_outputs(graph: Graph, names: Sequence[str]) -> Graph:
 def _with_custom_rules(ops: Mapping[str, Callable[..., Any]]) -> Rules:
     custom = {qualify(*unqualify(name)): Rule(function) for name, function in ops.items()}
     # The passes rely on what a built-in operator means.
-    if builtin := custom.keys() & RULES.keys():
+    if builtin := custom.keys() & {*RULES, *DATA_SIZED, *EXPANSIONS}:
         raise InputError(f"{min(builtin)} is built in, and its rule cannot be replaced")
     return RULES | custom

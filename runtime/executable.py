@@ -11,29 +11,33 @@ import jax
 from onnxjit.compiler.errors import InputError
 from onnxjit.compiler.ir import Graph
 from onnxjit.lowering.interpreter import trace
-from onnxjit.lowering.registry import Rules
+from onnxjit.lowering.registry import is_random
 from onnxjit.passes.prologue import split_prologue
 
-from .devices import Device
-from .weight_store import WeightStore
+from .target import Target
 
 # XLA stops at 256-bit vectors by default, even where the CPU has wider ones.
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
 
 
 class Executable:
-    def __init__(self, graph: Graph, rules: Rules, device: Device, store: WeightStore) -> None:
+    def __init__(self, graph: Graph, target: Target) -> None:
         prologue, body = split_prologue(graph)
-        self._weights = store.fetch(prologue)
-        self._sharding = jax.sharding.make_single_device_sharding(device)
-        self._options = _COMPILER_OPTIONS.get(device.platform)
+        self._weights = target.store.fetch(prologue)
+        self._sharding = jax.sharding.make_single_device_sharding(target.device)
+        self._options = _COMPILER_OPTIONS.get(target.device.platform)
         self._compiled: jax.stages.Compiled | None = None
         self._lock = threading.Lock()
         self._faults = faults = list[str]()
+        self._next_entropy = (
+            target.next_entropy if any(map(is_random, body.walk())) else lambda: None
+        )
 
-        def function(weights: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, Any]:
+        def function(
+            weights: Sequence[Any], inputs: Sequence[Any], entropy: Any
+        ) -> tuple[Any, Any]:
             arguments = zip((*prologue.outputs, *body.inputs), (*weights, *inputs), strict=True)
-            outputs, log = trace(body, rules, dict(arguments))
+            outputs, log = trace(body, target.rules, dict(arguments), entropy)
             faults[:] = log.messages
             return outputs, log.code
 
@@ -45,19 +49,20 @@ class Executable:
         return self._compiled is not None
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        compiled = self._compiled or self._compile(inputs)
+        entropy = self._next_entropy()
+        compiled = self._compiled or self._compile(inputs, entropy)
         outputs: Sequence[Any]
-        outputs, fault = compiled(self._weights, inputs)
+        outputs, fault = compiled(self._weights, inputs, entropy)
         if fault is not None and (code := fault.item()):
             raise InputError(self._faults[code - 1])
         return outputs
 
     def trace(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """Run as part of the caller's trace, where nothing can raise."""
-        outputs: Sequence[Any] = self._nestable(self._weights, inputs)[0]
+        outputs: Sequence[Any] = self._nestable(self._weights, inputs, None)[0]
         return outputs
 
-    def _compile(self, inputs: Sequence[Any]) -> jax.stages.Compiled:
+    def _compile(self, inputs: Sequence[Any], entropy: Any) -> jax.stages.Compiled:
         with self._lock:
             if self._compiled is None:
                 placed = jax.jit(
@@ -65,5 +70,5 @@ class Executable:
                 )
                 # From shapes, since a weakly typed sample would promote differently.
                 specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
-                self._compiled = placed.lower(self._weights, specs).compile(self._options)
+                self._compiled = placed.lower(self._weights, specs, entropy).compile(self._options)
             return self._compiled

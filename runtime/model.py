@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from onnxjit.compiler.errors import InputError
 from onnxjit.compiler.ir import Graph, Value
+from onnxjit.compiler.types import STRING, OptionalType
+from onnxjit.lowering.registry import runs_on_host
 from onnxjit.lowering.support import check_supported
 from onnxjit.passes import optimize, rebuild
+from onnxjit.passes.segments import Kind
 from onnxjit.passes.weights import mark_weights
 
 from .arguments import by_name, convert_feeds
-from .program import Program, Target
+from .program import Program
 from .report import Report, SegmentReport
+from .target import Target
 
 
 class Model:
     """A compiled model. XLA compiles it for each new set of input shapes when first called."""
 
-    def __init__(self, source: Graph, target: Target, optional: Collection[Value] = ()) -> None:
+    def __init__(self, source: Graph, target: Target, unused: Collection[Value] = ()) -> None:
         self._source, self._target = source, target
         self._inputs = {value.name: value for value in (*source.inputs, *source.defaults)}
-        self._required = frozenset(value.name for value in source.inputs if value not in optional)
+        self._absent = {v.name: None for v in source.inputs if isinstance(v.type, OptionalType)}
+        self._required = {v.name for v in source.inputs if v not in unused} - self._absent.keys()
         self._overridable = frozenset(value.name for value in source.defaults)
         self._plain = self._prepare(frozenset())
         self._programs = {frozenset[str](): self._plain}
@@ -55,12 +61,13 @@ class Model:
 
     def report(self) -> Report:
         device = str(self._target.device)
-        segments = tuple(
-            SegmentReport(device, len(part.graph.nodes), tuple(node.name for node in part.waiting))
-            for part in self._plain.segments
+        parts = (part for part in self._plain.segments if part.kind is not Kind.HOST)
+        on_host = (node for node in self.graph.walk() if runs_on_host(node) and not node.subgraphs)
+        return Report(
+            tuple(SegmentReport.of(part, device) for part in parts),
+            tuple(dict.fromkeys(node.name for node in on_host)),
+            sum(program.compilations for program in list(self._programs.values())),
         )
-        compilations = sum(program.compilations for program in list(self._programs.values()))
-        return Report(segments, host_nodes=(), compilations=compilations)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, values)) for values in (self.inputs, self.outputs))
@@ -73,17 +80,20 @@ class Model:
                 wanted = (str(value) for value in self.inputs if value.name in missing)
                 raise InputError(f"missing input {', '.join(wanted)}")
             program = self._program(self._overridable.intersection(feeds))
-            arrays = {name: feed for name, feed in feeds.items() if isinstance(feed, jax.Array)}
-            if not arrays:
-                with jax.core.eval_context():
-                    return [np.array(output) for output in program.run(feeds, traced=False)]
-            # JAX may still be reading a NumPy argument when the call has returned.
-            feeds = {name: feed if name in arrays else feed.copy() for name, feed in feeds.items()}
-            if any(isinstance(array, jax.core.Tracer) for array in arrays.values()):
-                return program.run(feeds, traced=True)
+            feeds = self._absent | feeds
+            arrays = [x for x in jax.tree.leaves(list(feeds.values())) if isinstance(x, jax.Array)]
+            if any(isinstance(array, jax.core.Tracer) for array in arrays):
+                outputs = program.run(_map_tensors(_detached, feeds), traced=True)
+                return [_map_tensors(_as_jax, output) for output in outputs]
             with jax.core.eval_context():
-                placed = jax.device_put(arrays, self._target.device)
-                return program.run(feeds | placed, traced=False)
+                if not arrays:
+                    return [_map_tensors(np.array, y) for y in program.run(feeds, traced=False)]
+                outputs = program.run(_map_tensors(self._placed, feeds), traced=False)
+                return [_map_tensors(self._placed, output) for output in outputs]
+
+    def _placed(self, array: Any) -> Any:
+        array = _detached(array)
+        return array if array.dtype == STRING else jax.device_put(array, self._target.device)
 
     def _program(self, overridden: frozenset[str]) -> Program:
         if overridden not in self._programs:
@@ -103,3 +113,21 @@ class Model:
         check_supported(graph, self._target.rules)
         graph = mark_weights(graph)
         return Program(optimize(graph) if self._target.optimize else graph, self._target)
+
+
+def _map_tensors(function: Callable[[Any], Any], item: Any) -> Any:
+    """Like jax.tree.map on the arrays in the item, but dicts keep their order."""
+    if isinstance(item, list):
+        return [_map_tensors(function, x) for x in item]
+    if isinstance(item, dict):
+        return {key: _map_tensors(function, x) for key, x in item.items()}
+    return function(item) if isinstance(item, np.ndarray | jax.Array) else item
+
+
+def _detached(array: Any) -> Any:
+    # JAX may still be reading a NumPy argument when the call has returned.
+    return array.copy() if isinstance(array, np.ndarray) else array
+
+
+def _as_jax(array: Any) -> Any:
+    return array if array.dtype == STRING else jnp.asarray(array)

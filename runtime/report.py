@@ -4,23 +4,34 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from onnxjit.passes.segments import Kind, Segment
+
 
 @dataclass(frozen=True)
 class SegmentReport:
     device: str
     nodes: int
-    # The nodes whose sizes depend on the data of the segment before: the reason for the cut.
+    # The nodes whose sizes depend on the data of an earlier segment: the reason for the cut.
     cut_before: tuple[str, ...]
+    # Whether it is a control-flow node whose subgraphs may have to be compiled on their own.
+    steered: bool
+
+    @staticmethod
+    def of(segment: Segment, device: str) -> SegmentReport:
+        steered = segment.kind is Kind.STEERED
+        names = dict.fromkeys(n.name for n in (segment.graph.nodes if steered else segment.waiting))
+        return SegmentReport(device, len(list(segment.graph.walk())), tuple(names), steered)
 
     def __str__(self) -> str:
-        reason = f", cut for the size of {', '.join(map(repr, self.cut_before))}"
-        return f"{self.nodes} nodes on {self.device}{reason if self.cut_before else ''}"
+        reason = "steered from the host by" if self.steered else "cut for the size of"
+        cause = f", {reason} {', '.join(map(repr, self.cut_before))}" if self.cut_before else ""
+        return f"{self.nodes} nodes on {self.device}{cause}"
 
 
 @dataclass(frozen=True)
 class Report:
     segments: tuple[SegmentReport, ...]
-    # Nodes that run outside XLA on every call.
+    # The nodes that run outside XLA, since they work on strings, maps or image files.
     host_nodes: tuple[str, ...]
     # XLA executables built so far, the prologue aside.
     compilations: int

@@ -10,7 +10,7 @@ import jax
 
 from onnxjit.compiler.ir import Graph, Value
 from onnxjit.compiler.types import NDArray
-from onnxjit.lowering.interpreter import evaluate
+from onnxjit.lowering.evaluation import evaluate
 from onnxjit.passes.redundancy import computation
 
 from .devices import Device

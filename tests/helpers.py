@@ -6,6 +6,7 @@ import textwrap
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import numpy_helper
 
 import onnxjit
@@ -15,7 +16,7 @@ from onnxjit.passes import infer_shapes
 
 def parse(text, opset=18, ir_version=10, **initializers):
     """A model from a graph in ONNX text, with these arrays as initializers."""
-    imports = f'"" : {opset}, "local" : 1, "custom" : 1'
+    imports = f'"" : {opset}, "local" : 1, "custom" : 1, "com.microsoft" : 1, "ai.onnx.ml" : 3'
     model = onnx.parser.parse_model(f"<ir_version: {ir_version}, opset_import: [{imports}]> {text}")
     for name, array in initializers.items():
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
@@ -54,12 +55,23 @@ def run(model, feeds, **options):
 
 def assert_close(actual, expected, rtol=1e-5, atol=1e-5):
     """Lists of outputs: the same shapes and dtypes, equal integers, and close floats."""
-    for got, want in zip(actual, map(np.asarray, expected), strict=True):
-        assert (got.shape, got.dtype) == (want.shape, want.dtype)
-        if "float" in want.dtype.name:
-            np.testing.assert_allclose(got.astype(float), want.astype(float), rtol, atol)
+    for got, want in zip(actual, expected, strict=True):
+        if want is None:
+            assert got is None
+        elif isinstance(got, list):
+            assert_close(got, want, rtol, atol)
+        elif isinstance(got, dict):
+            assert got == pytest.approx(want, rtol, atol)
         else:
-            np.testing.assert_array_equal(got, want)
+            assert_same_tensor(got, np.asarray(want), rtol, atol)
+
+
+def assert_same_tensor(got, want, rtol, atol):
+    assert (got.shape, got.dtype) == (want.shape, object if want.dtype.kind == "U" else want.dtype)
+    if "float" in want.dtype.name:
+        np.testing.assert_allclose(got.astype(float), want.astype(float), rtol, atol)
+    else:
+        np.testing.assert_array_equal(got, want)
 
 
 def assert_types_hold(graph, feeds, outputs):
@@ -71,8 +83,11 @@ def assert_types_hold(graph, feeds, outputs):
         for dim, size in zip(value.shape, np.shape(feeds[value.name]), strict=True)
         if not isinstance(dim, int) and dim.name
     }
-    for value, array in zip(graph.outputs, map(np.asarray, outputs), strict=True):
-        assert value.dtype is None or value.dtype == array.dtype, value
+    for value, array in zip(graph.outputs, outputs, strict=True):
+        if not isinstance(array, np.ndarray | np.generic):
+            assert value.dtype is None, value
+            continue
+        assert value.dtype is None or value.dtype == array.dtype or array.dtype.kind == "U", value
         claims = [] if value.shape is None else list(zip(value.shape, array.shape, strict=True))
         if value.type.contents is not None:
             claims += zip(value.type.contents, array.flat, strict=True)

@@ -1,18 +1,7 @@
 """The operator rules, one family a file. Importing a file registers its rules."""
 
-from . import (  # noqa: F401
-    activations,
-    casts,
-    control,
-    convolution,
-    elementwise,
-    indexing,
-    linalg,
-    normalization,
-    padding,
-    pooling,
-    reductions,
-    resize,
-    shapes,
-    winograd,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

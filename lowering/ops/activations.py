@@ -10,8 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnxjit.compiler.types import NDArray
-
 from ..registry import op
 from .common import axis_index, widened
 from .reductions import first_extreme
@@ -105,7 +103,8 @@ def mish(x: Array) -> Array:
 @activation("Gelu")
 def gelu(x: Array, *, approximate: str) -> Array:
     if approximate == "tanh":
-        return jax.nn.gelu(x, approximate=True)
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
+        return x * lax.logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
     if approximate != "none":
         raise ValueError(f"approximate cannot be {approximate!r}")
     return 0.5 * x * lax.erfc(x * -math.sqrt(0.5))
@@ -136,12 +135,3 @@ def hardmax(x: Array, *, axis: int) -> Array:
     axis = axis_index(axis, x.ndim)
     best = first_extreme(x, axis, largest=True)
     return (lax.broadcasted_iota(best.dtype, x.shape, axis) == best).astype(x.dtype)
-
-
-@op("Dropout", static="ratio training")
-def dropout(
-    x: Array, ratio: NDArray | None = None, training: NDArray | None = None, *, seed: int = 0
-) -> tuple[Array, Array]:
-    if training is not None and training.item() and (ratio is None or ratio.item() != 0):
-        raise NotImplementedError("dropout in training mode is not supported")
-    return x, jnp.ones(x.shape, bool)

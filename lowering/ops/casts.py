@@ -2,25 +2,99 @@
 
 from __future__ import annotations
 
-from onnxjit.compiler.protos import read_dtype
-from onnxjit.compiler.types import DType, dtype_name
+from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnxjit.compiler.protos import read_dtype
+from onnxjit.compiler.types import STRING, DType, NDArray, is_float, is_integer
+
+from ..faults import Fault
 from ..registry import Namespace, Tensor, op
+
+# It has an exponent and nothing else: the byte b is 2 ** (b - 127), and 255 is NaN.
+_E8M0 = np.dtype("float8_e8m0fnu")
 
 
 @op("Cast")
-def cast(xp: Namespace, x: Tensor, *, to: int, saturate: int, round_mode: str) -> Tensor:
-    return _convert(x, read_dtype(to))
+def cast(xp: Namespace, x: Tensor, *, to: int, **attrs: Any) -> Tensor:
+    return convert(xp, x, read_dtype(to), **attrs)
 
 
 @op("CastLike")
-def cast_like(xp: Namespace, x: Tensor, like: Tensor, *, saturate: int, round_mode: str) -> Tensor:
-    return _convert(x, like.dtype)
+def cast_like(xp: Namespace, x: Tensor, like: Tensor, **attrs: Any) -> Tensor:
+    return convert(xp, x, like.dtype, **attrs)
 
 
-def _convert(x: Tensor, dtype: DType) -> Tensor:
-    # `saturate` and `round_mode` concern only the types refused here.
-    for end in (x.dtype, dtype):
-        if end.kind not in "biu" and end.name not in ("float16", "bfloat16", "float32", "float64"):
-            raise NotImplementedError(f"casts of {dtype_name(end)} are not supported")
+def convert(
+    xp: Namespace, x: Tensor, dtype: DType, *, saturate: int = 1, round_mode: str = "up"
+) -> Tensor:
+    if x.dtype == STRING:
+        x = x if dtype == STRING else _parsed(x, dtype)
+    elif dtype == STRING:
+        return np.array([_spelt(item) for item in x.ravel().tolist()], STRING).reshape(x.shape)
+    if x.dtype.itemsize == 1 and x.dtype.name not in ("bool", "int8", "uint8"):
+        x = x.astype(np.float32 if is_float(x.dtype) else np.int8)
+    if dtype == _E8M0:
+        return _power_of_two(xp, x, saturate, round_mode)
+    if is_float(dtype) and dtype.itemsize == 1:
+        return _small_float(xp, x, dtype, saturate)
+    if is_integer(dtype) and dtype.kind not in "iu":
+        # ONNX leaves floats out of range open. They become 0, as with NumPy's int4 and int2.
+        whole, limits = x.astype(np.int64), jnp.iinfo(dtype)
+        x = xp.where(is_float(x.dtype) & ((whole < limits.min) | (whole > limits.max)), 0, whole)
     return x.astype(dtype)
+
+
+def _small_float(xp: Namespace, x: Tensor, dtype: DType, saturate: int) -> Tensor:
+    x = x if x.dtype == np.float64 else x.astype(np.float32)
+    # The types of fewer than 8 bits have no infinity or NaN to overflow to.
+    if saturate or jnp.finfo(dtype).bits < 8:
+        largest = float(jnp.finfo(dtype).max)
+        x = xp.clip(x, -largest, largest)
+    return x.astype(dtype)
+
+
+def _power_of_two(xp: Namespace, x: Tensor, saturate: int, round_mode: str) -> Tensor:
+    x = xp.abs(x if x.dtype == np.float64 else x.astype(np.float32))
+    fraction, exponent = xp.frexp(x)
+    rounds_up = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}[round_mode]
+    biased = xp.where(x == 0, 0, xp.maximum(exponent + rounds_up + 126, 0))
+    biased = xp.minimum(xp.where(xp.isinf(x), 255, biased), 254 if saturate else 255)
+    return _reinterpreted(xp, xp.where(xp.isnan(x), 255, biased).astype(np.uint8), _E8M0)
+
+
+def _parsed(texts: NDArray, dtype: DType) -> NDArray:
+    def number(text: str) -> int | float:
+        try:
+            whole = is_integer(dtype) and text.strip().lstrip("+-").isdecimal()
+            return int(text) if whole else float(text)
+        except ValueError:
+            raise Fault(f"{text!r} is not a number") from None
+
+    numbers = np.vectorize(number, otypes=[object])(texts)
+    wide = np.uint64 if dtype == np.uint64 else np.int64 if is_integer(dtype) else np.float64
+    return np.asarray(numbers.astype(wide))
+
+
+def _spelt(number: float) -> str:
+    """The standard leaves the format open. This is onnxruntime's."""
+    if isinstance(number, int):
+        return str(int(number))
+    special = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
+    return special.get(str(number), f"{number:.8g}")
+
+
+@op("BitCast")
+def bit_cast(xp: Namespace, x: Tensor, *, to: int) -> Tensor:
+    return _reinterpreted(xp, x, read_dtype(to))
+
+
+def _reinterpreted(xp: Namespace, x: Tensor, dtype: DType) -> Tensor:
+    if x.dtype.itemsize != dtype.itemsize:
+        raise ValueError("the two types must have the same width")
+    if xp is np or "b" in (x.dtype.kind, dtype.kind) or "c" in (x.dtype.kind, dtype.kind):
+        return x.reshape(*x.shape, 1).view(dtype).reshape(x.shape)
+    return lax.bitcast_convert_type(x, dtype)

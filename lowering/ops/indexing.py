@@ -13,7 +13,7 @@ from onnxjit.compiler.types import NDArray, is_float
 from ..faults import require
 from ..registry import Ints, Namespace, Tensor, op
 from ..windows import strided
-from .common import axis_index, axis_indices, ints
+from .common import along, axis_index, axis_indices, ints
 
 
 def slice_range(size: int, start: int, end: int, step: int) -> range:
@@ -55,7 +55,7 @@ def checked(indices: Tensor, size: int) -> Tensor:
     return xp.where(valid, xp.where(indices < 0, indices + size, indices), size)
 
 
-def _read(x: Array, index: tuple[Any, ...]) -> Array:
+def read_at(x: Array, index: tuple[Any, ...]) -> Array:
     if x.size == 0:
         # JAX refuses to index an empty axis, even with no indices.
         indexed = [axis for axis, part in enumerate(index) if not isinstance(part, slice)]
@@ -71,7 +71,7 @@ def gather(xp: Namespace, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
         return np.take(x, positions, axis)
     if isinstance(positions, np.ndarray) and positions.ndim == 0:
         return lax.index_in_dim(x, int(positions), axis, keepdims=False)
-    return _read(x, (*[slice(None)] * axis, positions))
+    return read_at(x, (*[slice(None)] * axis, positions))
 
 
 def _element_index(indices: Array, shape: Ints, axis: int) -> tuple[Array, ...]:
@@ -91,7 +91,7 @@ def _coordinate_index(indices: Array, shape: Ints) -> tuple[Array, ...]:
 
 @op("GatherElements")
 def gather_elements(x: Array, indices: Array, *, axis: int) -> Array:
-    return _read(x, _element_index(indices, x.shape, axis))
+    return read_at(x, _element_index(indices, x.shape, axis))
 
 
 @op("GatherND")
@@ -99,26 +99,51 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int) -> Array:
     if x.shape[:batch_dims] != indices.shape[:batch_dims]:
         raise ValueError("the batch dims of the data and the indices differ")
     batch = jnp.indices(indices.shape[:-1], sparse=True)[:batch_dims]
-    return _read(x, (*batch, *_coordinate_index(indices, x.shape[batch_dims:])))
+    return read_at(x, (*batch, *_coordinate_index(indices, x.shape[batch_dims:])))
 
 
-def _write(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+def write_at(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
     methods = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
-    if reduction not in methods:
-        raise NotImplementedError(f"reduction {reduction!r} is not supported")
     if x.size == 0:
         return x
+    if reduction == "mean":
+        return _write_mean(x, index, updates)
     written: Array = getattr(x.at[index], methods[reduction])(updates, mode="drop")
     return written
+
+
+def _write_mean(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
+    """The element that is there counts as one of the terms."""
+    wide = np.float64 if is_float(x.dtype) else np.uint64 if x.dtype.kind == "u" else np.int64
+    sums = write_at(x.astype(wide), index, updates.astype(wide), "add")
+    counts = write_at(jnp.ones(x.shape, wide), index, jnp.ones(updates.shape, wide), "add")
+    return (sums / counts if is_float(x.dtype) else sums // counts).astype(x.dtype)
 
 
 @op("ScatterElements")
 def scatter_elements(
     x: Array, indices: Array, updates: Array, *, axis: int, reduction: str
 ) -> Array:
-    return _write(x, _element_index(indices, x.shape, axis), updates, reduction)
+    return write_at(x, _element_index(indices, x.shape, axis), updates, reduction)
 
 
 @op("ScatterND")
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str) -> Array:
-    return _write(x, _coordinate_index(indices, x.shape), updates, reduction)
+    return write_at(x, _coordinate_index(indices, x.shape), updates, reduction)
+
+
+@op("OneHot", static="depth")
+def one_hot(indices: Array, depth: NDArray, values: Array, *, axis: int) -> Array:
+    count, axis = int(depth.item()), axis_index(axis, indices.ndim + 1)
+    chosen = jnp.expand_dims(indices.astype(np.int64), axis)
+    classes = along(jnp.arange(count), axis, chosen.ndim)
+    return jnp.where((chosen == classes) | (chosen + count == classes), values[1], values[0])
+
+
+@op("ReverseSequence")
+def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: int) -> Array:
+    steps = x.shape[time_axis]
+    require((lengths >= 0) & (lengths <= steps), "a sequence length is out of range")
+    ends, times = along(lengths, batch_axis, x.ndim), along(jnp.arange(steps), time_axis, x.ndim)
+    sources = jnp.where(times < ends, ends - 1 - times, times)
+    return jnp.take_along_axis(x, sources, time_axis, mode="clip")

@@ -44,3 +44,9 @@ def _scaled(x: Array, factor: float) -> Array:
 def einsum(*operands: Array, equation: str) -> Array:
     result = jnp.einsum(equation.replace(" ", ""), *operands, precision=PRECISION)
     return result.astype(operands[0].dtype)
+
+
+@op("Det")
+def determinant(x: Array) -> Array:
+    result: Array = jnp.linalg.det(widened(x))
+    return result.astype(x.dtype)

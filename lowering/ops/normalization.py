@@ -91,6 +91,22 @@ def layer_norm(
     return y.astype(x.dtype), mean.astype(stash), inverse.astype(stash)
 
 
+@op("RMSNormalization")
+def rms_norm(x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: int) -> Array:
+    wide, axes = _stashed(x, stash_type), tuple(range(axis_index(axis, x.ndim), x.ndim))
+    y = wide * lax.rsqrt(jnp.mean(wide * wide, axes, keepdims=True) + epsilon)
+    return (y * jnp.broadcast_to(scale, x.shape)).astype(scale.dtype)
+
+
+@op("LpNormalization")
+def lp_norm(x: Array, *, axis: int, p: int) -> Array:
+    # Dividing by the largest element first keeps the powers from overflowing.
+    largest = lax.stop_gradient(jnp.abs(widened(x)).max(axis, keepdims=True, initial=0))
+    unit = x / jnp.where(largest == 0, 1, largest)
+    powers = (jnp.abs(unit) ** p).sum(axis, keepdims=True)
+    return (unit / jnp.where(largest == 0, 1, powers) ** (1 / p)).astype(x.dtype)
+
+
 def _stashed(x: Array, stash_type: int) -> Array:
     """`x` in the type asked for its statistics, or in its own if that is wider."""
     return x.astype(np.float64) if stash_type == onnx.TensorProto.DOUBLE else widened(x)

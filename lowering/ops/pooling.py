@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,7 +18,8 @@ from onnxjit.compiler.types import NDArray
 from ..registry import Ints, op
 from ..windows import Window
 from . import reductions
-from .common import along, lowest, widened
+from .common import along, ints, lowest, widened
+from .indexing import checked, write_at
 
 # Beyond this many taps, shifted slices take longer to compile than they save.
 _MOST_SLICES = 27
@@ -132,3 +134,27 @@ def global_max_pool(x: Array, *, first: int) -> Array:
 def global_lp_pool(x: Array, *, first: int, p: float) -> Array:
     sums = reductions.total(jnp.abs(widened(x)) ** p, _spatial_axes(x, first))
     return (sums ** (1 / p)).astype(x.dtype)
+
+
+@op("MaxUnpool", static="shape")
+def max_unpool(x: Array, indices: Array, shape: NDArray | None = None, **attrs: Any) -> Array:
+    own = [*x.shape[:2], *Window.of(attrs).transposed_shape(x.shape[2:], attrs)]
+    blank = jnp.zeros(own if shape is None else ints(shape), x.dtype)
+    index = (checked(indices.ravel(), blank.size),)
+    return write_at(blank.ravel(), index, x.ravel(), "none").reshape(blank.shape)
+
+
+@op("Col2Im", static="image_shape block_shape")
+def columns_to_image(x: Array, image_shape: NDArray, block_shape: NDArray, **attrs: Any) -> Array:
+    """The transpose of laying each window out as a column, which is a linear map."""
+    window = Window.of(attrs, ints(block_shape))
+    shape = (len(x), x.shape[1] // math.prod(window.kernel), *ints(image_shape))
+
+    def to_columns(image: Array) -> Array:
+        return jnp.stack(list(window.taps(image, 2, 0)), 2).reshape(x.shape)
+
+    wide = widened(x) if x.dtype.kind not in "biu" else x.astype(np.float64)
+    image: Array = jax.linear_transpose(to_columns, jax.ShapeDtypeStruct(shape, wide.dtype))(wide)[
+        0
+    ]
+    return image.astype(x.dtype)

@@ -131,10 +131,22 @@ op("ArgMax")(partial(_arg_extreme, largest=True))
 op("ArgMin")(partial(_arg_extreme, largest=False))
 
 
-@op("CumSum", static="axis")
-def cumulative_sum(x: Array, axis: NDArray, *, exclusive: int, reverse: int) -> Array:
+def _cumulative(
+    accumulate: Callable[..., Array],
+    identity: int,
+    x: Array,
+    axis: NDArray,
+    *,
+    exclusive: int,
+    reverse: int,
+) -> Array:
     (index,) = axis_indices(ints(axis), x.ndim)
     if exclusive and x.size:
         shift = (-1, 1, 0) if reverse else (1, -1, 0)
-        x = lax.pad(x, x.dtype.type(0), [shift if i == index else (0, 0, 0) for i in range(x.ndim)])
-    return lax.cumsum(widened(x), index, reverse=bool(reverse)).astype(x.dtype)
+        padding = [shift if i == index else (0, 0, 0) for i in range(x.ndim)]
+        x = lax.pad(x, x.dtype.type(identity), padding)
+    return accumulate(widened(x), index, reverse=bool(reverse)).astype(x.dtype)
+
+
+op("CumSum", static="axis")(partial(_cumulative, lax.cumsum, 0))
+op("CumProd", static="axis")(partial(_cumulative, lax.cumprod, 1))

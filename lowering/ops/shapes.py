@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from onnxjit.compiler.ir import INTERNAL
+from onnxjit.compiler.protos import read_dtype
 from onnxjit.compiler.types import NDArray, is_float
 
 from ..registry import Ints, Namespace, Tensor, op
@@ -162,6 +163,12 @@ def triangle(x: Array, k: Array | None = None, *, upper: int) -> Array:
     diagonal = jnp.arange(columns) - jnp.arange(rows)[:, None]
     offset = 0 if k is None else k.reshape(())
     return jnp.where(diagonal >= offset if upper else diagonal <= offset, x, x.dtype.type(0))
+
+
+@op("EyeLike")
+def eye_like(x: Array, *, k: int, dtype: int = 0) -> Array:
+    rows, columns = x.shape
+    return jnp.eye(rows, columns, k, read_dtype(dtype) if dtype else x.dtype)
 
 
 @op(INTERNAL + "ChannelsFirst")

@@ -10,14 +10,23 @@ import numpy as np
 from onnxjit.compiler import dims
 from onnxjit.compiler.builder import Results
 from onnxjit.compiler.dims import Dim
+from onnxjit.compiler.gradients import GRADIENT
 from onnxjit.compiler.ir import Graph, Node
-from onnxjit.compiler.types import UNKNOWN, TensorType, Type, join, without_shapes
+from onnxjit.compiler.types import (
+    UNKNOWN,
+    SequenceType,
+    TensorType,
+    Type,
+    join,
+    one_of_many,
+    without_shapes,
+)
+from onnxjit.lowering.ops.control import runs_to_the_count
+
+from .rules import type_rule
 
 # Builds a subgraph anew, with these types for its inputs.
 Retype: TypeAlias = Callable[[Graph, Sequence[Type]], Graph]
-
-_COUNTER = TensorType(np.dtype(np.int64), ())
-_CONDITION = TensorType(np.dtype(bool), ())
 
 
 def infer_subgraph(node: Node, inputs: Results, graph: Graph, retype: Retype) -> Graph:
@@ -26,12 +35,11 @@ def infer_subgraph(node: Node, inputs: Results, graph: Graph, retype: Retype) ->
     given = [UNKNOWN if value is None else value.type for value in inputs]
     if node.op == "Loop" and len(graph.inputs) == len(given[2:]) + 2 <= len(graph.outputs) + 1:
         # The counter and the condition may be written as vectors of one element.
-        ranks = [value.rank for value in graph.inputs[:2]]
-        counter = _COUNTER if ranks[0] in (0, None) else declared[0]
-        condition = (
-            given[1] if any(inputs[1:2]) else _CONDITION if ranks[1] in (0, None) else declared[1]
-        )
-        return _settle(graph, retype, [counter], [condition, *given[2:]], [])
+        header = [
+            TensorType(np.dtype(dtype), (1,) * (value.rank or 0))
+            for dtype, value in zip((np.int64, bool), graph.inputs, strict=False)
+        ]
+        return _settle(graph, retype, header, given[2:], [])
     if node.op == "Scan" and len(graph.inputs) == len(given):
         count = len(given) - node.attrs["num_scan_inputs"]
         axes = node.attrs.get("scan_input_axes", (0,) * len(given))
@@ -39,6 +47,9 @@ def infer_subgraph(node: Node, inputs: Results, graph: Graph, retype: Retype) ->
             return _settle(
                 graph, retype, [], given[:count], list(map(_one_step, given[count:], axes))
             )
+    if node.op in ("SequenceMap", GRADIENT) and len(graph.inputs) == len(given):
+        elements = (one_of_many(t.element) if isinstance(t, SequenceType) else t for t in given)
+        return retype(graph, list(elements))
     return retype(graph, declared)
 
 
@@ -50,7 +61,8 @@ def _settle(
     varying: set[Dim] = set()
     while True:
         body = retype(graph, [*before, *carried, *after])
-        pairs = zip(carried, body.outputs, strict=False)
+        # A Loop's body takes a header, and returns its condition first.
+        pairs = zip(carried, body.outputs[bool(before) :], strict=False)
         widened = [_widen(type, output.type, varying) for type, output in pairs]
         if widened == carried:
             return body
@@ -89,24 +101,38 @@ def _one_step(type: Type, axis: int) -> Type:
 def _stacked(type: Type, length: Dim, axis: int = 0) -> Type:
     if not isinstance(type, TensorType) or type.shape is None:
         return without_shapes(type)
-    # A size that has no name may be one of a single iteration.
-    shape = [dims.fresh() if isinstance(d, dims.Expr) and d.anonymous else d for d in type.shape]
+    shape = list(one_of_many(type).shape or ())
     shape.insert(axis % (len(shape) + 1), length)
     return TensorType(type.dtype, tuple(shape))
 
 
-def _branch(node: Node) -> Sequence[Type]:
+@type_rule("If")
+def branch(node: Node) -> Sequence[Type]:
     pairs = zip(node.attrs["then_branch"].outputs, node.attrs["else_branch"].outputs, strict=True)
     return [join(a.type, b.type) for a, b in pairs]
 
 
-def _loop(node: Node) -> Sequence[Type]:
-    body, trips = node.attrs["body"], dims.fresh()
+def _trip_count(loop: Node) -> Dim:
+    trips, going = (value and value.type.contents for value in map(loop.optional, (0, 1)))
+    starts = loop.optional(1) is None or going == (1,)
+    counted = trips and starts and runs_to_the_count(loop.attrs["body"])
+    return dims.maximum(trips[0], 0) if trips and counted else dims.fresh()
+
+
+@type_rule(GRADIENT)
+def gradient(node: Node) -> Sequence[Type]:
+    return [value.type for value in node.attrs["body"].inputs]
+
+
+@type_rule("Loop")
+def loop(node: Node) -> Sequence[Type]:
+    body, trips = node.attrs["body"], _trip_count(node)
     carried = [value.type for value in body.inputs[2:]]
     return [*carried, *(_stacked(value.type, trips) for value in body.outputs[1 + len(carried) :])]
 
 
-def _scan(node: Node) -> Sequence[Type]:
+@type_rule("Scan")
+def scan(node: Node) -> Sequence[Type]:
     body, count = node.attrs["body"], len(node.inputs) - node.attrs["num_scan_inputs"]
     scanned, steps = node.input(count).shape, body.outputs[count:]
     length = (
@@ -115,6 +141,3 @@ def _scan(node: Node) -> Sequence[Type]:
     axes = node.attrs.get("scan_output_axes", (0,) * len(steps))
     stacked = (_stacked(value.type, length, axis) for value, axis in zip(steps, axes, strict=True))
     return [*(value.type for value in body.inputs[:count]), *stacked]
-
-
-CONTROL_FLOW = {"If": _branch, "Loop": _loop, "Scan": _scan}

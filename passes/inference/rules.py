@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from onnxjit.compiler import dims
 from onnxjit.compiler.dims import Dim
 from onnxjit.compiler.ir import Node, Value
-from onnxjit.compiler.types import Shape
+from onnxjit.compiler.types import Shape, Type
 
 # One shape for all the outputs, or a list with one for each.
 ShapeRule: TypeAlias = Callable[[Node], Shape | list[Shape]]
 
+# For operators whose schema does not fix their outputs' dtypes, or whose outputs are no tensors.
+TypeRule: TypeAlias = Callable[[Node], Sequence[Type]]
+
 SHAPE_RULES: dict[str, ShapeRule] = {}
+TYPE_RULES: dict[str, TypeRule] = {}
 
 _HIGHEST_RANK = 64
 
@@ -29,6 +33,14 @@ NOT_INFERABLE = (Undetermined, ValueError, LookupError, ArithmeticError, TypeErr
 def shape_rule(*ops: str) -> Callable[[ShapeRule], ShapeRule]:
     def register(rule: ShapeRule) -> ShapeRule:
         SHAPE_RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+def type_rule(*ops: str) -> Callable[[TypeRule], TypeRule]:
+    def register(rule: TypeRule) -> TypeRule:
+        TYPE_RULES.update(dict.fromkeys(ops, rule))
         return rule
 
     return register

@@ -1,5 +1,6 @@
 """A graph compiler from ONNX to jitted JAX functions."""
 
+from onnxjit import backend
 from onnxjit.compiler.errors import DeviceError, Error, InputError, ModelError, UnsupportedError
 from onnxjit.compiler.ir import Graph, Node, Value
 from onnxjit.passes import optimize
@@ -16,6 +17,7 @@ __all__ = [
     "Node",
     "UnsupportedError",
     "Value",
+    "backend",
     "compile",
     "load",
     "optimize",

@@ -1,4 +1,4 @@
-"""ONNX's own test cases, for every operator that has a rule."""
+"""ONNX's own test cases."""
 
 import re
 import warnings
@@ -23,9 +23,11 @@ def as_array(item):
 
 
 KNOWN_FAILURES = {
-    r"logsoftmax_small_log_probability_.*_expanded.*": "the expanded graph rounds these to 0",
-    r"attention_.*(bf16|4d_causal_fp16)_expanded": "expects a rounding to 16 bits inside Softmax",
-    r"geglu_tanh_expanded": "1 + tanh(x) cancels, and XLA's tanh is 2 ulp from NumPy's",
+    r"bernoulli.*|training_dropout(_default)?(_mask)?": "expects NumPy's own random stream",
+    r"attention_.*bf16(_expanded)?|attention_4d_causal_fp16_expanded": (
+        "expects Softmax to round to 16 bits after every step; the results are within 2 ulp"
+    ),
+    r"dft_inverse(_opset19)?": "expects NumPy's rounding error of 2e-7 where the result is 0",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "counts taps beyond the padding, which onnxruntime and PyTorch do not"
     ),
@@ -34,7 +36,7 @@ KNOWN_FAILURES = {
 
 def with_marks(name):
     reasons = [
-        why for pattern, why in KNOWN_FAILURES.items() if re.fullmatch(f"test_{pattern}", name)
+        why for pattern, why in KNOWN_FAILURES.items() if re.fullmatch(f"test_({pattern})", name)
     ]
     return pytest.param(name, marks=[pytest.mark.xfail(reason=why) for why in reasons])
 
@@ -42,17 +44,11 @@ def with_marks(name):
 @pytest.mark.parametrize("name", [with_marks(name) for name in sorted(CASES)])
 def test_node_case(name):
     case = CASES[name]
-    try:
-        graph = infer_shapes(onnxjit.load(case.model))
-        model = onnxjit.compile(graph)
-        for inputs, outputs in case.data_sets:
-            names = (info.name for info in case.model.graph.input)
-            feeds = dict(zip(names, map(as_array, inputs), strict=False))
-            expected = list(map(as_array, outputs))
-            assert_close(model.run(feeds).values(), expected, case.rtol, case.atol)
-            assert_types_hold(graph, feeds, expected)
-    except onnxjit.UnsupportedError as error:
-        # A case that uses nothing but operators with rules, on plain tensors, has to run.
-        if not re.search("needs what onnxjit does not support|training mode", str(error)):
-            raise
-        pytest.skip(str(error))
+    graph = infer_shapes(onnxjit.load(case.model))
+    model = onnxjit.compile(graph)
+    for inputs, outputs in case.data_sets:
+        names = (info.name for info in case.model.graph.input)
+        feeds = dict(zip(names, map(as_array, inputs), strict=False))
+        expected = list(map(as_array, outputs))
+        assert_close(model.run(feeds).values(), expected, case.rtol, case.atol)
+        assert_types_hold(graph, feeds, expected)

@@ -28,15 +28,10 @@ def read_tensors(folder, kind):
     return [(tensor.name, numpy_helper.to_array(tensor)) for tensor in map(onnx.load_tensor, paths)]
 
 
-def test_case_is_right_or_refused(folder, rtol, atol, optimize):
-    try:
-        model = onnxjit.compile(folder / "model.onnx", optimize=optimize)
-        for data in sorted(folder.glob("test_data_set_*")):
-            feeds = dict(read_tensors(data, "input"))
-            expected = [array for _, array in read_tensors(data, "output")]
-            assert_close(model.run(feeds).values(), expected, rtol, atol)
-            assert_types_hold(model.graph, feeds, expected)
-    except onnxjit.UnsupportedError as error:
-        if "mnist" in folder.name or "cifar" in folder.name:
-            raise
-        pytest.skip(str(error))
+def test_case(folder, rtol, atol, optimize):
+    model = onnxjit.compile(folder / "model.onnx", optimize=optimize)
+    for data in sorted(folder.glob("test_data_set_*")):
+        feeds = dict(read_tensors(data, "input"))
+        expected = [array for _, array in read_tensors(data, "output")]
+        assert_close(model.run(feeds).values(), expected, rtol, atol)
+        assert_types_hold(model.graph, feeds, expected)

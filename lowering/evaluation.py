@@ -1,0 +1,90 @@
+"""Running one node on known data, and naming the node in whatever goes wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnxjit.compiler.errors import Error, InputError, ModelError, UnsupportedError
+from onnxjit.compiler.ir import Node, Value
+from onnxjit.compiler.schemas import has_mixed_dtypes
+from onnxjit.compiler.text import printable
+from onnxjit.compiler.types import STRING, TensorType, Type
+
+from .faults import Fault, FaultLog, recording
+from .registry import RULES
+
+
+def evaluate(node: Node, operands: Sequence[Any]) -> list[Any]:
+    """The results of a pure node, computed now, even while a trace is under way."""
+    rule = RULES[node.op]
+    with blaming(node, operands):
+        if rule.takes_xp or rule.host:
+            with np.errstate(all="ignore"):
+                results = rule.call(node, np, operands)
+        elif any(map(_is_text, operands)):
+            results = _through_codes(node, operands)
+        else:
+            results = _compiled(node, operands)
+    return [x if x is None or isinstance(x, list | dict) else np.asarray(x) for x in results]
+
+
+def _compiled(node: Node, operands: Sequence[Any]) -> list[Any]:
+    rule, log = RULES[node.op], FaultLog()
+    known = rule.static | rule.inspected
+
+    def compute(traced: dict[int, Any]) -> tuple[list[Any], jax.Array | None]:
+        with recording(log):
+            merged = [traced.get(index, operand) for index, operand in enumerate(operands)]
+            return rule.call(node, jnp, merged), log.code
+
+    with jax.core.eval_context(), jax.enable_x64(True):
+        results: list[Any]
+        results, code = jax.jit(compute)({i: x for i, x in enumerate(operands) if i not in known})
+        if code is not None and code.item():
+            raise Fault(log.messages[code.item() - 1].removeprefix(": "))
+        return results
+
+
+def _is_text(operand: Any) -> bool:
+    return isinstance(operand, np.ndarray) and operand.dtype == STRING
+
+
+def _through_codes(node: Node, operands: Sequence[Any]) -> list[Any]:
+    """A rule that moves or sorts numbers does the same for strings, numbered in order."""
+    if node.attrs.get("reduction", "none") != "none":
+        raise NotImplementedError("strings cannot be reduced")
+    # The empty string gets the number 0, which is what rules fill gaps with.
+    table = np.array(sorted({""}.union(*(x.flat for x in operands if _is_text(x)))), STRING)
+    codes = _compiled(node, [np.searchsorted(table, x) if _is_text(x) else x for x in operands])
+    return [
+        np.asarray(table[np.asarray(result)], STRING) if value and value.dtype == STRING else result
+        for value, result in zip(node.outputs, codes, strict=True)
+    ]
+
+
+@contextmanager
+def blaming(node: Node, operands: Sequence[Any]) -> Iterator[None]:
+    """Turn whatever a rule raises into an error that names the node."""
+    try:
+        if has_mixed_dtypes(node, [getattr(operand, "dtype", None) for operand in operands]):
+            raise ValueError("its operands must have the same element type")
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        kinds = {Fault: InputError, NotImplementedError: UnsupportedError}
+        types = map(_actual_type, node.inputs, operands)
+        reason = printable(str(error).partition("\n")[0])
+        raise kinds.get(type(error), ModelError)(f"{node.describe(types)}: {reason}") from error
+
+
+def _actual_type(value: Value | None, operand: Any) -> Type | None:
+    if hasattr(operand, "dtype"):
+        return TensorType(operand.dtype, operand.shape)
+    return value.type if value else None

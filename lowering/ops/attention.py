@@ -1,0 +1,184 @@
+"""Attention and what goes with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+import onnx
+from jax import Array, lax
+
+from onnxjit.compiler.protos import read_dtype
+
+from ..faults import require
+from ..registry import op
+from .common import PRECISION, axis_index, widened
+from .indexing import checked, read_at, write_at
+
+
+def split_heads(x: Array, heads: int) -> Array:
+    """From (batch, length, heads * size) to (batch, heads, length, size)."""
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+
+
+def merge_heads(x: Array) -> Array:
+    batch, heads, length, size = x.shape
+    return x.swapaxes(1, 2).reshape(batch, length, heads * size)
+
+
+def _grouped(equation: str, per_query: Array, shared: Array) -> Array:
+    """A product in which a head of keys or values serves a group of query heads."""
+    batch, heads, *rest = per_query.shape
+    groups = per_query.reshape(batch, shared.shape[1], heads // shared.shape[1], *rest)
+    product = jnp.einsum(equation, groups, shared.astype(groups.dtype), precision=PRECISION)
+    return product.reshape(batch, heads, *product.shape[3:])
+
+
+def attention_scores(q: Array, k: Array, scale: float | None) -> Array:
+    factor = q.shape[-1] ** -0.5 if scale is None else scale
+    return _grouped("bhgqd,bhkd->bhgqk", widened(q) * factor, k)
+
+
+def attend(weights: Array, v: Array) -> Array:
+    return _grouped("bhgqk,bhkd->bhgqd", weights, v)
+
+
+def masked_softmax(scores: Array) -> Array:
+    """Over the last axis. A row in which everything is masked out gives zeros."""
+    largest = lax.stop_gradient(scores.max(-1, keepdims=True, initial=-np.inf))
+    terms = jnp.exp(scores - jnp.where(largest == -np.inf, 0, largest))
+    sums = terms.sum(-1, keepdims=True)
+    return terms / jnp.where(sums == 0, 1, sums)
+
+
+def within_window(scores: Array, offset: Array | int, left: int, right: int) -> Array:
+    """The scores of keys that are near enough to their query, which is at `offset` and on."""
+    queries, keys = scores.shape[-2:]
+    ahead = jnp.arange(keys) - jnp.arange(queries)[:, None] - offset
+    near = (left < 0 or -ahead <= left) & (right < 0 or ahead <= right)
+    return jnp.where(near, scores, -np.inf)
+
+
+def _masked(scores: Array, mask: Array) -> Array:
+    """A mask that is short of keys leaves the later ones out."""
+    missing = [(0, 0)] * (mask.ndim - 1) + [(0, scores.shape[-1] - mask.shape[-1])]
+    if mask.dtype == bool:
+        return jnp.where(jnp.pad(mask, missing), scores, -np.inf)
+    return scores + jnp.pad(mask.astype(scores.dtype), missing, constant_values=-np.inf)
+
+
+@op("Attention")
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    lengths: Array | None = None,
+    *,
+    is_causal: int,
+    left_window_size: int,
+    right_window_size: int,
+    softcap: float,
+    qk_matmul_output_mode: int,
+    scale: float | None = None,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    softmax_precision: int | None = None,
+) -> tuple[Array, Array, Array, Array]:
+    merged = q.ndim == 3
+    if merged:
+        q, k, v = (
+            split_heads(q, q_num_heads),
+            split_heads(k, kv_num_heads),
+            split_heads(v, kv_num_heads),
+        )
+    offset: Array | int = 0
+    if past_key is not None and past_value is not None:
+        offset = past_key.shape[2]
+        k, v = jnp.concatenate([past_key, k], 2), jnp.concatenate([past_value, v], 2)
+    elif past_key is not None or past_value is not None:
+        raise ValueError("past_key and past_value go together")
+
+    raw = attention_scores(q, k, scale)
+    capped = softcap * jnp.tanh(raw / softcap) if softcap > 0 else raw
+    scores = capped if mask is None else _masked(capped, mask)
+    if lengths is not None:
+        ends = lengths.reshape(-1, 1, 1, 1)
+        scores = jnp.where(jnp.arange(k.shape[2]) < ends, scores, -np.inf)
+        offset = ends - q.shape[2] if past_key is None else offset
+    scores = within_window(scores, offset, left_window_size, 0 if is_causal else right_window_size)
+    double = softmax_precision == onnx.TensorProto.DOUBLE
+    weights = masked_softmax(scores.astype(np.float64) if double else scores).astype(raw.dtype)
+    y = attend(weights, v).astype(q.dtype)
+    shown = (raw, capped, scores, weights)[qk_matmul_output_mode].astype(q.dtype)
+    return merge_heads(y) if merged else y, k, v, shown
+
+
+@op("ai.onnx.preview::FlexAttention")
+def flex_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float | None = None,
+    softmax_precision: int | None = None,
+    score_mod: Callable[[Array], Sequence[Array]] = lambda scores: [scores],
+    prob_mod: Callable[[Array], Sequence[Array]] = lambda weights: [weights],
+) -> Array:
+    raw = attention_scores(q, k, scale)
+    dtype = read_dtype(softmax_precision) if softmax_precision else raw.dtype
+    (scores,) = score_mod(raw.astype(dtype))
+    (weights,) = prob_mod(masked_softmax(widened(scores)).astype(dtype))
+    return attend(widened(weights), v).astype(q.dtype)
+
+
+def rotate(x: Array, cos: Array, sin: Array, interleaved: int) -> Array:
+    """Turn pairs of the leading features of each head. `cos` is (batch, length, pairs)."""
+    pairs = cos.shape[-1]
+    turned, rest = jnp.split(widened(x), [2 * pairs], -1)
+    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else jnp.split(turned, 2, -1)
+    cos, sin = widened(cos)[:, None], widened(sin)[:, None]
+    both = jnp.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2)
+    return jnp.concatenate([both.reshape(turned.shape), rest], -1).astype(x.dtype)
+
+
+def at_positions(table: Array, positions: Array) -> Array:
+    return read_at(table, (checked(positions, len(table)),))
+
+
+@op("RotaryEmbedding")
+def rotary_embedding(
+    x: Array,
+    cos: Array,
+    sin: Array,
+    positions: Array | None = None,
+    *,
+    interleaved: int,
+    rotary_embedding_dim: int,
+    num_heads: int = 0,
+) -> Array:
+    heads = split_heads(x, num_heads) if x.ndim == 3 else x
+    pairs = (rotary_embedding_dim or heads.shape[-1]) // 2
+    if cos.shape[-1] < pairs:
+        raise ValueError(f"the caches must hold {pairs} angles for each position")
+    if positions is not None:
+        cos, sin = at_positions(cos, positions), at_positions(sin, positions)
+    y = rotate(heads, cos[..., :pairs], sin[..., :pairs], interleaved)
+    return merge_heads(y) if x.ndim == 3 else y
+
+
+@op("TensorScatter")
+def update_cache(
+    cache: Array, update: Array, starts: Array | None = None, *, axis: int, mode: str
+) -> Array:
+    axis = axis_index(axis, cache.ndim)
+    size, count = cache.shape[axis], update.shape[axis]
+    positions = jnp.arange(count) + (0 if starts is None else starts[:, None])
+    positions = {"linear": positions, "circular": positions % max(size, 1)}[mode]
+    require(positions >= 0, "a write index is negative")
+    index = jnp.arange(len(cache))[:, None], checked(positions, size)
+    written = write_at(jnp.moveaxis(cache, axis, 1), index, jnp.moveaxis(update, axis, 1), "none")
+    return jnp.moveaxis(written, 1, axis)

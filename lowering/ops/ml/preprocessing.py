@@ -1,0 +1,133 @@
+"""Scalers and encoders."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from onnxjit.compiler.types import STRING, NDArray, is_float
+
+from ...faults import require
+from ...registry import Ints, Namespace, Tensor, op
+from ..indexing import gather
+from . import ML
+from .scores import Floats, feature_rows
+
+_LIST_TYPES = {"int64s": np.int64, "floats": np.float32, "strings": STRING}
+
+
+@op(ML + "Scaler")
+def scaler(x: Array, *, offset: Floats = (0,), scale: Floats = (1,)) -> Array:
+    wide = x if x.dtype == np.float64 else x.astype(np.float32)
+    y = (wide - np.array(offset, np.float32)) * np.array(scale, np.float32)
+    return y.reshape(x.shape).astype(np.float32)
+
+
+@op(ML + "Normalizer")
+def normalizer(x: Array, *, norm: str) -> Array:
+    rows = feature_rows(x)
+    sizes = jnp.linalg.norm(rows, {"MAX": np.inf, "L1": 1, "L2": 2}[norm], 1, keepdims=True)
+    return jnp.where(sizes == 0, rows, rows / sizes).reshape(x.shape).astype(np.float32)
+
+
+@op(ML + "Binarizer")
+def binarizer(x: Array, *, threshold: float) -> Array:
+    return (x > threshold).astype(x.dtype)
+
+
+@op(ML + "Imputer")
+def imputer(
+    x: Array,
+    *,
+    replaced_value_float: float,
+    replaced_value_int64: int,
+    imputed_value_floats: Floats = (),
+    imputed_value_int64s: Ints = (),
+) -> Array:
+    old = replaced_value_float if is_float(x.dtype) else replaced_value_int64
+    new = np.array(imputed_value_floats or imputed_value_int64s, x.dtype)
+    return jnp.where(jnp.isnan(x) if math.isnan(old) else x == old, new, x).reshape(x.shape)
+
+
+@op(ML + "ArrayFeatureExtractor", inspects="indices")
+def extract_features(xp: Namespace, x: Tensor, indices: Tensor) -> Tensor:
+    return xp.atleast_2d(gather(xp, x, indices.ravel(), axis=-1))
+
+
+@op(ML + "FeatureVectorizer")
+def join_features(*operands: Array, inputdimensions: Ints) -> Array:
+    def columns(x: Array, width: int) -> Array:
+        rows = x.reshape(len(x), math.prod(x.shape[1:])) if x.ndim > 1 else x.reshape(1, -1)
+        return jnp.pad(rows[:, :width], [(0, 0), (0, max(width - rows.shape[1], 0))])
+
+    pairs = zip(operands, inputdimensions, strict=True)
+    return jnp.hstack([columns(x.astype(np.float32), width) for x, width in pairs])
+
+
+def positions_among(xp: Namespace, x: Tensor, keys: NDArray) -> Tensor:
+    """Where each element is last found among the keys, or else their number. NaN finds NaN."""
+    if (x.dtype == STRING) != (keys.dtype == STRING):
+        raise ValueError("its keys are not of the input's type")
+    if x.dtype == STRING or keys.size == 0:
+        table = {key: index for index, key in enumerate(keys)}
+        found = np.vectorize(lambda text: table.get(text, len(keys)), [np.int64])
+        return found(x) if table else xp.zeros(x.shape, np.int64)
+    order = np.argsort(keys, stable=True)
+    ordered = xp.asarray(keys[order].astype(np.result_type(keys.dtype, x.dtype)))
+    slots = xp.maximum(xp.searchsorted(ordered, x.astype(ordered.dtype), side="right") - 1, 0)
+    same = (ordered[slots] == x) | (xp.isnan(ordered[slots]) & xp.isnan(x))
+    return xp.where(same, xp.asarray(order)[slots], len(keys))
+
+
+def _mapped(xp: Namespace, x: Tensor, keys: NDArray, values: NDArray, default: Any) -> Tensor:
+    if len(keys) != len(values):
+        raise ValueError(f"it has {len(keys)} keys for {len(values)} values")
+    table = np.concatenate([values, np.array([default], values.dtype)])
+    return xp.asarray(xp.asarray(table)[positions_among(xp, x, keys)], table.dtype)
+
+
+def listed(attrs: Mapping[str, Any], prefix: str) -> NDArray:
+    """The one attribute of `prefix`_int64s, _floats, _strings and _tensor that is set."""
+    for suffix, dtype in _LIST_TYPES.items():
+        if attrs.get(f"{prefix}_{suffix}"):
+            return np.array(attrs[f"{prefix}_{suffix}"], dtype)
+    return np.ravel(attrs[f"{prefix}_tensor"])
+
+
+@op(ML + "LabelEncoder")
+def label_encoder(xp: Namespace, x: Tensor, **attrs: Any) -> Tensor:
+    values = listed(attrs, "values")
+    kind = "string" if values.dtype == STRING else "float" if is_float(values.dtype) else "int64"
+    default = (
+        attrs["default_tensor"].item() if "default_tensor" in attrs else attrs[f"default_{kind}"]
+    )
+    return _mapped(xp, x, listed(attrs, "keys"), values, default)
+
+
+@op(ML + "CategoryMapper", host=True)
+def category_mapper(
+    x: NDArray,
+    *,
+    cats_strings: Sequence[str],
+    cats_int64s: Ints,
+    default_string: str,
+    default_int64: int,
+) -> Any:
+    names, numbers = np.array(cats_strings, STRING), np.array(cats_int64s, np.int64)
+    if x.dtype == STRING:
+        return _mapped(np, x, names, numbers, default_int64)
+    return _mapped(np, x, numbers, names, default_string)
+
+
+@op(ML + "OneHotEncoder")
+def one_hot_encoder(xp: Namespace, x: Tensor, *, zeros: int, **attrs: Any) -> Tensor:
+    categories = listed(attrs, "cats")
+    positions = positions_among(xp, x if x.dtype == STRING else x.astype(np.int64), categories)
+    if not zeros:
+        require(positions < len(categories), "a value is not among the categories")
+    return (positions[..., None] == xp.arange(len(categories))).astype(np.float32)

@@ -1,0 +1,68 @@
+"""Selecting elements by their values."""
+
+from __future__ import annotations
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnxjit.compiler.types import NDArray, is_float
+
+from ..faults import require
+from ..registry import data_sized, op
+from .common import axis_index, widened
+
+
+def true_positions(mask: Array) -> tuple[Array, Array]:
+    """How many elements of a vector are true, and their positions followed by zeros."""
+    slots = jnp.where(mask, jnp.cumsum(mask, dtype=np.int64) - 1, mask.size)
+    positions = jnp.arange(mask.size, dtype=np.int64)
+    count = mask.sum(dtype=np.int64, keepdims=True)
+    return count, jnp.zeros_like(positions).at[slots].set(positions, mode="drop")
+
+
+@data_sized("NonZero", lambda attrs: [1])
+def nonzero(x: Array) -> tuple[Array, Array]:
+    count, flat = true_positions(x.ravel() != x.dtype.type(0))
+    shape = [max(size, 1) for size in x.shape]
+    rows = [flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
+    return count, jnp.array(rows, np.int64).reshape(x.ndim, x.size)
+
+
+@data_sized("Compress", lambda attrs: [attrs.get("axis", 0)])
+def compress(x: Array, condition: Array, *, axis: int | None = None) -> tuple[Array, Array]:
+    x, axis = (x.ravel(), 0) if axis is None else (x, axis_index(axis, x.ndim))
+    count, positions = true_positions(condition.ravel()[: x.shape[axis]])
+    return count, jnp.take(x, positions, axis, mode="clip") if x.shape[axis] else x
+
+
+@data_sized("Unique", lambda attrs: [attrs.get("axis", 0), 0, None, 0])
+def unique(x: Array, *, sorted: int, axis: int | None = None) -> tuple[Array, ...]:
+    x, axis = (x.ravel(), 0) if axis is None else (x, axis_index(axis, x.ndim))
+    size = x.shape[axis]
+    if size == 0:
+        return jnp.zeros(1, np.int64), x, *[jnp.zeros(0, np.int64)] * 3
+    _, first, inverse, counts = jnp.unique(x, True, True, True, axis, size=size)
+    first, inverse, counts = (a.ravel().astype(np.int64) for a in (first, inverse, counts))
+    if not sorted:
+        order = jnp.argsort(jnp.where(counts > 0, first, size))
+        first, inverse, counts = first[order], jnp.argsort(order)[inverse], counts[order]
+    total = (counts > 0).sum(dtype=np.int64, keepdims=True)
+    return total, jnp.take(x, first, axis), first, inverse.astype(np.int64), counts
+
+
+@op("TopK", static="k")
+def top_k(x: Array, k: NDArray, *, axis: int, largest: int, sorted: int) -> tuple[Array, Array]:
+    axis = axis_index(axis, x.ndim)
+    require(0 <= k.item() <= x.shape[axis], f"cannot take {k.item()} of {x.shape[axis]} elements")
+    keys = jnp.moveaxis(widened(x), axis, -1)
+    if is_float(x.dtype):
+        # XLA orders floats by their bits. Here the zeros tie, and every NaN is the largest.
+        signed = jnp.where(keys == 0, 0, keys if largest else -keys)
+        keys = jnp.where(jnp.isnan(keys), math.copysign(math.nan, largest - 0.5), signed)
+    elif not largest:
+        keys = ~keys
+    indices = jnp.moveaxis(lax.top_k(keys, k.item())[1], -1, axis)
+    return jnp.take_along_axis(x, indices, axis, mode="clip"), indices.astype(np.int64)

@@ -1,0 +1,115 @@
+"""Fourier transforms, windows and mel filters."""
+
+from __future__ import annotations
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnxjit.compiler.protos import read_dtype
+from onnxjit.compiler.types import NDArray
+
+from ..registry import op
+from .common import axis_index, widened
+
+
+def _as_signal(x: Array) -> Array:
+    """The last axis holds the real part, and perhaps the imaginary one."""
+    if x.shape[-1] not in (1, 2):
+        raise ValueError("the last axis must have size 1 or 2")
+    wide = widened(x)
+    return wide[..., 0] if x.shape[-1] == 1 else lax.complex(wide[..., 0], wide[..., 1])
+
+
+def _spectrum(signal: Array, size: int, axis: int, onesided: int) -> Array:
+    if jnp.iscomplexobj(signal):
+        whole = jnp.fft.fft(signal, size, axis)
+        return lax.slice_in_dim(whole, 0, size // 2 + 1, axis=axis) if onesided else whole
+    # The second half of a real signal's spectrum mirrors the first.
+    half = jnp.fft.rfft(signal, size, axis)
+    mirrored = jnp.flip(lax.slice_in_dim(half, 1, (size + 1) // 2, axis=axis), axis).conj()
+    return half if onesided else jnp.concatenate([half, mirrored], axis)
+
+
+def _as_parts(z: Array) -> Array:
+    return jnp.stack([z.real, z.imag], -1)
+
+
+@op("DFT", static="length axis")
+def dft(
+    x: Array,
+    length: NDArray | None = None,
+    axis: NDArray | None = None,
+    *,
+    inverse: int,
+    onesided: int,
+) -> Array:
+    signal, along = _as_signal(x), axis_index(-2 if axis is None else axis.item(), x.ndim)
+    own = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
+    size = own if length is None else length.item()
+    if inverse and onesided:
+        return jnp.fft.irfft(signal, size, along)[..., None].astype(x.dtype)
+    z = jnp.fft.ifft(signal, size, along) if inverse else _spectrum(signal, size, along, onesided)
+    return _as_parts(z).astype(x.dtype)
+
+
+@op("STFT", static="step length")
+def stft(
+    x: Array,
+    step: NDArray,
+    window: Array | None = None,
+    length: NDArray | None = None,
+    *,
+    onesided: int,
+) -> Array:
+    signal = widened(x) if x.ndim == 2 else _as_signal(x)
+    size = (x.shape[1] if window is None else len(window)) if length is None else length.item()
+    if size > x.shape[1]:
+        raise ValueError("the signal is shorter than a frame")
+    frames = signal[
+        :, jnp.arange(0, x.shape[1] - size + 1, step.item())[:, None] + jnp.arange(size)
+    ]
+    if window is not None:
+        frames = frames * widened(window)
+    return _as_parts(_spectrum(frames, size, 2, onesided)).astype(x.dtype)
+
+
+def _cosine_window(size: NDArray, periodic: int, dtype: int, *coefficients: float) -> Array:
+    period = size.item() - (not periodic)
+    angles = jnp.arange(size.item(), dtype=np.float64) * math.tau / period
+    terms = [(-1) ** k * weight * jnp.cos(k * angles) for k, weight in enumerate(coefficients)]
+    return sum(terms[1:], terms[0]).astype(read_dtype(dtype))
+
+
+@op("HannWindow", static="size")
+def hann_window(size: NDArray, *, periodic: int, output_datatype: int) -> Array:
+    return _cosine_window(size, periodic, output_datatype, 0.5, 0.5)
+
+
+@op("HammingWindow", static="size")
+def hamming_window(
+    size: NDArray, *, periodic: int, output_datatype: int, alpha: float, beta: float
+) -> Array:
+    return _cosine_window(size, periodic, output_datatype, alpha, beta)
+
+
+@op("BlackmanWindow", static="size")
+def blackman_window(size: NDArray, *, periodic: int, output_datatype: int) -> Array:
+    return _cosine_window(size, periodic, output_datatype, 0.42, 0.5, 0.08)
+
+
+@op("MelWeightMatrix", static="bands length")
+def mel_weight_matrix(
+    bands: NDArray, length: NDArray, rate: Array, low: Array, high: Array, *, output_datatype: int
+) -> Array:
+    # The mel scale is this logarithm times a constant, which cancels.
+    first, last = (jnp.log1p(hertz.astype(np.float64).reshape(()) / 700) for hertz in (low, high))
+    hertz = 700 * jnp.expm1(jnp.linspace(first, last, bands.item() + 2, endpoint=False))
+    edges = (length.item() + 1) * hertz // rate.reshape(())
+    left, peak, right = edges[:-2], edges[1:-1], edges[2:]
+    bins = jnp.arange(length.item() // 2 + 1)[:, None]
+    slope = jnp.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
+    weights = jnp.where(bins == peak, 1, jnp.where((bins > left) & (bins < right), slope, 0))
+    return weights.astype(read_dtype(output_datatype))

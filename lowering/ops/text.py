@@ -1,0 +1,105 @@
+"""Operators on strings, which run on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxjit.compiler.types import STRING, NDArray
+
+from ..registry import op
+
+
+def _compiled(pattern: str, *, longest: bool = False) -> Any:
+    """ONNX prescribes the syntax of RE2, which also takes linear time on any pattern."""
+    import re2
+
+    options = re2.Options()
+    options.log_errors, options.longest_match = False, longest
+    return re2.compile(pattern, options)
+
+
+def _table(rows: Sequence[Sequence[str]], shape: tuple[int, ...], padding: str) -> NDArray:
+    """A list of tokens for each element, along a new last axis."""
+    width = max(map(len, rows), default=0)
+    padded = [[*row, *[padding] * (width - len(row))] for row in rows]
+    return np.array(padded, STRING).reshape(*shape, width)
+
+
+@op("StringConcat", host=True)
+def concatenate(a: NDArray, b: NDArray) -> NDArray:
+    return np.asarray(a + b, STRING)
+
+
+@op("RegexFullMatch", host=True)
+def full_match(x: NDArray, *, pattern: str = "") -> NDArray:
+    regex = _compiled(pattern)
+    return np.array([regex.fullmatch(text) is not None for text in x.flat], bool).reshape(x.shape)
+
+
+@op("StringSplit", host=True)
+def split(x: NDArray, *, delimiter: str = "", maxsplit: int = -1) -> tuple[NDArray, NDArray]:
+    rows = [text.split(delimiter or None, maxsplit) if text else [] for text in x.flat]
+    return _table(rows, x.shape, ""), np.array(list(map(len, rows)), np.int64).reshape(x.shape)
+
+
+@op("StringNormalizer", host=True)
+def normalize(
+    x: NDArray,
+    *,
+    case_change_action: str,
+    is_case_sensitive: int,
+    stopwords: Sequence[str] = (),
+    locale: str = "",
+) -> NDArray:
+    if locale.lower().startswith(("tr", "az", "lt")):
+        raise NotImplementedError(f"locale {locale!r} has case rules of its own")
+    if x.shape[:-1] not in ((), (1,)):
+        raise ValueError("the input must be a vector or a single row")
+    actions: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
+    fold = actions["NONE" if is_case_sensitive else "LOWER"]
+    dropped = set(map(fold, stopwords))
+    kept = [actions[case_change_action](text) for text in x.flat if fold(text) not in dropped]
+    return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
+
+
+@op("com.microsoft::Tokenizer", host=True)
+def tokenize(
+    x: NDArray,
+    *,
+    mark: int,
+    mincharnum: int,
+    pad_value: str,
+    separators: Sequence[str] = (),
+    tokenexp: str = "",
+) -> NDArray:
+    """scikit-learn's text vectorisers are exported with it."""
+    patterns = [_compiled(pattern, longest=True) for pattern in separators or [tokenexp]]
+
+    def tokens(text: str) -> list[str]:
+        if tokenexp:
+            return list(_matches(patterns[0], text, mincharnum))
+        if tuple(separators) == ("",):
+            return list(text)
+        pieces = [text]
+        for pattern in patterns:
+            pieces = [part for piece in pieces for part in _between(pattern, piece)]
+        return [piece for piece in pieces if len(piece) >= mincharnum]
+
+    start, end = (["\x02"], ["\x03"]) if mark else ([], [])
+    return _table([[*start, *tokens(text), *end] for text in x.flat], x.shape, pad_value)
+
+
+def _matches(pattern: Any, text: str, shortest: int) -> Iterator[str]:
+    position = 0
+    while position < len(text) and (match := pattern.search(text, position)):
+        if len(match[0]) >= shortest:
+            yield match[0]
+        position = match.end() if len(match[0]) >= max(shortest, 1) else match.start() + 1
+
+
+def _between(pattern: Any, text: str) -> list[str]:
+    edges = [0, *(edge for match in pattern.finditer(text) for edge in match.span()), len(text)]
+    return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]

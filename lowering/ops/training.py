@@ -1,0 +1,100 @@
+"""The training domain: gradients, and one step of an optimiser."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from onnxjit.compiler.gradients import GRADIENT
+
+from ..faults import current_log
+from ..interpreter import Subgraph
+from ..registry import op
+
+_DOMAIN = "ai.onnx.preview.training::"
+
+Arrays = tuple[Array, ...]
+
+
+@op(GRADIENT)
+def gradient(*operands: Array, body: Subgraph, outputs: int) -> Arrays:
+    def total(*varied: Array) -> tuple[Array, Array]:
+        (y,), fault = body.isolated(*varied, *operands[outputs:])
+        return y.sum(), fault
+
+    checks = len(current_log().messages)
+    gradients, fault = jax.grad(total, range(outputs), has_aux=True)(*operands[:outputs])
+    current_log().merge_since(checks, fault)
+    return tuple(gradients)
+
+
+def _step(update: Callable[..., Arrays], tensors: Arrays, kinds: int, decay: float) -> Arrays:
+    """`tensors` are all the parameters, all their gradients, and so on for each kind of state."""
+    count = len(tensors) // kinds
+    rows = [tensors[index::count] for index in range(count)]
+    updated = [update(x, decay * x + gradient, *state) for x, gradient, *state in rows]
+    return tuple(
+        new.astype(row[0].dtype)
+        for kind in zip(*updated, strict=True)
+        for new, row in zip(kind, rows, strict=True)
+    )
+
+
+@op(_DOMAIN + "Adagrad")
+def adagrad(
+    rate: Array,
+    time: Array,
+    *tensors: Array,
+    decay_factor: float,
+    epsilon: float,
+    norm_coefficient: float,
+) -> Arrays:
+    def update(x: Array, gradient: Array, squares: Array) -> Arrays:
+        squares = squares + gradient * gradient
+        return x - rate / (1 + time * decay_factor) * gradient / (
+            jnp.sqrt(squares) + epsilon
+        ), squares
+
+    return _step(update, tensors, 3, norm_coefficient)
+
+
+@op(_DOMAIN + "Momentum")
+def momentum(
+    rate: Array,
+    time: Array,
+    *tensors: Array,
+    alpha: float,
+    beta: float,
+    mode: str,
+    norm_coefficient: float,
+) -> Arrays:
+    def update(x: Array, gradient: Array, velocity: Array) -> Arrays:
+        velocity = alpha * velocity + jnp.where(time > 0, beta, 1) * gradient
+        direction = {"standard": velocity, "nesterov": gradient + alpha * velocity}[mode]
+        return x - rate * direction, velocity
+
+    return _step(update, tensors, 3, norm_coefficient)
+
+
+@op(_DOMAIN + "Adam")
+def adam(
+    rate: Array,
+    time: Array,
+    *tensors: Array,
+    alpha: float,
+    beta: float,
+    epsilon: float,
+    norm_coefficient: float,
+    norm_coefficient_post: float,
+) -> Arrays:
+    def update(x: Array, gradient: Array, mean: Array, squares: Array) -> Arrays:
+        mean = alpha * mean + (1 - alpha) * gradient
+        squares = beta * squares + (1 - beta) * gradient * gradient
+        correction = jnp.where(time > 0, jnp.sqrt(1 - beta**time) / (1 - alpha**time), 1)
+        moved = x - rate * correction * mean / (jnp.sqrt(squares) + epsilon)
+        return (1 - norm_coefficient_post) * moved, mean, squares
+
+    return _step(update, tensors, 4, norm_coefficient)
