@@ -15,6 +15,7 @@ SCRIPTS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 TASKS = {
     "quickstart": ("examples", ["python examples/quickstart.py"]),
     "test": ("test", ["pytest -q -n auto --maxprocesses 8"]),
+    "test-exports": ("export", ["pytest -q -m exports tests/models/test_exports.py"]),
     "bench": ("bench", ["python -m benchmarks"]),
     "lint": ("dev", ["ruff check", "ruff format --check", "lint-imports", "mypy"]),
 }

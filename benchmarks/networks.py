@@ -1,12 +1,14 @@
 """The networks that are timed and tested. None is stored in the repository.
 
-ResNet-50 and MobileNetV2 are published as weights alone. They are written out here with the
+The ResNets and MobileNetV2 are published as weights alone. They are written out here with the
 operators that PyTorch's exporter uses, BatchNormalization unfolded, so that torch is not needed.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,22 @@ LIGHT_FOLDER = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light
 
 def minilm() -> onnx.ModelProto:
     return onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
+def quantized_minilm() -> onnx.ModelProto:
+    """With int8 weights and activations that are quantised on the fly."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as folder:
+        quantize_dynamic(minilm(), Path(folder, "model.onnx"))
+        return onnx.load(Path(folder, "model.onnx"))
+
+
+def fused_minilm() -> onnx.ModelProto:
+    """After onnxruntime's transformer optimiser."""
+    from onnxruntime.transformers.optimizer import optimize_by_fusion
+
+    return optimize_by_fusion(minilm(), "bert", num_heads=12, hidden_size=384).model
 
 
 class _Classifier:
@@ -56,6 +74,20 @@ class _Classifier:
             [numpy_helper.from_array(w, name) for name, w in self.weights.items() if name in used],
         )
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def resnet18() -> onnx.ModelProto:
+    net = _Classifier("timm/resnet18.a1_in1k")
+    x = net.add("Relu", net.conv_norm("image", "conv1", "bn1", stride=2))
+    x = net.add("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4, strides=[2, 2])
+    for stage, index in itertools.product(range(1, 5), range(2)):
+        block, stride = f"layer{stage}.{index}", 2 if stage > 1 and not index else 1
+        y = net.add("Relu", net.conv_norm(x, f"{block}.conv1", f"{block}.bn1", stride))
+        y = net.conv_norm(y, f"{block}.conv2", f"{block}.bn2")
+        if stride > 1:
+            x = net.conv_norm(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
+        x = net.add("Relu", net.add("Add", y, x))
+    return net.finish(x, "fc")
 
 
 def resnet50() -> onnx.ModelProto:

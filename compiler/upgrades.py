@@ -63,6 +63,11 @@ def upgrade(ops: str, *, before: int) -> Callable[[Upgrader], Upgrader]:
     return register
 
 
+def upgraded_operators() -> set[str]:
+    """Those that are upgraded in every opset, since ONNX has deprecated them."""
+    return {op for op, upgraders in _UPGRADERS.items() if upgraders[-1][0] == EVERY_OPSET}
+
+
 def emit_upgraded(node: Draft, opset: int, build: Builder) -> Results:
     for before, upgrader in _UPGRADERS.get(node.op, ()):
         if opset < before and (replacement := upgrader(node, build)) is not None:
@@ -253,8 +258,8 @@ def optimal_coefficients(node: Draft, build: Builder) -> None:
 
 
 @upgrade("MeanVarianceNormalization", before=9)
-def per_image(node: Draft, build: Builder) -> Value:
-    x, axes = node.input(0), [1, 2, 3] if node.attrs.get("across_channels") else [2, 3]
+def over_the_batch(node: Draft, build: Builder) -> Value:
+    x, axes = node.input(0), [0, 1, 2, 3] if node.attrs.get("across_channels") else [0, 2, 3]
     if node.attrs.get("normalize_variance", 1):
         return build(node.op, x, axes=axes)
     return build("Sub", x, build("ReduceMean", x, axes))

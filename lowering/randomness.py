@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -50,8 +51,8 @@ def next_key(seed: float | None) -> jax.Array:
         raise NotImplementedError(
             "under a JAX transformation it would draw the same values on every call"
         )
-    words = stream.entropy[:2] if seed is None else np.array([seed], np.float64).view(np.uint32)
+    words = stream.entropy[:2] if seed is None else jnp.array([seed], np.float64).view(np.uint32)
     key = jax.random.wrap_key_data(words, impl="threefry2x32")
-    for number in (stream.entropy[2], next(stream.draws), *stream.iterations):
+    for number in (stream.entropy[2], jnp.uint32(next(stream.draws)), *stream.iterations):
         key = jax.random.fold_in(key, number)
     return key

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 import onnxjit
 from onnxjit.compiler.dims import substitute
@@ -21,6 +21,30 @@ def parse(text, opset=18, ir_version=10, **initializers):
     for name, array in initializers.items():
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
     return model
+
+
+def one_node(op, *operands, outputs=1, opset=22, stored=(), **attrs):
+    """A model of one node, and its feeds. The operands at the `stored` indices are initializers."""
+    domain, _, op_type = op.rpartition("::")
+    names = ["" if x is None else f"in{index}" for index, x in enumerate(operands)]
+    results = [f"out{i}" for i in range(outputs)] if isinstance(outputs, int) else outputs
+    graph = onnx.GraphProto(name="g", output=[{"name": name} for name in results if name])
+    graph.node.append(helper.make_node(op_type, names, results, "it", domain=domain, **attrs))
+    feeds = {}
+    for index, (name, operand) in enumerate(zip(names, map(np.asarray, operands), strict=True)):
+        if name and index in stored:
+            graph.initializer.append(numpy_helper.from_array(operand, name))
+        elif name:
+            feeds[name] = operand
+            code = helper.np_dtype_to_tensor_dtype(operand.dtype)
+            graph.input.append(helper.make_tensor_value_info(name, code, operand.shape))
+    versions = {"": opset, "com.microsoft": 1, "ai.onnx.ml": 4}
+    imports = [helper.make_opsetid(*version) for version in versions.items()]
+    return helper.make_model(graph, opset_imports=imports, ir_version=11), feeds
+
+
+def texts(items):
+    return np.array(items, object)
 
 
 def random(*shape, seed=None):
@@ -105,6 +129,19 @@ def assert_matches_ort(model, feeds=None, **tolerance):
     graph = infer_shapes(onnxjit.load(model))
     assert_types_hold(graph, feeds, expected)
     assert_close(run_ort(graph.to_onnx(), feeds), expected, **tolerance)
+
+
+def assert_network_matches_ort(proto, *calls, tolerance=1e-4):
+    """As one jitted function, within a share of the largest output. Returns each first output."""
+    model, results = onnxjit.compile(proto), []
+    for feeds in calls:
+        outputs = list(model.run(feeds).values())
+        for got, want in zip(outputs, run_ort(proto, feeds), strict=True):
+            assert np.isfinite(want).all()
+            assert_close([got], [want], rtol=0, atol=tolerance * np.abs(want).max())
+        results.append(outputs[0])
+    assert (len(model.report().segments), model.report().host_nodes) == (1, ())
+    return results
 
 
 def body(graph):

@@ -70,10 +70,14 @@ def non_max_suppression(
     return total, jnp.stack([slots // limit // classes, slots // limit % classes, picked[slots]], 1)
 
 
-def _decoded(offsets: Array, priors: Array, code_type: str) -> Array:
+def _decoded(offsets: Array, priors: Array, code_type: int | str) -> Array:
     """Boxes as pairs of corners, from their offsets to the prior boxes."""
-    if not code_type.upper().endswith("CENTER_SIZE"):
+    # Caffe's enumeration comes by number, by name or by its full name.
+    code = str(code_type).rpartition(".")[2].upper()
+    if code in ("1", "CORNER"):
         return priors + offsets
+    if code not in ("2", "CENTER_SIZE"):
+        raise NotImplementedError(f"code_type {code_type!r} is not supported")
     extent = priors[..., 1, :] - priors[..., 0, :]
     centre = priors.mean(-2) + offsets[..., 0, :] * extent
     half = jnp.exp(offsets[..., 1, :]) * extent / 2
@@ -89,19 +93,20 @@ def detection_output(
     num_classes: int,
     keep_top_k: int,
     nms_threshold: float,
-    code_type: str = "CORNER",
+    code_type: int | str = "CORNER",
     share_location: int = 1,
     background_label_id: int = 0,
     variance_encoded_in_target: int = 0,
     confidence_threshold: float = 0.0,
     top_k: int = -1,
     clip: int = 0,
+    group_by_classes: int = 0,
     eta: float = 1.0,
     normalized_bbox: int = 1,
 ) -> Array:
     """The last layer of Caffe's SSD, with its results laid out as OpenCV does.
 
-    A row is image, class, score and corners. Rows go by image, class and score; zeros follow.
+    A row is image, class, score and corners. Rows go by image and score; zeros follow.
     """
     if eta != 1 or not normalized_bbox or keep_top_k < 0:
         raise NotImplementedError("eta, boxes in pixels and an open keep_top_k are not supported")
@@ -128,7 +133,8 @@ def detection_output(
     def for_image(image: Array, boxes: Array, scores: Array) -> tuple[Array, Array]:
         labels = jnp.arange(num_classes)
         rows, ranked = jax.vmap(for_class, (0, None, 0, 1))(labels, image, boxes, scores)
-        kept = jnp.sort(lax.top_k(ranked.ravel(), keep_top_k)[1])
+        kept = lax.top_k(ranked.ravel(), keep_top_k)[1]
+        kept = jnp.sort(kept) if group_by_classes else kept
         return rows.reshape(-1, 7)[kept], ranked.ravel()[kept] > -np.inf
 
     rows, valid = jax.vmap(for_image)(

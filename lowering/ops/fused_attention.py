@@ -158,7 +158,7 @@ def multi_head_attention(
 
     parts = unpacked(q) if k is None else [q, *unpacked(k)] if v is None else [q, k, v]
     width = parts[0].shape[-1]
-    biases = [0, 0, 0] if bias is None else jnp.split(bias, [width, 2 * width])
+    biases: list[Any] = [0, 0, 0] if bias is None else jnp.split(bias, [width, 2 * width])
     # Keys and values that come in heads are projections from an earlier step, bias included.
     q, k, v = (
         x if x.ndim == 4 else split_heads(x + b, num_heads)

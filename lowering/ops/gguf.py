@@ -19,7 +19,7 @@ from ..registry import Ints, op
 Decoder = Callable[[Array], Array]
 
 # For each format, the values and the bytes in a block, and the decoder.
-_FORMATS: dict[str, tuple[int, int, Decoder]] = {}
+FORMATS: dict[str, tuple[int, int, Decoder]] = {}
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # Twice the values of float4e2m1.
@@ -28,9 +28,9 @@ _FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 @op("DequantizePacked")
 def dequantize_packed(x: Array, *, format: str, shape: Ints, output_dtype: int) -> Array:
-    if format not in _FORMATS:
+    if format not in FORMATS:
         raise NotImplementedError(f"format {format!r} is not supported")
-    values, size, decode = _FORMATS[format]
+    values, size, decode = FORMATS[format]
     if shape[-1] % values or x.shape != (math.prod(shape) // values * size,):
         raise ValueError(f"the bytes are not whole {format} blocks for the shape {shape}")
     return (
@@ -41,7 +41,7 @@ def dequantize_packed(x: Array, *, format: str, shape: Ints, output_dtype: int) 
 
 
 def _format(name: str, values: int, size: int) -> Callable[[Decoder], Decoder]:
-    return lambda decode: _FORMATS.setdefault(f"gguf:{name}", (values, size, decode))[2]
+    return lambda decode: FORMATS.setdefault(f"gguf:{name}", (values, size, decode))[2]
 
 
 def _half(blocks: Array, offset: int = 0) -> Array:
@@ -52,7 +52,7 @@ def _codes(data: Array, bits: int, run: int) -> Array:
     """Each run of bytes gives its lowest `bits` bits first, then the next, and so on."""
     shifts = np.arange(0, 8, bits, dtype=np.int32)[:, None]
     runs = data.astype(np.int32).reshape(len(data), -1, 1, run)
-    return ((runs >> shifts) % 2**bits).reshape(len(data), -1)
+    return jnp.remainder(runs >> shifts, 2**bits).reshape(len(data), -1)
 
 
 def _scaled(scales: Array, codes: Array) -> Array:

@@ -191,7 +191,7 @@ def max_roi_pool(x: Array, rois: Array, *, pooled_shape: Ints, spatial_scale: fl
         start, end = lax.round(roi.reshape(2, 2)[:, ::-1] * spatial_scale)
         extent = jnp.maximum(end - start + 1, 1)
         step = extent / lax.optimization_barrier(jnp.asarray(pooled_shape, roi.dtype))
-        y, filled = x[index], True
+        y, filled = x[index], jnp.array(True)
         for axis, count in enumerate(pooled_shape):
             edges = jnp.arange(count + 1, dtype=roi.dtype)[:, None] * step[axis]
             pixels = jnp.arange(y.shape[1], dtype=roi.dtype) - start[axis]

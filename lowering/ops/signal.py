@@ -80,7 +80,7 @@ def _cosine_window(size: NDArray, periodic: int, dtype: int, *coefficients: floa
     period = size.item() - (not periodic)
     angles = jnp.arange(size.item(), dtype=np.float64) * math.tau / period
     terms = [(-1) ** k * weight * jnp.cos(k * angles) for k, weight in enumerate(coefficients)]
-    return sum(terms[1:], terms[0]).astype(read_dtype(dtype))
+    return jnp.stack(terms).sum(0).astype(read_dtype(dtype))
 
 
 @op("HannWindow", static="size")

@@ -41,7 +41,9 @@ def full_match(x: NDArray, *, pattern: str = "") -> NDArray:
 
 @op("StringSplit", host=True)
 def split(x: NDArray, *, delimiter: str = "", maxsplit: int = -1) -> tuple[NDArray, NDArray]:
-    rows = [text.split(delimiter or None, maxsplit) if text else [] for text in x.flat]
+    rows: list[list[str]] = [
+        text.split(delimiter or None, maxsplit) if text else [] for text in x.flat
+    ]
     return _table(rows, x.shape, ""), np.array(list(map(len, rows)), np.int64).reshape(x.shape)
 
 

@@ -35,7 +35,7 @@ def infer_subgraph(node: Node, inputs: Results, graph: Graph, retype: Retype) ->
     given = [UNKNOWN if value is None else value.type for value in inputs]
     if node.op == "Loop" and len(graph.inputs) == len(given[2:]) + 2 <= len(graph.outputs) + 1:
         # The counter and the condition may be written as vectors of one element.
-        header = [
+        header: list[Type] = [
             TensorType(np.dtype(dtype), (1,) * (value.rank or 0))
             for dtype, value in zip((np.int64, bool), graph.inputs, strict=False)
         ]

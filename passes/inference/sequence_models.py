@@ -38,13 +38,13 @@ def _length_of(past: Value | None) -> Dim:
     return 0 if past is None else shape_of(past)[-2]
 
 
-def _in_heads(x: Value, heads: int) -> Shape:
+def _in_heads(x: Value, heads: Dim) -> Shape:
     shape = shape_of(x)
     return shape if len(shape) == 4 else (shape[0], heads, shape[1], shape[2] // heads)
 
 
 def _attended(
-    q: Value, k: Value, v: Value, past: Value | None, heads: int, shared: int
+    q: Value, k: Value, v: Value, past: Value | None, heads: Dim, shared: Dim
 ) -> list[Shape]:
     (batch, heads, length, _), (_, shared, keys, size) = _in_heads(q, heads), _in_heads(k, shared)
     total, value_size = keys + _length_of(past), _in_heads(v, shared)[3]

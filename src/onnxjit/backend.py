@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,8 @@ class BackendRep(base.BackendRep):
                 self.model.inputs, inputs if isinstance(inputs, Sequence) else [inputs], {}
             )
         outputs, names = self.model.run(inputs), [value.name for value in self.model.outputs]
-        return base.namedtupledict("Outputs", names)(*map(outputs.get, names))
+        record: Callable[..., tuple[Any, ...]] = base.namedtupledict("Outputs", names)
+        return record(*map(outputs.get, names))
 
 
 class Backend(base.Backend):

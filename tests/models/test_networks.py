@@ -7,25 +7,15 @@ import numpy as np
 import pytest
 
 import onnxjit
-from benchmarks import networks
+from benchmarks import classics, networks
 from benchmarks.workloads import images, tokens
-from tests.helpers import assert_close, run_ort
+from tests.helpers import assert_close, random, run_ort
+from tests.helpers import assert_network_matches_ort as check
 
 pytestmark = pytest.mark.models
 
 LIGHT = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19"
-TOLERANCE = 1e-4
-
-
-def check(proto, *calls):
-    model, results = onnxjit.compile(proto), []
-    for feeds in calls:
-        (expected,) = run_ort(proto, feeds)
-        assert np.isfinite(expected).all()
-        results.append(model(**feeds))
-        assert_close(results[-1:], [expected], rtol=0, atol=TOLERANCE * np.abs(expected).max())
-    assert (len(model.report().segments), model.report().host_nodes) == (1, ())
-    return results
+CLASSICS = "caffenet rcnn_ilsvrc13 googlenet vgg16 vgg16_bn resnet101_duc_hdc tiny_yolov2 arcface"
 
 
 def test_minilm():
@@ -38,21 +28,45 @@ def test_minilm_keeps_its_answers_when_written_back():
     assert_close(run_ort(written, feeds), run_ort(proto, feeds))
 
 
-@pytest.mark.parametrize("network", [networks.resnet50, networks.mobilenet_v2])
+def test_minilm_after_the_transformer_optimizer():
+    proto = networks.fused_minilm()
+    assert any(node.domain == "com.microsoft" for node in proto.graph.node)
+    check(proto, tokens(1, 9), tokens(3, 40))
+
+
+def test_quantized_minilm():
+    """One flipped rounding spreads through the later layers, so the bounds are wide."""
+    proto, feeds = networks.quantized_minilm(), tokens(3, 40)
+    states = check(proto, feeds, tolerance=0.15) + run_ort(proto, feeds)
+    ours, theirs = ((x * feeds["attention_mask"][..., None]).sum(1) for x in states)
+    cosines = (ours * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
+    assert cosines.min() >= 0.99
+
+
+@pytest.mark.parametrize("network", [networks.resnet18, networks.resnet50, networks.mobilenet_v2])
 def test_image_classifier(network):
     check(network(), images(1), images(3))
 
 
+def check_seeded(proto):
+    (image,) = onnxjit.load(proto).inputs
+    shape = [dim if isinstance(dim, int) else 1 for dim in image.shape]
+    first, second = check(proto, *({image.name: random(*shape, seed=seed)} for seed in (0, 1)))
+    assert np.abs(first - second).max() > 5e-3 * np.abs(first).max(), "the input must matter"
+
+
 @pytest.mark.parametrize("name", [*LIGHT.split(), "zfnet512"])
 def test_light_graph(name):
-    proto = networks.light(name)
-    calls = [images(1, proto.graph.input[0].name, seed) for seed in (0, 1)]
-    first, second = check(proto, *calls)
-    assert np.abs(first - second).max() > 50 * TOLERANCE * np.abs(first).max()
+    check_seeded(networks.light(name))
+
+
+@pytest.mark.parametrize("name", [*CLASSICS.split(), "emotion_ferplus", "mnist"])
+def test_classic(name):
+    check_seeded(getattr(classics, name)())
 
 
 def test_quickstart(capsys):
-    runpy.run_path(Path(__file__).parents[2] / "examples" / "quickstart.py", run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/quickstart.py"), run_name="__main__")
     ranking = capsys.readouterr().out.splitlines()[1:]
     assert "compiler" in ranking[0]
     assert len(ranking) == 4

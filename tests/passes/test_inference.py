@@ -112,7 +112,7 @@ def test_a_carried_value_may_change_shape_whatever_the_body_declares():
                 c = Concat<axis=0>(a, x)
                 size = Size(a) }> }""",
         """
-        y: f32[?0,3], sizes: i64[?1] = Loop(3, _, x)
+        y: f32[?0,3], sizes: i64[3] = Loop(3, _, x)
           body(i: i64[], go: bool[], a: f32[?0,3]) {
             on: bool[] = Identity(go)
             c: f32[?0+1,3] = Concat(a, x, axis=0)

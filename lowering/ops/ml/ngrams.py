@@ -42,7 +42,8 @@ def count_ngrams(
                 found = _find(xp, tokens, grams, stride, len(vocabulary) + 1)
                 counts = _counted(xp, counts, columns[found])
 
-    factors = np.array(weights or [1] * width, np.float32)
+    factors = np.ones(width, np.float32)
+    factors[list(ngram_indexes)] = weights or 1
     counts = counts[:, :width].reshape(*x.shape[:-1], width)
     return {"TF": counts, "IDF": xp.minimum(counts, 1) * factors, "TFIDF": counts * factors}[mode]
 

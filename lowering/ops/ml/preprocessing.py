@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.types import STRING, NDArray, is_float
+from onnxjit.compiler.types import STRING, DType, NDArray, is_float
 
 from ...faults import require
 from ...registry import Ints, Namespace, Tensor, op
@@ -18,7 +18,11 @@ from ..indexing import gather
 from . import ML
 from .scores import Floats, feature_rows
 
-_LIST_TYPES = {"int64s": np.int64, "floats": np.float32, "strings": STRING}
+_LIST_TYPES: dict[str, DType] = {
+    "int64s": np.dtype("int64"),
+    "floats": np.dtype("float32"),
+    "strings": STRING,
+}
 
 
 @op(ML + "Scaler")

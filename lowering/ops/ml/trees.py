@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,12 @@ from .scores import best_label, feature_rows, for_both_classes, transformed
 # In the order of the numbers that TreeEnsemble gives them.
 _MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
 _COMPARISONS = (lax.le, lax.lt, lax.ge, lax.gt, lax.eq, lax.ne)
-_AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
+_AGGREGATES: dict[str, Callable[..., Array]] = {
+    "AVERAGE": jnp.nansum,
+    "SUM": jnp.nansum,
+    "MIN": jnp.nanmin,
+    "MAX": jnp.nanmax,
+}
 _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 # Samples go through in batches of about this many paths, which stay in the cache.
 _PATHS_AT_ONCE = 2**15
@@ -49,10 +54,10 @@ class _Forest:
         ):
             raise ValueError(f"the trees read {self.features.max() + 1} features")
         rows = rows.astype(np.result_type(rows.dtype, self.thresholds.dtype))
-        combine = {"SUM": jnp.nansum, "AVERAGE": jnp.nansum, "MIN": jnp.nanmin, "MAX": jnp.nanmax}
+        combine = _AGGREGATES[aggregate]
 
         def score(row: Array) -> Array:
-            total = combine[aggregate](jnp.asarray(self.leaves, rows.dtype)[~self._descend(row)], 0)
+            total = combine(jnp.asarray(self.leaves, rows.dtype)[~self._descend(row)], 0)
             return jnp.where(jnp.isnan(total), 0, total)
 
         totals: Array = lax.map(score, rows, batch_size=max(_PATHS_AT_ONCE // len(self.roots), 1))
@@ -184,7 +189,7 @@ def tree_ensemble(
         leaves,
         _member_table(attrs["membership_values"], modes) if "membership_values" in attrs else None,
     )
-    scores = forest.scores(x, _AGGREGATES[aggregate_function])
+    scores = forest.scores(x, list(_AGGREGATES)[aggregate_function])
     return transformed(scores, _TRANSFORMS[post_transform]).astype(x.dtype)
 
 

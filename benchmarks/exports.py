@@ -1,0 +1,60 @@
+"""Networks that PyTorch exports on the spot. This needs the `export` extra."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+import transformers
+
+
+class _Wrapper(torch.nn.Module):
+    """Takes named inputs by position and returns the logits alone."""
+
+    def __init__(self, network: Any, names: list[str], **options: Any) -> None:
+        super().__init__()
+        self.network, self.names, self.options = network, names, options
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.network(**dict(zip(self.names, inputs, strict=True)), **self.options).logits
+
+
+def export(
+    module: Any,
+    samples: Mapping[str, Any],
+    axes: Mapping[str, Mapping[int, str]],
+    outputs: list[str],
+    dynamo: bool,
+) -> onnx.ModelProto:
+    """`dynamo` picks the exporter that is built on torch.export, not the one on TorchScript."""
+    shapes = tuple(dict.fromkeys(axes[name], torch.export.Dim.DYNAMIC) for name in samples)
+    dynamic = (
+        {"dynamic_shapes": (shapes,)} if dynamo else {"dynamic_axes": axes, "opset_version": 17}
+    )
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        path = Path(folder, "model.onnx")
+        names = {"input_names": list(samples), "output_names": outputs}
+        torch.onnx.export(
+            module.eval(), tuple(samples.values()), path, dynamo=dynamo, **names, **dynamic
+        )
+        return onnx.load(path)
+
+
+def vit(dynamo: bool = False) -> onnx.ModelProto:
+    network = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    samples = {"image": torch.zeros(2, 3, 224, 224)}
+    return export(
+        _Wrapper(network, ["pixel_values"]), samples, {"image": {0: "batch"}}, ["logits"], dynamo
+    )
+
+
+def whisper(dynamo: bool = False) -> onnx.ModelProto:
+    network = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    samples = {"features": torch.zeros(2, 80, 3000), "tokens": torch.zeros(2, 5, dtype=torch.int64)}
+    axes = {"features": {0: "batch"}, "tokens": {0: "batch", 1: "length"}}
+    module = _Wrapper(network, ["input_features", "decoder_input_ids"], use_cache=True)
+    return export(module, samples, axes, ["logits"], dynamo)

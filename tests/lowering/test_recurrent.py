@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+
+from tests.helpers import assert_close, assert_matches_ort, one_node, random, run, run_ort
+
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+STEPS, BATCH, WIDTH, HIDDEN = 5, 3, 4, 6
+
+
+def operands(op, sides, lengths):
+    rows, state = GATES[op] * HIDDEN, (sides, BATCH, HIDDEN)
+    weights = random(sides, rows, WIDTH), random(sides, rows, HIDDEN) / 2, random(sides, 2 * rows)
+    extras = [random(*state, seed=1), random(sides, 3 * HIDDEN)] if op == "LSTM" else []
+    return [
+        random(STEPS, BATCH, WIDTH),
+        *weights,
+        lengths and np.int32(lengths),
+        random(*state),
+        *extras,
+    ]
+
+
+def layer(op, direction="forward", lengths=None, **attrs):
+    inputs = operands(op, 1 + (direction == "bidirectional"), lengths)
+    return one_node(
+        op, *inputs, outputs=2 + (op == "LSTM"), hidden_size=HIDDEN, direction=direction, **attrs
+    )
+
+
+@pytest.mark.parametrize("op", GATES)
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize("lengths", [None, [5, 0, 2]])
+def test_directions_and_lengths(op, direction, lengths):
+    assert_matches_ort(*layer(op, direction, lengths))
+
+
+@pytest.mark.parametrize(
+    ("op", "attrs"),
+    [
+        *((op, {"clip": 0.5}) for op in GATES),
+        ("GRU", {"linear_before_reset": 1}),
+        ("LSTM", {"input_forget": 1}),
+        ("RNN", {"activations": ["Relu"]}),
+        (
+            "GRU",
+            {
+                "activations": ["HardSigmoid", "Softsign"],
+                "activation_alpha": [0.3],
+                "activation_beta": [0.4],
+            },
+        ),
+        (
+            "LSTM",
+            {
+                "activations": ["Sigmoid", "LeakyRelu", "ScaledTanh"],
+                "activation_alpha": [0.3, 0.7],
+                "activation_beta": [0.4],
+            },
+        ),
+    ],
+)
+def test_attributes(op, attrs):
+    assert_matches_ort(*layer(op, **attrs), rtol=1e-4)
+
+
+@pytest.mark.parametrize("op", GATES)
+def test_batch_first_layout(op):
+    y, *states = run_ort(*layer(op, "bidirectional", [5, 1, 2]))
+    inputs = operands(op, 2, [5, 1, 2])
+    swapped = [x.swapaxes(0, 1) if index in (0, 5, 6) else x for index, x in enumerate(inputs)]
+    model, feeds = one_node(
+        op, *swapped, outputs=1 + len(states), direction="bidirectional", layout=1
+    )
+    assert_close(run(model, feeds), [y.transpose(2, 0, 1, 3), *(s.swapaxes(0, 1) for s in states)])
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_dynamically_quantized(per_channel):
+    x, w, r, *rest = operands("LSTM", 2, None)
+    shape = (2, 4 * HIDDEN)[: 1 + per_channel]
+    scale, zero = np.abs(random(*shape)) / 200 + 0.01, np.zeros(shape, np.int8)
+    codes = [np.clip(m.swapaxes(1, 2) * 20, -60, 60).astype(np.int8) for m in (w, r)]
+    inputs = x, *codes, *rest, scale, zero, scale, zero
+    attrs = {"hidden_size": HIDDEN, "direction": "bidirectional"}
+    assert_matches_ort(*one_node("com.microsoft::DynamicQuantizeLSTM", *inputs, outputs=3, **attrs))
