@@ -30,6 +30,7 @@ class Atom:
     name: str | None = field(default=None, compare=False)
     nonnegative: bool = field(default=True, compare=False)
     anonymous: bool = field(default=False, compare=False)
+    probe: Probe | None = field(default=None, compare=False)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -57,6 +58,10 @@ class Expr:
     def anonymous(self) -> bool:
         """Whether it involves a size that has no name in the model."""
         return any(atom.anonymous for monomial, _ in self.terms for atom in monomial)
+
+    @property
+    def probe(self) -> Probe | None:
+        return next((a.probe for monomial, _ in self.terms for a in monomial if a.probe), None)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
@@ -104,6 +109,29 @@ class Expr:
 Dim: TypeAlias = int | Expr
 
 
+@dataclass(eq=False)
+class Probe:
+    """Symbols with a sample value. A question that algebra leaves open, the sample answers.
+
+    Each such answer is kept as a guard, an expression that must be 0 or more. Whatever is
+    concluded of these symbols holds at all the sizes that satisfy the guards.
+    """
+
+    sample: dict[str, int]
+    guards: set[Expr] = field(default_factory=set)
+
+    def symbol(self, name: str, size: int) -> Expr:
+        self.sample[name] = size
+        return _from_atom(Atom(f"#{name}", name=name, probe=self))
+
+    def assume_nonnegative(self, *dims: Dim) -> bool:
+        """Whether all are 0 or more in the sample. If so, they become guards."""
+        values = [substitute(dim, self.sample) for dim in dims]
+        if holds := all(isinstance(value, int) and value >= 0 for value in values):
+            self.guards.update(dim for dim in dims if isinstance(dim, Expr))
+        return holds
+
+
 def symbol(name: str) -> Expr:
     text = quote(name) if name.isidentifier() else repr(name)
     return _from_atom(Atom(text, name=name))
@@ -122,8 +150,20 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def is_nonnegative(dim: Dim) -> bool:
-    """Whether the dim is provably 0 or more."""
-    return all(c >= 0 and all(atom.nonnegative for atom in m) for m, c in _terms(dim))
+    """Whether the dim is provably 0 or more, or a probe vouches for that."""
+    if isinstance(dim, int):
+        return dim >= 0
+    if all(c >= 0 and all(atom.nonnegative for atom in m) for m, c in dim.terms):
+        return True
+    return dim.probe is not None and dim.probe.assume_nonnegative(dim)
+
+
+def is_equal(a: Dim, b: Dim) -> bool:
+    """Whether the two are provably equal, or a probe vouches for that."""
+    gap = a - b
+    if isinstance(gap, int):
+        return gap == 0
+    return gap.probe is not None and gap.probe.assume_nonnegative(gap, -gap)
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
@@ -148,6 +188,10 @@ def broadcast(a: Dim, b: Dim) -> Dim | None:
         return a
     if a == 1:
         return b
+    if is_equal(a, b):
+        return b if isinstance(b, int) else a
+    if is_equal(b, 1) or is_equal(a, 1):
+        return a if is_equal(b, 1) else b
     if isinstance(a, int):
         return None if isinstance(b, int) else a
     if isinstance(b, int) or _is_capped(a, b):
@@ -189,9 +233,12 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
 def substitute(dim: Dim, sizes: Mapping[str, int]) -> Dim:
     """The dim with the named symbols replaced by numbers."""
 
+    if isinstance(dim, int):
+        return dim
+
     def value(atom: Atom) -> Dim:
         if atom.function is None:
-            return _from_atom(atom) if atom.name is None else sizes.get(atom.name, _from_atom(atom))
+            return sizes[atom.name] if atom.name in sizes else _from_atom(atom)
         result, *others = (substitute(arg, sizes) for arg in atom.args)
         for other in others:
             combined = _FUNCTIONS[atom.function](result, other)
@@ -217,6 +264,12 @@ def _floordiv(a: Dim, b: Dim) -> Dim:
         return whole
     common = math.gcd(b, *(c for m, c in rest.terms if m))
     rest, b = _polynomial((m, c // common) for m, c in rest.terms), b // common
+    inner = rest - dict(_terms(rest)).get((), 0)
+    if isinstance(inner, Expr) and inner.atom and inner.atom.function == "floordiv":
+        dividend, divisor = inner.atom.args
+        if isinstance(divisor, int) and divisor > 0:
+            # (n // c + r) // b is (n + r * c) // (b * c), which keeps strided layers readable.
+            return whole + _floordiv(dividend + (rest - inner) * divisor, b * divisor)
     return whole + _opaque("floordiv", (rest, b), nonnegative=is_nonnegative(rest))
 
 
@@ -242,7 +295,8 @@ def _opaque(function: str, args: tuple[Dim, ...], *, nonnegative: bool) -> Expr:
     if len(text) > _LONGEST_TERM:
         return _from_atom(Atom(f"?{next(_serials)}", nonnegative=nonnegative, anonymous=True))
     anonymous = any(isinstance(arg, Expr) and arg.anonymous for arg in args)
-    return _from_atom(Atom(text, function, args, nonnegative=nonnegative, anonymous=anonymous))
+    probe = next((arg.probe for arg in args if isinstance(arg, Expr) and arg.probe), None)
+    return _from_atom(Atom(text, function, args, None, nonnegative, anonymous, probe))
 
 
 def _from_atom(atom: Atom) -> Expr:

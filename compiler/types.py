@@ -30,12 +30,12 @@ CONTENT_DTYPES = frozenset(map(np.dtype, ("int64", "int32", "bool")))
 class TensorType:
     dtype: DType
     shape: Shape | None
-    # The elements of a small integer scalar or vector, which is how shapes are computed.
+    # The elements, in order, of a small tensor of whole numbers, which is how shapes are computed.
     contents: tuple[Dim, ...] | None = None
 
     @staticmethod
     def of(data: NDArray) -> TensorType:
-        tracked = data.dtype in CONTENT_DTYPES and data.ndim <= 1 and data.size <= MOST_CONTENTS
+        tracked = data.dtype in CONTENT_DTYPES and data.size <= MOST_CONTENTS
         return TensorType(data.dtype, data.shape, tuple(map(int, data.flat)) if tracked else None)
 
     def __str__(self) -> str:

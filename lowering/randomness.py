@@ -52,7 +52,7 @@ def next_key(seed: float | None) -> jax.Array:
             "under a JAX transformation it would draw the same values on every call"
         )
     words = stream.entropy[:2] if seed is None else jnp.array([seed], np.float64).view(np.uint32)
-    key = jax.random.wrap_key_data(words, impl="threefry2x32")
+    key: jax.Array = jax.random.wrap_key_data(words, impl="threefry2x32")
     for number in (stream.entropy[2], jnp.uint32(next(stream.draws)), *stream.iterations):
         key = jax.random.fold_in(key, number)
     return key

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxjit.compiler.builder import Results
 from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.lowering.registry import is_pure
+from onnxjit.lowering.registry import DATA_SIZED, is_pure
 
 from .driver import Rewriter, rebuild, rewrite
 
@@ -27,7 +27,7 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
 
     @rewrite()
     def reuse(node: Node, build: Rewriter) -> Results | None:
-        if not is_pure(node):
+        if not (is_pure(node) or node.op in DATA_SIZED):
             return None
         # The builder stands for the scope: a value of one subgraph is not visible in another.
         twin = seen.setdefault((build, computation(node, _identity)), node)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -47,6 +48,34 @@ def unknown_name(kind: str, name: str, known: Collection[str]) -> InputError:
     nearest = difflib.get_close_matches(str(name), known, n=1)
     hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
     return InputError(f"the model has no {kind} {name!r}{hint}")
+
+
+def check_dims(inputs: Iterable[Value], sizes: Iterable[tuple[str, Any]]) -> None:
+    names = {d.name for v in inputs for d in v.shape or () if isinstance(d, Expr) and d.name}
+    for name, size in sizes:
+        if name not in names:
+            raise unknown_name("input dim", name, names)
+        if not isinstance(size, int | np.integer) or size < 0:
+            raise InputError(f"dim {name!r} cannot have the size {size!r}")
+
+
+def blank_feeds(
+    inputs: Sequence[Value], sizes: Mapping[str, Iterable[int]]
+) -> Iterator[dict[str, Any]]:
+    """Inputs of zeros for each combination of sizes."""
+    choices = [[(name, size) for size in options] for name, options in sizes.items()]
+    check_dims(inputs, itertools.chain(*choices))
+    for combination in map(dict, itertools.product(*choices)):
+        yield {
+            v.name: _blank(v, combination) for v in inputs if not isinstance(v.type, OptionalType)
+        }
+
+
+def _blank(value: Value, sizes: Mapping[str, int]) -> Any:
+    if value.dtype is None or value.shape is None:
+        raise InputError(f"cannot make up the input {value}; call the model on a sample instead")
+    shape = [dim if isinstance(dim, int) else sizes.get(dim.name or "", 1) for dim in value.shape]
+    return np.full(shape, "" if value.dtype == STRING else 0, value.dtype)
 
 
 def convert_feeds(inputs: Mapping[str, Value], feeds: Mapping[str, Any]) -> dict[str, Any]:

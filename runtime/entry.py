@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.dims import Expr, substitute
+from onnxjit.compiler.dims import substitute
 from onnxjit.compiler.errors import InputError
 from onnxjit.compiler.expansions import EXPANSIONS
 from onnxjit.compiler.files import Source
@@ -18,7 +18,7 @@ from onnxjit.compiler.types import TensorType
 from onnxjit.lowering.registry import DATA_SIZED, RULES, Rule, Rules
 from onnxjit.passes import rebuild
 
-from .arguments import unknown_name
+from .arguments import check_dims, unknown_name
 from .devices import Device, find_device
 from .model import Model
 from .target import Target
@@ -37,6 +37,7 @@ def compile(
     outputs: Sequence[str] | None = None,
     ops: Mapping[str, Callable[..., Any]] | None = None,
     optimize: bool = True,
+    bucketing: bool = True,
     seed: int | None = None,
 ) -> Model:
     """Compile an ONNX model into a callable.
@@ -49,6 +50,7 @@ def compile(
         ops: Rules for custom operators: {"my.domain::Foo": fn}, called in JAX as
             fn(*inputs, **attributes).
         optimize: False skips every optional rewrite.
+        bucketing: False compiles every size exactly, instead of padding sizes that vary.
         seed: Makes the values that random operators draw, call after call, repeatable.
     """
     if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
@@ -61,17 +63,14 @@ def compile(
     if outputs is not None:
         graph = _select_outputs(graph, [outputs] if isinstance(outputs, str) else outputs)
         unused = set(graph.inputs).difference(graph.outputs, *(n.operands for n in graph.nodes))
-    return Model(graph, Target(_with_custom_rules(ops or {}), place, optimize, seed), unused)
+    return Model(
+        graph, Target(_with_custom_rules(ops or {}), place, optimize, bucketing, seed), unused
+    )
 
 
 def _pin_dims(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     inputs = (*graph.inputs, *graph.defaults)
-    names = {d.name for v in inputs for d in v.shape or () if isinstance(d, Expr) and d.name}
-    for name, size in sizes.items():
-        if name not in names:
-            raise unknown_name("input dim", name, names)
-        if not isinstance(size, int | np.integer) or size < 0:
-            raise InputError(f"dim {name!r} cannot have the size {size!r}")
+    check_dims(inputs, sizes.items())
     sizes = {name: int(size) for name, size in sizes.items()}
     pinned = {
         value: Value(

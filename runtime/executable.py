@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from onnxjit.compiler.errors import InputError
 from onnxjit.compiler.ir import Graph
@@ -29,9 +30,7 @@ class Executable:
         self._compiled: jax.stages.Compiled | None = None
         self._lock = threading.Lock()
         self._faults = faults = list[str]()
-        self._next_entropy = (
-            target.next_entropy if any(map(is_random, body.walk())) else lambda: None
-        )
+        self._target, self._draws = target, any(map(is_random, body.walk()))
 
         def function(
             weights: Sequence[Any], inputs: Sequence[Any], entropy: Any
@@ -44,13 +43,9 @@ class Executable:
         self._function = function
         self._nestable = jax.jit(function)
 
-    @property
-    def is_compiled(self) -> bool:
-        return self._compiled is not None
-
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        entropy = self._next_entropy()
-        compiled = self._compiled or self._compile(inputs, entropy)
+        compiled = self._compiled or self.prepare(inputs)
+        entropy = self._target.next_entropy() if self._draws else None
         outputs: Sequence[Any]
         outputs, fault = compiled(self._weights, inputs, entropy)
         if fault is not None and (code := fault.item()):
@@ -62,7 +57,7 @@ class Executable:
         outputs: Sequence[Any] = self._nestable(self._weights, inputs, None)[0]
         return outputs
 
-    def _compile(self, inputs: Sequence[Any], entropy: Any) -> jax.stages.Compiled:
+    def prepare(self, inputs: Sequence[Any]) -> jax.stages.Compiled:
         with self._lock:
             if self._compiled is None:
                 placed = jax.jit(
@@ -70,5 +65,8 @@ class Executable:
                 )
                 # From shapes, since a weakly typed sample would promote differently.
                 specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
+                entropy = jax.ShapeDtypeStruct((3,), np.uint32) if self._draws else None
                 self._compiled = placed.lower(self._weights, specs, entropy).compile(self._options)
+                with self._target.lock:
+                    self._target.compilations += 1
             return self._compiled

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,14 +19,14 @@ from onnxjit.passes import optimize, rebuild
 from onnxjit.passes.segments import Kind
 from onnxjit.passes.weights import mark_weights
 
-from .arguments import by_name, convert_feeds
+from .arguments import blank_feeds, by_name, convert_feeds
 from .program import Program
 from .report import Report, SegmentReport
 from .target import Target
 
 
 class Model:
-    """A compiled model. XLA compiles it for each new set of input shapes when first called."""
+    """A compiled model. XLA compiles it when it is called with shapes that are new."""
 
     def __init__(self, source: Graph, target: Target, unused: Collection[Value] = ()) -> None:
         self._source, self._target = source, target
@@ -59,6 +59,12 @@ class Model:
         """The outputs by name, in the graph's order."""
         return dict(zip((value.name for value in self.outputs), self._run(feeds), strict=True))
 
+    def warm(self, sizes: Mapping[str, Iterable[int]]) -> None:
+        """Compile for every combination of these sizes of named dims. Other dims are 1."""
+        with jax.enable_x64(True), jax.core.eval_context():
+            for feeds in blank_feeds(self.inputs, sizes):
+                self._plain.prepare(self._absent | feeds)
+
     def report(self) -> Report:
         device = str(self._target.device)
         parts = (part for part in self._plain.segments if part.kind is not Kind.HOST)
@@ -66,7 +72,8 @@ class Model:
         return Report(
             tuple(SegmentReport.of(part, device) for part in parts),
             tuple(dict.fromkeys(node.name for node in on_host)),
-            sum(program.compilations for program in list(self._programs.values())),
+            self._target.compilations,
+            tuple(why for program in list(self._programs.values()) for why in program.obstacles()),
         )
 
     def __repr__(self) -> str:

@@ -1,10 +1,10 @@
-"""A graph ready to run: its segments, each with an executable per signature."""
+"""A graph ready to run, segment by segment."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,29 +12,33 @@ import numpy as np
 
 from onnxjit.compiler.errors import UnsupportedError
 from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.types import OptionalType, SequenceType, TensorType, Type, join, lives_on_host
 from onnxjit.lowering.evaluation import blaming, evaluate
-from onnxjit.lowering.staging import knowable_values
-from onnxjit.passes import fold_constants, rebuild
-from onnxjit.passes.cpu import tune_for_cpu
-from onnxjit.passes.rounding import protect_divisions
-from onnxjit.passes.segments import Kind, Segment, is_traceable, split_segments
+from onnxjit.passes import rebuild
+from onnxjit.passes.masks import mask_selections
+from onnxjit.passes.segments import Kind, Segment, split_segments
 from onnxjit.passes.sizes import expose_sizes
 
-from .executable import Executable
+from .dispatch import Dispatcher
+from .signatures import Call
 from .steering import steer
 from .target import Target
 
-Environment = Mapping[Value, Any]
+# By name, which is all that a value has in common with its image after a pass.
+Environment = dict[str, Any]
+
+_NOT_TRACEABLE = "a JAX transformation cannot hold the model; call the model outside it"
 
 
 class Program:
     def __init__(self, graph: Graph, target: Target, *, in_loop: bool = False) -> None:
         self.graph = graph
-        self.segments = split_segments(expose_sizes(graph), in_loop=in_loop)
-        self._target = target
-        # None where a control-flow node has to be steered at these shapes.
-        self._executables: dict[Hashable, Executable | None] = {}
+        masked = mask_selections(graph) if target.optimize else graph
+        self.segments = split_segments(expose_sizes(masked), in_loop=in_loop)
+        self._dispatchers = {
+            segment.graph: Dispatcher(segment, target, is_last=segment is self.segments[-1])
+            for segment in self.segments
+            if segment.kind is not Kind.HOST
+        }
         self._subprograms = {
             subgraph: Program(_closed(subgraph), target, in_loop=in_loop or node.op == "Loop")
             for segment in self.segments
@@ -43,88 +47,58 @@ class Program:
             for subgraph in node.subgraphs.values()
         }
 
-    @property
-    def compilations(self) -> int:
-        own = sum(each.is_compiled for each in list(self._executables.values()) if each)
-        return own + sum(program.compilations for program in self._subprograms.values())
+    def obstacles(self) -> Iterator[str]:
+        """What has prevented bucketing."""
+        yield from filter(None, (each.obstacle for each in self._dispatchers.values()))
+        for program in self._subprograms.values():
+            yield from program.obstacles()
 
     def run(self, feeds: Mapping[str, Any], *, traced: bool) -> list[Any]:
         """The graph's outputs, on the host or the device. `traced` says that tracers are about."""
-        # By name, which is all that a value has in common with its image after a pass.
-        env = dict(feeds)
-        for segment in self.segments:
-            inputs = {value: env[value.name] for value in segment.graph.inputs}
-            outputs = self._run_segment(segment, inputs, traced)
-            env.update(zip((value.name for value in segment.graph.outputs), outputs, strict=True))
+        env = self._run_segments(self.segments, feeds, traced)
         return [env[v.name] if v.data is None else v.data for v in self.graph.outputs]
 
-    def _run_segment(self, segment: Segment, env: Environment, traced: bool) -> Sequence[Any]:
-        if segment.kind is not Kind.HOST:
-            static = {
-                v: _read_back(v, x, segment) for v, x in env.items() if v in segment.static_inputs
-            }
-            dynamic = {value: x for value, x in env.items() if value not in static}
-            if executable := self._executable(segment, static, dynamic):
-                arguments = list(dynamic.values())
-                return executable.trace(arguments) if traced else executable(arguments)
+    def prepare(self, feeds: Mapping[str, Any]) -> None:
+        """Compile for these inputs. Earlier segments have to run, for the sizes of later ones."""
+        env = self._run_segments(self.segments[:-1], feeds, traced=False)
+        for segment in self.segments[-1:]:
+            if segment.kind is not Kind.HOST:
+                self._dispatchers[segment.graph].prepare(_call(segment, env))
 
-        (node,) = segment.graph.nodes
-        if traced:
-            raise UnsupportedError(f"{node} needs Python, so {_NOT_TRACEABLE}")
-        operands = [value and env.get(value, value.data) for value in node.inputs]
-        if segment.kind is Kind.HOST:
-            results = evaluate(
+    def _run_segments(
+        self, segments: Sequence[Segment], feeds: Mapping[str, Any], traced: bool
+    ) -> Environment:
+        env = dict(feeds)
+        for segment in segments:
+            outputs = None
+            if dispatcher := self._dispatchers.get(segment.graph):
+                outputs = (dispatcher.trace if traced else dispatcher.run)(_call(segment, env))
+            if outputs is not None:
+                env.update(
+                    zip((value.name for value in segment.graph.outputs), outputs, strict=True)
+                )
+                continue
+            (node,) = segment.graph.nodes
+            if traced:
+                raise UnsupportedError(f"{node} needs Python, so {_NOT_TRACEABLE}")
+            results = zip(node.outputs, self._run_in_python(node, env), strict=False)
+            env.update((value.name, result) for value, result in results if value)
+        return env
+
+    def _run_in_python(self, node: Node, env: Environment) -> Sequence[Any]:
+        operands = [value and env.get(value.name, value.data) for value in node.inputs]
+        if not node.subgraphs:
+            return evaluate(
                 node, [np.asarray(x) if isinstance(x, jax.Array) else x for x in operands]
             )
-        else:
-            results = self._steer(node, operands, env)
-        by_value = dict(zip(node.outputs, results, strict=False))
-        return [by_value[value] for value in segment.graph.outputs]
-
-    def _steer(self, node: Node, operands: Sequence[Any], env: Environment) -> list[Any]:
-        captured = {value.name: x for value, x in env.items()}
+        captured = {value.name: env[value.name] for value in node.operands if value.data is None}
 
         def run(subgraph: Graph, *inputs: Any) -> list[Any]:
             feeds = zip((value.name for value in subgraph.inputs), inputs, strict=True)
             return self._subprograms[subgraph].run(captured | dict(feeds), traced=False)
 
         with blaming(node, operands):
-            bodies = {name: partial(run, subgraph) for name, subgraph in node.subgraphs.items()}
-            return list(steer(node, operands, **bodies))
-
-    def _executable(
-        self, segment: Segment, static: Environment, dynamic: Environment
-    ) -> Executable | None:
-        signature = (
-            segment.graph,
-            *((data.shape, data.dtype, data.tobytes()) for data in static.values()),
-            *map(_outline, dynamic.values()),
-        )
-        if signature not in self._executables:
-            with self._target.lock:
-                if signature not in self._executables:
-                    self._executables[signature] = self._compile(segment, static, dynamic)
-        return self._executables[signature]
-
-    def _compile(
-        self, segment: Segment, static: Environment, dynamic: Environment
-    ) -> Executable | None:
-        target = self._target
-        substitutes = {value: Value.stored(value.name, data) for value, data in static.items()}
-        substitutes |= {v: Value(v.name, _type_of(x, v.type)) for v, x in dynamic.items()}
-        graph = rebuild(segment.graph, substitutes=substitutes)
-        if target.optimize:
-            graph = fold_constants(graph)
-        # Static shapes may settle what symbolic ones left open.
-        if segment.kind is Kind.STEERED and not _is_one_trace(graph):
-            return None
-        graph = protect_divisions(graph, outputs=segment is not self.segments[-1])
-        if target.optimize and target.device.platform == "cpu":
-            graph = tune_for_cpu(graph)
-        return Executable(graph, target)
-
-
-_NOT_TRACEABLE = "a JAX transformation cannot hold the model; call the model outside it"
+            return steer(node, operands, **{k: partial(run, v) for k, v in node.subgraphs.items()})
 
 
 def _closed(subgraph: Graph) -> Graph:
@@ -134,31 +108,17 @@ def _closed(subgraph: Graph) -> Graph:
     return rebuild(graph, substitutes={value: Value(value.name, value.type) for value in captured})
 
 
-def _is_one_trace(graph: Graph) -> bool:
-    whole = Node("", "", (), (), {"body": graph})
-    on_host = any(lives_on_host(value.type) for value in (*graph.inputs, *graph.outputs))
-    return not on_host and is_traceable(whole, knowable_values(list(graph.walk())))
-
-
-def _outline(item: Any) -> Hashable:
-    """All that an executable depends on in an argument."""
-    if isinstance(item, list):
-        return tuple(map(_outline, item))
-    return (item.shape, item.dtype) if hasattr(item, "shape") else None
-
-
-def _type_of(item: Any, declared: Type) -> Type:
-    if isinstance(declared, OptionalType):
-        return OptionalType(_type_of(item, declared.element))
-    if isinstance(item, list) and item and isinstance(declared, SequenceType):
-        return SequenceType(reduce(join, (_type_of(x, declared.element) for x in item)))
-    return TensorType(item.dtype, item.shape) if hasattr(item, "shape") else declared
-
-
-def _read_back(value: Value, array: Any, segment: Segment) -> Any:
-    if isinstance(array, jax.core.Tracer):
-        user = next(node for node in segment.graph.nodes if value in node.operands)
-        raise UnsupportedError(
-            f"{user} takes a size from the data in {value.name!r}, so {_NOT_TRACEABLE}"
-        )
-    return np.array(array)
+def _call(segment: Segment, env: Environment) -> Call:
+    static, dynamic = {}, {}
+    for value in segment.graph.inputs:
+        item = env[value.name]
+        if value not in segment.static_inputs:
+            dynamic[value] = item
+        elif isinstance(item, jax.core.Tracer):
+            user = next(node for node in segment.graph.nodes if value in node.operands)
+            raise UnsupportedError(
+                f"{user} takes a size from the data in {value.name!r}, so {_NOT_TRACEABLE}"
+            )
+        else:
+            static[value] = np.array(item)
+    return Call(static, dynamic)

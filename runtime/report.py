@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from onnxjit.compiler.text import printable
 from onnxjit.passes.segments import Kind, Segment
 
 
@@ -35,6 +36,8 @@ class Report:
     host_nodes: tuple[str, ...]
     # XLA executables built so far, the prologue aside.
     compilations: int
+    # Where a segment is compiled for each new size: the node that prevents bucketing, and why.
+    obstacles: tuple[str, ...]
 
     def __str__(self) -> str:
         return "\n".join(
@@ -42,5 +45,6 @@ class Report:
                 *(f"segment {index}: {segment}" for index, segment in enumerate(self.segments)),
                 f"host nodes: {', '.join(map(repr, self.host_nodes)) or 'none'}",
                 f"compilations: {self.compilations}",
+                *(f"not bucketed: {printable(why)}" for why in self.obstacles),
             ]
         )

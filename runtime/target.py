@@ -15,8 +15,12 @@ from .weight_store import WeightStore
 
 
 class Target:
-    def __init__(self, rules: Rules, device: Device, optimize: bool, seed: int | None) -> None:
+    def __init__(
+        self, rules: Rules, device: Device, optimize: bool, bucketing: bool, seed: int | None
+    ) -> None:
         self.rules, self.device, self.optimize = rules, device, optimize
+        self.bucketing = bucketing and optimize
+        self.compilations = 0
         self.store = WeightStore(device)
         self.lock = threading.RLock()
         self._seed = np.random.SeedSequence(seed).generate_state(2)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from weakref import WeakValueDictionary
 
 import jax
 
@@ -21,35 +22,41 @@ class WeightStore:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._recipes: dict[Hashable, int] = {}
-        self._arrays: dict[int, jax.Array] = {}
+        # The executables own the arrays, so one that only a dropped executable used is freed.
+        self._arrays: WeakValueDictionary[bytes, jax.Array] = WeakValueDictionary()
 
     def fetch(self, prologue: Graph) -> list[jax.Array]:
         """The prologue's outputs, computing only those that are not yet on the device."""
-        keys = self._identify(prologue)
-        missing = [value for value in prologue.outputs if keys[value] not in self._arrays]
+        keys = _recipes(prologue)
+        arrays = {
+            v: array for v in prologue.outputs if (array := self._arrays.get(keys[v])) is not None
+        }
         with jax.core.eval_context():
-            for value, data in _run(prologue.pruned(missing)):
-                self._arrays[keys[value]] = jax.device_put(data, self._device)
-        return [self._arrays[keys[value]] for value in prologue.outputs]
-
-    def _identify(self, prologue: Graph) -> dict[Value, int]:
-        """Number the values, so that those made the same way get the same number."""
-
-        def number(recipe: Hashable) -> int:
-            return self._recipes.setdefault(recipe, len(self._recipes))
-
-        keys = {value: number(_fingerprint(value)) for value in prologue.captures}
-        for node in prologue.nodes:
-            recipe = computation(node, keys.__getitem__)
-            keys.update((value, number((recipe, i))) for i, value in enumerate(node.results))
-        return keys
+            for value, data in _run(
+                prologue.pruned(v for v in prologue.outputs if v not in arrays)
+            ):
+                arrays[value] = self._arrays.setdefault(
+                    keys[value], jax.device_put(data, self._device)
+                )
+        return [arrays[value] for value in prologue.outputs]
 
 
-def _fingerprint(value: Value) -> Hashable:
-    if (data := value.constant) is None:
-        return value.name
-    return data.dtype, data.shape, hashlib.sha256(data.tobytes()).digest()
+def _recipes(prologue: Graph) -> dict[Value, bytes]:
+    """A key for each value, the same for values that are made the same way."""
+    keys = {}
+    for value in prologue.captures:
+        if (data := value.constant) is None:
+            keys[value] = _digest(value.name)
+        else:
+            keys[value] = _digest((data.dtype, data.shape, hashlib.sha256(data.tobytes()).digest()))
+    for node in prologue.nodes:
+        recipe = computation(node, keys.__getitem__)
+        keys.update((value, _digest((recipe, i))) for i, value in enumerate(node.results))
+    return keys
+
+
+def _digest(recipe: Hashable) -> bytes:
+    return hashlib.sha256(repr(recipe).encode()).digest()
 
 
 def _run(prologue: Graph) -> Iterator[tuple[Value, NDArray]]:

@@ -40,7 +40,9 @@ def _visible(mask: Array, batch: int, keys: int) -> Array:
     if mask.shape not in ((batch,), (2 * batch,)):
         raise NotImplementedError("this form of mask is not supported")
     ends, *starts = mask.reshape(-1, batch, 1, 1, 1)
-    return (jnp.arange(keys) < ends) & (jnp.arange(keys) >= (starts[0] if starts else 0))
+    return jnp.logical_and(
+        jnp.arange(keys) < ends, jnp.arange(keys) >= (starts[0] if starts else 0)
+    )
 
 
 def _attention(

@@ -35,7 +35,7 @@ def infer_node(node: Node) -> Sequence[Type]:
     """A type for each of the node's outputs."""
     if node.op == "Identity":
         return [node.input(0).type]
-    if node.op.startswith(PADDED):
+    if node.op.startswith(PADDED) and node.op not in TYPE_RULES:
         # Nothing is known of the sizes that data decides, so the same holds with padding.
         exact = replace(node, op=node.op.removeprefix(PADDED), outputs=node.outputs[1:])
         return [TensorType(np.dtype(np.int64), (1,)), *infer_node(exact)]

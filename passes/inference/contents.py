@@ -1,69 +1,124 @@
-"""Following the elements of small integer tensors, so that computed shapes resolve."""
+"""Following the elements of small tensors of whole numbers, so that computed shapes resolve."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import reduce
-from typing import TypeAlias
 
 import numpy as np
 
 from onnxjit.compiler import dims
-from onnxjit.compiler.dims import Dim
-from onnxjit.compiler.ir import Node
+from onnxjit.compiler.dims import Dim, Expr
+from onnxjit.compiler.ir import Node, Value
 from onnxjit.compiler.types import (
     CONTENT_DTYPES,
     MOST_CONTENTS,
     DType,
+    NDArray,
     TensorType,
     Type,
+    is_float,
     static_shape,
 )
-from onnxjit.lowering.ops.indexing import slice_range
+from onnxjit.lowering.faults import Fault
+from onnxjit.lowering.registry import RULES
 
-from .rules import NOT_INFERABLE, contents_of, expect, numbers_in, shape_of
+from .rules import NOT_INFERABLE, contents_of, expect, numbers, shape_of
 
-# Takes the node and the number of elements in its result.
-ContentsRule: TypeAlias = Callable[[Node, int], Iterable[Dim]]
+# Floats are followed only as far as a probe vouches that they hold a size exactly.
+_FLOATS = frozenset(map(np.dtype, ("float32", "float64")))
+_LARGEST_EXACT_FLOAT = 2**24
+# Their numeric rules work on arrays of dims as they are.
+_MOVES = {
+    "Concat",
+    "Expand",
+    "Flatten",
+    "Gather",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Tile",
+    "Transpose",
+    "Unsqueeze",
+}
 
 
 def with_contents(node: Node, type: Type) -> Type:
     """The type of the node's one result, with its contents if they can be followed."""
-    if (
-        node.op not in _RULES
-        or not isinstance(type, TensorType)
-        or type.dtype not in CONTENT_DTYPES
-    ):
+    if not isinstance(type, TensorType) or not _may_be_followed(node, type.dtype):
         return type
     shape = static_shape(type)
-    if shape is None or len(shape) > 1 or (count := math.prod(shape)) > MOST_CONTENTS:
+    if shape is None or math.prod(shape) > MOST_CONTENTS:
         return type
     try:
-        contents = tuple(_RULES[node.op](node, count))
-    except NOT_INFERABLE:
+        contents = tuple(np.broadcast_to(np.asarray(_compute(node, shape), object), shape).flat)
+    except (*NOT_INFERABLE, Fault):
         return type
-    if len(contents) != count or not all(_fits(item, type.dtype) for item in contents):
-        return type
-    return TensorType(type.dtype, shape, contents)
+    return (
+        TensorType(type.dtype, shape, contents)
+        if all(_fits(x, type.dtype) for x in contents)
+        else type
+    )
+
+
+def _may_be_followed(node: Node, dtype: DType) -> bool:
+    if dtype not in _FLOATS:
+        return dtype in CONTENT_DTYPES
+    items = (item for value in node.operands for item in value.type.contents or ())
+    return node.op not in ("Div", "Mod") and any(isinstance(x, Expr) and x.probe for x in items)
 
 
 def _fits(item: Dim, dtype: DType) -> bool:
     """Whether the dtype holds the item without wrapping round. Sizes are taken to fit int32."""
     if dtype.kind == "b":
         return item in (0, 1)
+    if is_float(dtype):
+        return dims.is_nonnegative(item) and dims.is_nonnegative(_LARGEST_EXACT_FLOAT - item)
     if isinstance(item, int):
-        return np.iinfo(dtype).min <= item <= np.iinfo(dtype).max
+        return -(bound := 1 << 8 * dtype.itemsize - 1) <= item < bound
     return all(abs(coefficient) < 2**30 for _, coefficient in item.terms)
 
 
-def _elementwise(function: Callable[..., Dim]) -> ContentsRule:
-    def rule(node: Node, count: int) -> Iterable[Dim]:
-        operands = map(contents_of, node.operands)
-        return map(function, *(items * count if len(items) == 1 else items for items in operands))
+def whole_numbers(value: Value) -> tuple[Dim, ...]:
+    """The contents, for a float constant too."""
+    data = value.constant
+    if data is None or data.dtype not in _FLOATS:
+        return contents_of(value)
+    expect(data.size <= MOST_CONTENTS and all(item.is_integer() for item in data.flat))
+    return tuple(map(int, data.flat))
 
-    return rule
+
+def _array(value: Value) -> NDArray:
+    return np.array(whole_numbers(value), object).reshape(numbers(shape_of(value)))
+
+
+def _compute(node: Node, shape: tuple[int, ...]) -> object:
+    if node.op in _ELEMENTWISE:
+        operands = list(map(_array, node.operands))
+        return np.frompyfunc(_ELEMENTWISE[node.op], len(operands), 1)(*operands)
+    if node.op in _MOVES:
+        rule = RULES[node.op]
+
+        def operand(index: int, value: Value) -> NDArray:
+            return (
+                _array(value).astype(np.int64)
+                if index in rule.static | rule.inspected
+                else _array(value)
+            )
+
+        return rule.call(node, np, [x and operand(i, x) for i, x in enumerate(node.inputs)])[0]
+    match node.op:
+        case "Shape":
+            return shape_of(node.input(0))[node.attrs["start"] : node.attrs.get("end")]
+        case "Size":
+            return dims.product(shape_of(node.input(0)))
+        case "ConstantOfShape":
+            return int(node.attrs["value"].item())
+        case "ReduceProd" if math.prod(shape) == 1:
+            return dims.product(contents_of(node.input(0)))
+    raise LookupError(node.op)
 
 
 def _quotient(a: Dim, b: Dim) -> Dim:
@@ -72,48 +127,36 @@ def _quotient(a: Dim, b: Dim) -> Dim:
     return a // b
 
 
-def _equal(a: Dim, b: Dim) -> Dim:
-    expect(a == b or dims.is_nonnegative(a - b - 1) or dims.is_nonnegative(b - a - 1))
-    return int(a == b)
+def _equal(a: Dim, b: Dim) -> int:
+    same = dims.is_equal(a, b)
+    expect(same or dims.is_nonnegative(a - b - 1) or dims.is_nonnegative(b - a - 1))
+    return int(same)
 
 
-def _unchanged(node: Node, count: int) -> Iterable[Dim]:
-    return contents_of(node.input(0))
+def _less(a: Dim, b: Dim) -> int:
+    less = dims.is_nonnegative(b - a - 1)
+    expect(less or dims.is_nonnegative(a - b))
+    return int(less)
 
 
-def _slice(node: Node, count: int) -> Iterable[Dim]:
-    items, steps = contents_of(node.input(0)), node.optional(4)
-    (start,), (end,) = numbers_in(node.input(1)), numbers_in(node.input(2))
-    (step,) = [1] if steps is None else numbers_in(steps)
-    return (items[index] for index in slice_range(len(items), start, end, step))
-
-
-def _expand(node: Node, count: int) -> Iterable[Dim]:
-    items = contents_of(node.input(0))
-    return items * count if len(items) == 1 else items
-
-
-def _product(node: Node, count: int) -> Iterable[Dim]:
-    return [dims.product(contents_of(node.input(0)))]
-
-
-_RULES: dict[str, ContentsRule] = {
-    "Shape": lambda node, _: shape_of(node.input(0))[node.attrs["start"] : node.attrs.get("end")],
-    "Size": lambda node, _: [dims.product(shape_of(node.input(0)))],
-    "Gather": lambda node, _: (contents_of(node.input(0))[i] for i in numbers_in(node.input(1))),
-    "Concat": lambda node, _: (item for value in node.operands for item in contents_of(value)),
-    "ConstantOfShape": lambda node, count: [int(node.attrs["value"].item())] * count,
-    "Slice": _slice,
-    "Expand": _expand,
-    "ReduceProd": _product,
-    **dict.fromkeys(("Cast", "Reshape", "Squeeze", "Unsqueeze"), _unchanged),
-    "Add": _elementwise(operator.add),
-    "Sub": _elementwise(operator.sub),
-    "Mul": _elementwise(operator.mul),
-    "Neg": _elementwise(operator.neg),
-    "Div": _elementwise(_quotient),
-    "Min": _elementwise(lambda *items: reduce(dims.minimum, items)),
-    "Max": _elementwise(lambda *items: reduce(dims.maximum, items)),
-    "Equal": _elementwise(_equal),
-    "Where": _elementwise(lambda condition, a, b: a if condition else b),
+_ELEMENTWISE: dict[str, Callable[..., Dim]] = {
+    **dict.fromkeys(("Cast", "Ceil", "Floor", "Round"), lambda item: item),
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Div": _quotient,
+    "Mod": lambda a, b: a - _quotient(a, b) * b,
+    "Abs": lambda a: dims.maximum(a, -a),
+    "Min": lambda *items: reduce(dims.minimum, items),
+    "Max": lambda *items: reduce(dims.maximum, items),
+    "Equal": _equal,
+    "Less": _less,
+    "Greater": lambda a, b: _less(b, a),
+    "LessOrEqual": lambda a, b: 1 - _less(b, a),
+    "GreaterOrEqual": lambda a, b: 1 - _less(a, b),
+    "Not": lambda a: 1 - a,
+    "And": min,
+    "Or": max,
+    "Where": lambda condition, a, b: a if condition else b,
 }

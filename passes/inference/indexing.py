@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from onnxjit.compiler import dims
 from onnxjit.compiler.dims import Dim
-from onnxjit.compiler.ir import Node
-from onnxjit.compiler.types import Shape
+from onnxjit.compiler.ir import INTERNAL, Node
+from onnxjit.compiler.types import Shape, TensorType, Type
 from onnxjit.lowering.ops.common import axis_index, axis_indices
 from onnxjit.lowering.ops.indexing import slice_range
+from onnxjit.lowering.registry import PADDED
 
-from .rules import expect, fresh_shape, length_of, numbers, numbers_in, shape_of, shape_rule
+from .rules import (
+    expect,
+    fresh_shape,
+    length_of,
+    numbers,
+    numbers_in,
+    replaced,
+    shape_of,
+    shape_rule,
+    sizes_in,
+    type_rule,
+)
 
 # No axis is this long, so a bound beyond it means "to the end".
 _ENDLESS = 2**62
@@ -40,17 +54,24 @@ def take_slice(node: Node) -> Shape:
 
 
 def _slice_length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
-    match size, start, end, step:
-        case int(), int(), int(), int():
-            return len(slice_range(size, start, end, step))
-        case _, -1, int(), -1 if end <= -_ENDLESS:
-            return size
-        case _, _, _, int() if step > 0:
-            first, last = _clamped(start, size), _clamped(end, size)
-            if first is not None and last is not None:
-                span = last if first == 0 else dims.maximum(last - first, 0)
-                return (span + step - 1) // step
-    return dims.fresh()
+    bounds = slice_bounds(size, start, end, step) if isinstance(step, int) else None
+    return dims.fresh() if bounds is None else bounds[1]
+
+
+def slice_bounds(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim] | None:
+    """The first index that Slice takes from an axis, and how many."""
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
+        taken = slice_range(size, start, end, step)
+        return taken.start, len(taken)
+    if step > 0:
+        first, last = _clamped(start, size), _clamped(end, size)
+        if first is None or last is None:
+            return None
+        span = last if first == 0 else dims.maximum(last - first, 0)
+        return first, (span + step - 1) // step
+    if start == -1 and isinstance(end, int) and end <= -_ENDLESS:
+        return size - 1, (size - step - 1) // -step
+    return None
 
 
 def _clamped(bound: Dim, size: Dim) -> Dim | None:
@@ -76,7 +97,7 @@ def pad(node: Node) -> Shape:
     return new
 
 
-@shape_rule("Gather")
+@shape_rule("Gather", INTERNAL + "Take")
 def gather(node: Node) -> Shape:
     data, indices = shape_of(node.input(0)), shape_of(node.input(1))
     axis = axis_index(node.attrs["axis"], len(data))
@@ -93,3 +114,16 @@ def gather_nd(node: Node) -> Shape:
     data, indices = shape_of(node.input(0)), shape_of(node.input(1))
     (depth,) = numbers(indices[-1:])
     return indices[:-1] + data[node.attrs["batch_dims"] + depth :]
+
+
+@shape_rule("TopK")
+def top_k(node: Node) -> Shape:
+    shape, (count,) = shape_of(node.input(0)), sizes_in(node.input(1))
+    return replaced(shape, axis_index(node.attrs["axis"], len(shape)), count)
+
+
+@type_rule(PADDED + "NonZero")
+def padded_nonzero(node: Node) -> list[Type]:
+    x, int64 = node.input(0).shape, np.dtype(np.int64)
+    shape = fresh_shape(2) if x is None else (len(x), dims.product(x))
+    return [TensorType(int64, (1,)), TensorType(int64, shape)]

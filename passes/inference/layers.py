@@ -142,3 +142,11 @@ def _scaled(dim: Dim, scale: float) -> Dim:
     """Only scales that float32 applies without rounding have a formula."""
     numerator, denominator = scale.as_integer_ratio()
     return dim * numerator // denominator if 1 in (numerator, denominator) else dims.fresh()
+
+
+@shape_rule("STFT")
+def stft(node: Node) -> Shape:
+    (batch, samples, *_), (step,) = shape_of(node.input(0)), sizes_in(node.input(1))
+    window, given = node.optional(2), node.optional(3)
+    (size,) = sizes_in(given) if given else shape_of(window) if window else (samples,)
+    return batch, (samples - size) // step + 1, size // 2 + 1 if node.attrs["onesided"] else size, 2

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from onnxjit.compiler import dims
 from onnxjit.compiler.dims import Dim
 from onnxjit.compiler.ir import INTERNAL, Node
@@ -10,12 +12,13 @@ from onnxjit.lowering.ops.common import axis_index, axis_indices
 from onnxjit.lowering.ops.shapes import equal_parts, range_length
 
 from .broadcasting import broadcast_shapes
+from .contents import whole_numbers
 from .rules import (
+    Undetermined,
     expect,
     fresh_shape,
     length_of,
     may_equal,
-    numbers,
     numbers_in,
     replaced,
     shape_of,
@@ -95,7 +98,8 @@ def squeeze(node: Node) -> Shape:
     old, given = shape_of(node.input(0)), node.optional(1)
     if given is None or length_of(given) == 0:
         # A symbolic dim may be 1, and then even the rank is unknown.
-        return tuple(dim for dim in numbers(old) if dim != 1)
+        expect(all(isinstance(dim, int) or dims.is_nonnegative(dim - 2) for dim in old))
+        return tuple(dim for dim in old if dim != 1)
     axes = {axis_index(axis, len(old)) for axis in numbers_in(given)}
     expect(all(may_equal(old[axis], 1) for axis in axes))
     return tuple(dim for axis, dim in enumerate(old) if axis not in axes)
@@ -153,7 +157,8 @@ def split(node: Node) -> list[Shape]:
         parts = list(equal_parts(whole, count))
     else:
         part = dims.exact_quotient(whole, count)
-        parts = list(fresh_shape(count)) if part is None else [part] * count
+        part = (whole + count - 1) // count if part is None else part
+        parts = [dims.minimum(part, dims.maximum(whole - i * part, 0)) for i in range(count)]
     expect(len(parts) == count == node.attrs.get("num_outputs", count))
     return [replaced(old, axis, part) for part in parts]
 
@@ -184,8 +189,9 @@ def arange(node: Node) -> Shape:
     constants = [value.constant for value in node.operands if value.constant is not None]
     if len(constants) == 3:
         return (range_length(*constants),)
-    match [value.type.contents for value in node.operands]:
-        case [(start,), (limit,), (int(delta),)] if delta:
+    with suppress(Undetermined):
+        (start,), (limit,), (delta,) = map(whole_numbers, node.operands)
+        if isinstance(delta, int) and delta:
             span = limit - start if delta > 0 else start - limit
             return (dims.maximum((span + abs(delta) - 1) // abs(delta), 0),)
     return fresh_shape(1)

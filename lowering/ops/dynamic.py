@@ -1,0 +1,29 @@
+"""What graphs on padded tensors need: offsets and bounds that are known only at run time."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from onnxjit.compiler.ir import INTERNAL
+
+from ..faults import require
+from ..registry import op
+
+
+@op(INTERNAL + "Take")
+def take(x: Array, positions: Array, *, axis: int) -> Array:
+    """Gather, for positions that are out of range only in the padding."""
+    return jnp.take(x, positions, axis, mode="clip")
+
+
+@op(INTERNAL + "Place")
+def place(x: Array, part: Array, offset: Array, *, axis: int) -> Array:
+    return lax.dynamic_update_slice_in_dim(x, part, offset, axis)
+
+
+@op(INTERNAL + "CheckedIndex")
+def checked_index(indices: Array, sizes: Array) -> Array:
+    """Counted from the front. An index past the true size fails the call."""
+    require((indices >= -sizes) & (indices < sizes), "an index is out of range")
+    return jnp.where(indices < 0, indices + sizes, indices).astype(indices.dtype)

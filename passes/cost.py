@@ -1,0 +1,51 @@
+"""A rough measure of what running and compiling a graph cost, in multiply-adds."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from onnxjit.compiler import dims
+from onnxjit.compiler.dims import Dim
+from onnxjit.compiler.ir import Graph, Node
+from onnxjit.compiler.types import Shape
+
+# What else takes as long as one multiply-add, as measured on a CPU.
+_PER_ELEMENT_MOVED = 12
+_PER_CALL = 10**7
+_PER_NODE_COMPILED = 10**8
+_PER_COMPILATION = 3 * 10**9
+
+
+def running_cost(graph: Graph) -> Dim:
+    weights: Counter[Shape] = Counter()
+    for node in graph.walk():
+        stored = (
+            value for value in node.operands if value.data is not None and node.op != "Gather"
+        )
+        for value in (*stored, *node.results):
+            weights[value.shape or ()] += _PER_ELEMENT_MOVED
+        weights[_products(node)] += 1
+    return _PER_CALL + sum(dims.product(shape) * weight for shape, weight in weights.items())
+
+
+def compiling_cost(graph: Graph) -> int:
+    return _PER_COMPILATION + _PER_NODE_COMPILED * len(list(graph.walk()))
+
+
+def _products(node: Node) -> Shape:
+    """Dims whose product is the number of the node's multiply-adds."""
+    shapes = [value.shape or (1,) for value in (*node.operands[:2], *node.results[:1])]
+    match node.op, shapes:
+        case "MatMul" | "MatMulInteger", [left, _, result]:
+            return *result, left[-1]
+        case "Gemm", [left, _, result]:
+            return *left, result[-1]
+        case "Conv", [_, weight, result]:
+            return *result, *weight[1:]
+        case "ConvTranspose", [x, weight, _]:
+            return *x, *weight[1:]
+        case "Attention", [queries, keys, _]:
+            return 2, *queries, *keys[-2:-1]
+        case "RNN" | "GRU" | "LSTM", [x, weight, _]:
+            return 2, *x[:2], *weight
+    return ()

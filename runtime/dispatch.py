@@ -1,0 +1,148 @@
+"""Choosing the executable for each call of a segment: an exact one, or a bucket."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxjit.compiler.ir import Graph, Node
+from onnxjit.compiler.types import lives_on_host
+from onnxjit.lowering.staging import knowable_values
+from onnxjit.passes import fold_constants, rebuild
+from onnxjit.passes.cpu import tune_for_cpu
+from onnxjit.passes.padding import Unpaddable
+from onnxjit.passes.rounding import protect_divisions
+from onnxjit.passes.segments import Kind, Segment, is_traceable
+
+from .buckets import Bucket, Fit
+from .executable import Executable
+from .recent import Recent
+from .signatures import Call, History
+from .target import Target
+
+MOST_EXECUTABLES = 48
+_MOST_ROUTES = 4096
+# A signature earns an exact executable once its calls have wasted as much work as compiling it
+# takes. Each call counts for at least this share, and fades over this many calls.
+_LEAST_WASTE = 1 / 32
+_MEMORY = 256
+
+
+@dataclass
+class _Route:
+    """The way of one signature through a bucket."""
+
+    bucket: Hashable
+    fit: Fit
+    wasted: float = 0
+    last_call: int = 0
+
+    def earns_its_own(self, now: int) -> bool:
+        self.wasted *= math.exp((self.last_call - now) / _MEMORY)
+        self.wasted += max(self.fit.waste, _LEAST_WASTE)
+        self.last_call = now
+        return self.wasted >= 1
+
+
+class _Steered:
+    """Stands for the executable of a control-flow node that cannot be traced at these shapes."""
+
+
+class Dispatcher:
+    def __init__(self, segment: Segment, target: Target, *, is_last: bool) -> None:
+        self._segment, self._target, self._is_last = segment, target, is_last
+        self._buckets = target.bucketing and segment.kind is Kind.COMPILED
+        self._executables = Recent[Executable | Bucket | _Steered](MOST_EXECUTABLES)
+        self._routes = Recent[_Route](_MOST_ROUTES)
+        self._histories = Recent[History](MOST_EXECUTABLES)
+        self._calls = itertools.count()
+        # Why the last attempt at a bucket failed.
+        self.obstacle: str | None = None
+
+    def run(self, call: Call) -> Sequence[Any] | None:
+        """None if the segment has to be steered."""
+        inputs = list(call.dynamic.values())
+        match self._choose(call, next(self._calls)):
+            case Executable() as executable, _:
+                return executable(inputs)
+            case Bucket() as bucket, Fit() as fit:
+                return bucket(inputs, fit)
+        return None
+
+    def trace(self, call: Call) -> Sequence[Any] | None:
+        """The caller compiles for each shape in any case, so buckets would gain nothing."""
+        exact = self._exact(call)
+        return exact.trace(list(call.dynamic.values())) if isinstance(exact, Executable) else None
+
+    def prepare(self, call: Call) -> None:
+        inputs = list(call.dynamic.values())
+        match self._choose(call, None):
+            case Executable() as executable, _:
+                executable.prepare(inputs)
+            case Bucket() as bucket, Fit() as fit:
+                bucket.prepare(inputs, fit)
+
+    def _choose(self, call: Call, now: int | None) -> tuple[object, Fit | None]:
+        if (exact := self._executables.get(call.signature)) is not None:
+            return exact, None
+        route = self._routes.get(call.signature)
+        bucket = route and self._executables.get(route.bucket)
+        if bucket is None and self._buckets:
+            with self._target.lock:
+                route = self._find_route(call)
+                bucket = route and self._executables.get(route.bucket)
+        if route is None or bucket is None or (now is not None and route.earns_its_own(now)):
+            return self._exact(call), None
+        return bucket, route.fit
+
+    def _find_route(self, call: Call) -> _Route | None:
+        if self._executables.get(call.signature) is not None:
+            return None
+        form, numbers = call.split()
+        history = self._histories.get(form) or self._histories.put(form, History(numbers))
+        history.record(numbers)
+        buckets = [item for item in self._executables.items() if isinstance(item[1], Bucket)]
+        for key, bucket in sorted(buckets, key=lambda item: getattr(item[1], "work", 0)):
+            if isinstance(bucket, Bucket) and (fit := bucket.fit(form, numbers)):
+                return self._routes.put(call.signature, _Route(key, fit))
+
+        sizes, probe = history.generalize(numbers)
+        if not probe.sample:
+            return None
+        try:
+            bucket = Bucket(self._segment.graph, call, sizes, probe, self._build)
+        except Unpaddable as error:
+            self.obstacle = str(error)
+            return None
+        if (fit := bucket.fit(form, numbers)) is None:
+            return None
+        self._executables.put(key := object(), bucket)
+        return self._routes.put(call.signature, _Route(key, fit))
+
+    def _exact(self, call: Call) -> object:
+        with self._target.lock:
+            if (known := self._executables.get(call.signature)) is not None:
+                return known
+            graph = rebuild(self._segment.graph, substitutes=call.substitutes())
+            if self._target.optimize:
+                graph = fold_constants(graph)
+            # Static shapes may settle what symbolic ones left open.
+            steered = self._segment.kind is Kind.STEERED and not _is_one_trace(graph)
+            return self._executables.put(
+                call.signature, _Steered() if steered else self._build(graph)
+            )
+
+    def _build(self, graph: Graph) -> Executable:
+        graph = protect_divisions(graph, outputs=not self._is_last)
+        if self._target.optimize and self._target.device.platform == "cpu":
+            graph = tune_for_cpu(graph)
+        return Executable(graph, self._target)
+
+
+def _is_one_trace(graph: Graph) -> bool:
+    whole = Node("", "", (), (), {"body": graph})
+    on_host = any(lives_on_host(value.type) for value in (*graph.inputs, *graph.outputs))
+    return not on_host and is_traceable(whole, knowable_values(list(graph.walk())))
