@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -12,6 +15,7 @@ from google.protobuf import json_format, message, text_format
 
 from .errors import ModelError
 from .protos import read_tensor
+from .schemas import qualify
 from .text import printable
 from .types import NDArray
 
@@ -30,6 +34,18 @@ _PARSE_ERRORS = (
 class ModelFile:
     model: onnx.ModelProto
     path: Path | None
+
+    @property
+    def has_external_data(self) -> bool:
+        graphs = list(_graphs(self.model.graph))
+        constants = (a.t for graph in graphs for node in graph.node for a in node.attribute)
+        tensors = (*(tensor for graph in graphs for tensor in graph.initializer), *constants)
+        return any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in tensors)
+
+    def operator_counts(self) -> Counter[str]:
+        """The nodes as the file has them, at every depth, but for Constant."""
+        nodes = (node for graph in _graphs(self.model.graph) for node in graph.node)
+        return Counter(qualify(n.domain, n.op_type) for n in nodes if n.op_type != "Constant")
 
     def tensor(self, tensor: onnx.TensorProto) -> NDArray:
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
@@ -65,9 +81,20 @@ class ModelFile:
             raise ModelError(f"{problem}: {error}") from error
 
 
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("g"):
+            yield from _graphs(attribute.g)
+
+
 def open_model(source: Source) -> ModelFile:
     if isinstance(source, onnx.ModelProto):
         file = ModelFile(source, None)
+    elif (surgeon := sys.modules.get("onnx_graphsurgeon")) and isinstance(source, surgeon.Graph):
+        from .surgery import from_surgeon
+
+        file = ModelFile(from_surgeon(source), None)
     else:
         name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
         path = Path(name) if isinstance(name, str | os.PathLike) else None

@@ -122,6 +122,8 @@ class Graph:
     defaults: Mapping[Value, NDArray] = field(default_factory=dict)
     # What the file said beside the computation: metadata, opsets and declared outputs.
     header: onnx.ModelProto = field(default_factory=onnx.ModelProto)
+    # Whether the types come from inference. If not, they include the file's hints.
+    inferred: bool = False
 
     @cached_property
     def dag(self) -> nx.DiGraph[Node]:
@@ -174,6 +176,12 @@ class Graph:
         from .writer import write_model
 
         return write_model(self, opset)
+
+    def to_graphsurgeon(self) -> Any:
+        """The graph as an `onnx_graphsurgeon.Graph`, which `load` and `compile` take back."""
+        from .surgery import to_surgeon
+
+        return to_surgeon(self.to_onnx())
 
     def __str__(self) -> str:
         from .printer import format_graph

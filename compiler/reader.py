@@ -29,7 +29,11 @@ _CONSTANT_DTYPES = {"value_float": np.float32, "value_int": np.int64, "value_str
 
 
 def read_model(source: Source) -> Graph:
-    return _Reader(open_model(source)).read()
+    return read_file(open_model(source))
+
+
+def read_file(file: ModelFile) -> Graph:
+    return _Reader(file).read()
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class _Reader:
         }
         self._opsets = _read_opsets(file.model.opset_import) or {"": 1}
         self._unnamed_nodes: Counter[str] = Counter()
+        self._node_names = Names()
 
     def read(self) -> Graph:
         model = self._file.model
@@ -84,7 +89,11 @@ class _Reader:
             **{name: getattr(model, name) for name in kept},
             metadata_props=model.metadata_props,
             opset_import=[onnx.helper.make_opsetid(*opset) for opset in self._opsets.items()],
-            graph=onnx.GraphProto(doc_string=model.graph.doc_string, output=model.graph.output),
+            graph=onnx.GraphProto(
+                doc_string=model.graph.doc_string,
+                output=model.graph.output,
+                metadata_props=model.graph.metadata_props,
+            ),
         )
 
     def _graph(self, proto: onnx.GraphProto, scope: _Scope, overridable: bool = False) -> Graph:
@@ -121,7 +130,9 @@ class _Reader:
 
     def _node(self, proto: onnx.NodeProto, scope: _Scope) -> None:
         op = qualify(proto.domain, proto.op_type)
-        name = scope.prefix + (proto.name or self._invent_name(proto.op_type))
+        name = self._node_names.claim(
+            scope.prefix + (proto.name or self._invent_name(proto.op_type))
+        )
         label = f"node {name!r} ({quote(op)})"
         if op.startswith(INTERNAL):
             raise ModelError(f"{label} is in a domain that onnxjit reserves")

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
+import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from onnxjit.compiler.ir import Node
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,6 @@ class _Stream:
     entropy: jax.Array | None = None
     # The counters of the enclosing loops.
     iterations: tuple[jax.Array, ...] = ()
-    draws: Iterator[int] = field(default_factory=itertools.count)
 
 
 _stream: ContextVar[_Stream] = ContextVar("random_stream")
@@ -44,15 +45,19 @@ def in_iteration(counter: jax.Array) -> AbstractContextManager[None]:
     return _using(replace(outer, iterations=(*outer.iterations, counter)))
 
 
-def next_key(seed: float | None) -> jax.Array:
-    """A key that no other draw has. A node's own `seed` takes the place of the model's."""
-    stream = _stream.get(_Stream())
+def key_for(node: Node) -> jax.Array:
+    """A key that no other draw has. The node's own `seed` takes the place of the model's.
+
+    It goes by the node's name and not by its position, so that rewrites change no value.
+    """
+    stream, seed = _stream.get(_Stream()), node.attrs.get("seed")
     if stream.entropy is None:
         raise NotImplementedError(
             "under a JAX transformation it would draw the same values on every call"
         )
     words = stream.entropy[:2] if seed is None else jnp.array([seed], np.float64).view(np.uint32)
     key: jax.Array = jax.random.wrap_key_data(words, impl="threefry2x32")
-    for number in (stream.entropy[2], jnp.uint32(next(stream.draws)), *stream.iterations):
+    name = jnp.uint32(zlib.crc32(ascii(node.name).encode()))
+    for number in (stream.entropy[2], name, *stream.iterations):
         key = jax.random.fold_in(key, number)
     return key

@@ -6,7 +6,9 @@ nodes; `compile` makes them the prologue.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from onnxjit.compiler.ir import Graph, Node, Value
 from onnxjit.compiler.types import static_shape
@@ -48,37 +50,55 @@ def scale_and_shift(norm: Node, bias: Value | None, build: Rewriter) -> tuple[Va
 
 @rewrite("BatchNormalization")
 def absorb_batch_norm(node: Node, build: Rewriter) -> Value | None:
-    layer = node.input(0).producer
-    if layer is None or layer.op not in ("Conv", "ConvTranspose", "Gemm"):
+    layer = adjustable_layer(node.input(0), build)
+    if layer is None or not is_scale_and_shift(node, build):
         return None
-    if not (build.has_one_use(layer.output) and is_scale_and_shift(node, build)):
-        return None
-    shape = static_shape(layer.input(1).type)
-    if shape is None or not all(map(build.is_fixed, layer.operands[1:])):
-        return None
-    if layer.op == "Gemm" and layer.output.rank != 2:
-        return None
-
     # Whatever goes wrong from here on is the layer's doing, so errors should name that.
     build.begin(layer.name)
+    bias, attrs = bias_of(layer, build)
+    scale, shift = scale_and_shift(node, bias, build)
+    return build(
+        layer.op, layer.input(0), scaled_weight(layer, "Mul", scale, build), shift, **attrs
+    )
+
+
+def adjustable_layer(y: Value, build: Rewriter) -> Node | None:
+    """The layer that makes `y`, if its weights may be changed to scale or shift its channels."""
+    layer = y.producer
+    if (
+        layer is None
+        or layer.op not in ("Conv", "ConvTranspose", "Gemm")
+        or not build.has_one_use(y)
+    ):
+        return None
+    if static_shape(layer.input(1).type) is None or not all(
+        map(build.is_fixed, layer.operands[1:])
+    ):
+        return None
+    ranked = y.rank == 2 if layer.op == "Gemm" else y.rank is not None
+    return layer if ranked and y.dtype in (np.float32, np.float64) else None
+
+
+def bias_of(layer: Node, build: Rewriter) -> tuple[Value | None, dict[str, Any]]:
+    """The bias with Gemm's `beta` applied, and the layer's other attributes."""
     attrs, bias = dict(layer.attrs), layer.optional(2)
     beta = attrs.pop("beta", 1)
     if bias is not None and beta != 1:
         bias = build("Mul", bias, build.constant_like(beta, bias)) if beta else None
-    scale, shift = scale_and_shift(node, bias, build)
-    return build(
-        layer.op, layer.input(0), _scaled_weight(layer, shape, scale, build), shift, **attrs
-    )
+    return bias, attrs
 
 
-def _scaled_weight(layer: Node, shape: Sequence[int], scale: Value, build: Rewriter) -> Value:
-    weight, ones = layer.input(1), [1] * (len(shape) - 1)
+def scaled_weight(layer: Node, op: str, scale: Value, build: Rewriter) -> Value:
+    """The weight with each output channel multiplied or divided, as `op` says."""
+    weight = layer.input(1)
+    shape = list(static_shape(weight.type) or ())
+    ones = [1] * (len(shape) - 1)
     if layer.op == "ConvTranspose":
         # The weight is (in, out / group, ...), so the group is part of the first axis.
         group = layer.attrs["group"]
         grouped = build("Reshape", weight, [group, -1, *shape[1:]])
-        scaled = build("Mul", grouped, build("Reshape", scale, [group, 1, -1, *ones[1:]]))
-        return build("Reshape", scaled, list(shape))
+        scaled = build(op, grouped, build("Reshape", scale, [group, 1, -1, *ones[1:]]))
+        return build("Reshape", scaled, shape)
     if layer.op == "Gemm" and not layer.attrs["transB"]:
-        return build("Mul", weight, scale)
-    return build("Mul", weight, build("Reshape", scale, [-1, *ones]))
+        return build(op, weight, scale)
+    return build(op, weight, build("Reshape", scale, [-1, *ones]))

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from onnxjit.compiler.builder import Builder, Names, Results
 from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.types import Type
+from onnxjit.compiler.types import UNKNOWN, Type
 from onnxjit.lowering.registry import is_pure
 
 from .inference import infer_node, infer_subgraph
@@ -62,15 +62,30 @@ def rebuild(
     build = Rewriter(sweep)
     outputs = build.keep_names(graph.outputs, build.copy(graph))
     defaults = {sweep.image(value): data for value, data in graph.defaults.items()}
-    return sweep.finish(
+    result = sweep.finish(
         replace(
             graph,
             inputs=tuple(value for value in map(sweep.image, graph.inputs) if value.data is None),
             defaults={value: data for value, data in defaults.items() if value.data is None},
             outputs=outputs,
             nodes=tuple(build.nodes),
+            inferred=True,
         )
     )
+    if not sweep.aliases:
+        return result
+    # Made anew, the shared nodes can take their outputs' names.
+    unalias = rewrite("Identity")(
+        lambda n, _: n.input(0) if n.output.name in sweep.aliases else None
+    )
+    return rebuild(replace(result, inferred=False), [unalias], prune=prune)
+
+
+def _is_alike(old: Value | None, new: Value | None) -> bool:
+    """Whether inference can tell no difference."""
+    if old is new or old is None or new is None:
+        return old is new
+    return old.data is None and new.data is None and (old.type is new.type or old.type == new.type)
 
 
 class _Sweep:
@@ -86,8 +101,11 @@ class _Sweep:
         self.names = Names(value.name for value in graph.values())
         self.rewrites_for = cache(lambda op: [r for r in rewrites if not r.ops or op in r.ops])
         self.fixed: set[Value] = set()
+        # Nodes that are as they were belong to both graphs, and their values cannot be renamed.
+        self.shared: set[Node] = set()
+        self.aliases: set[str] = set()
         self.uses: Counter[Value] = Counter()
-        self._prune = prune
+        self.inferred, self._prune = graph.inferred, prune
         self._images = dict(substitutes)
         self._old_uses = Counter(value for node in graph.walk() for value in node.operands)
         self._old_uses.update(graph.outputs)
@@ -114,6 +132,8 @@ class Rewriter(Builder):
     def __init__(self, sweep: _Sweep) -> None:
         super().__init__(sweep.names)
         self._sweep = sweep
+        # The types of the node being copied, if its operands' have not changed.
+        self._known_types: Sequence[Type] | None = None
 
     def uses(self, value: Value) -> int:
         """How often the value is read, by the nodes that are still to come as well."""
@@ -133,13 +153,16 @@ class Rewriter(Builder):
         return graph.outputs
 
     def infer(self, node: Node) -> Sequence[Type]:
-        return infer_node(node)
+        known, self._known_types = self._known_types, None
+        return infer_node(node) if known is None else known
 
     def emit(
         self, op: str, inputs: Results, attrs: Mapping[str, Any], names: Sequence[str | None]
     ) -> Results:
-        node = self.make_node(op, inputs, attrs, names)
-        for candidate in self._sweep.rewrites_for(op):
+        return self._offer(self.make_node(op, inputs, attrs, names), names)
+
+    def _offer(self, node: Node, names: Sequence[str | None]) -> Results:
+        for candidate in self._sweep.rewrites_for(node.op):
             if (replacement := candidate.function(node, self)) is not None:
                 return self.stand_in(replacement, names)
         if is_pure(node) and all(map(self.is_fixed, node.operands)):
@@ -158,9 +181,15 @@ class Rewriter(Builder):
             }
             self.begin(node.name)
             names = [value.name if value else None for value in node.outputs]
-            self._sweep.bind(
-                node.outputs, self.emit(node.op, inputs, {**node.attrs, **subgraphs}, names)
-            )
+            settled = self._sweep.inferred and not subgraphs
+            if settled and tuple(inputs) == node.inputs:
+                self._sweep.shared.add(node)
+                self._sweep.bind(node.outputs, self._offer(node, names))
+                continue
+            if settled and all(map(_is_alike, node.inputs, inputs)):
+                self._known_types = [value.type if value else UNKNOWN for value in node.outputs]
+            attrs = {**node.attrs, **subgraphs}
+            self._sweep.bind(node.outputs, self.emit(node.op, inputs, attrs, names))
         return tuple(map(image, graph.outputs))
 
     def _copy_subgraph(self, graph: Graph, types: Sequence[Type]) -> Graph:
@@ -175,14 +204,16 @@ class Rewriter(Builder):
         reserved = {old.name for old in olds}
         named: dict[str, Value] = {}
         for old, new in zip(olds, news, strict=True):
+            renamable = new.producer is not None and new.name not in reserved
             if old.name in named or new.name == old.name:
                 named.setdefault(old.name, new)
             elif new.constant is not None:
                 named[old.name] = Value.stored(old.name, new.constant)
-            elif new.producer is not None and new.name not in reserved:
+            elif renamable and new.producer not in self._sweep.shared:
                 new.name = old.name
                 named[old.name] = new
             else:
+                self._sweep.aliases.update([old.name][:renamable])
                 self.begin(old.producer.name if old.producer else old.name)
                 self.nodes.append(self.make_node("Identity", [new], {}, [old.name]))
                 named[old.name] = self.nodes[-1].output

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
@@ -13,7 +14,8 @@ from .driver import infer_shapes
 from .folding import fold_constants
 from .no_ops import remove_no_ops
 from .patterns import recognize_layers
-from .redundancy import merge_common_subexpressions, remove_dead_code
+from .redundancy import merge_common_subexpressions, merge_constants, remove_dead_code
+from .simplify import absorb_into_layers, merge_chains, shorten_shape_arithmetic
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 
@@ -25,26 +27,39 @@ PASSES: dict[str, Pass] = {
         fold_constants,
         remove_no_ops,
         merge_common_subexpressions,
+        shorten_shape_arithmetic,
+        merge_chains,
         recognize_layers,
         fold_batch_norm,
+        absorb_into_layers,
+        merge_constants,
     )
 }
 
 
 def optimize(graph: Graph, passes: Iterable[Pass | str] | None = None) -> Graph:
     """Run all the passes until nothing changes, or else the given ones once each, in order."""
-    if passes is not None:
-        for step in passes:
-            graph = (find_pass(step) if isinstance(step, str) else step)(graph)
-        return graph
-    # Every rewriting pass infers shapes and drops dead code by itself.
-    rewriting = [step for step in PASSES.values() if step not in (infer_shapes, remove_dead_code)]
-    unchanged, turn = 0, 0
-    while unchanged < len(rewriting):
-        before, graph = _outline(graph), rewriting[turn % len(rewriting)](graph)
-        unchanged = unchanged + 1 if _outline(graph) == before else 0
-        turn += 1
+    if passes is None:
+        # Every rewriting pass infers shapes and drops dead code by itself.
+        return to_fixed_point(*list(PASSES.values())[2:])(graph)
+    for step in passes:
+        graph = (find_pass(step) if isinstance(step, str) else step)(graph)
     return graph
+
+
+def to_fixed_point(*passes: Pass) -> Pass:
+    """A pass that runs these in turn until none of them changes anything."""
+
+    def run(graph: Graph) -> Graph:
+        outline, unchanged = _outline(graph), 0
+        for step in itertools.cycle(passes):
+            before, outline = outline, _outline(graph := step(graph))
+            unchanged = unchanged + 1 if outline == before else 0
+            if unchanged == len(passes):
+                break
+        return graph
+
+    return run
 
 
 def find_pass(name: str) -> Pass:
@@ -53,5 +68,5 @@ def find_pass(name: str) -> Pass:
     return PASSES[name]
 
 
-def _outline(graph: Graph) -> list[str]:
-    return [node.op for node in graph.walk()]
+def _outline(graph: Graph) -> list[tuple[str, ...]]:
+    return [(node.op, *(value.name for value in node.operands)) for node in graph.walk()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from onnxjit.compiler.builder import Results
 from onnxjit.compiler.ir import Graph, Node, Value
+from onnxjit.compiler.types import STRING
 from onnxjit.lowering.registry import DATA_SIZED, is_pure
 
 from .driver import Rewriter, rebuild, rewrite
@@ -34,6 +36,23 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
         return None if twin is node else twin.outputs
 
     return rebuild(graph, [reuse])
+
+
+def merge_constants(graph: Graph) -> Graph:
+    """Store equal tensors once. Inside `compile` weights stay apart, since each can be replaced."""
+    alike: defaultdict[Hashable, list[Value]] = defaultdict(list)
+    twins = {}
+    for value in graph.captures:
+        data = value.constant
+        if data is None or data.dtype == STRING or value in graph.outputs:
+            continue
+        # The first elements tell most tensors apart, without reading the rest.
+        candidates = alike[data.shape, _frozen(data.flat[:16])]
+        if twin := next((v for v in candidates if _frozen(v.constant) == _frozen(data)), None):
+            twins[value] = twin
+        else:
+            candidates.append(value)
+    return rebuild(graph, substitutes=twins) if twins else graph
 
 
 def computation(node: Node, identify: Callable[[Value], Hashable]) -> Hashable:

@@ -58,7 +58,7 @@ class Dispatcher:
         self._executables = Recent[Executable | Bucket | _Steered](MOST_EXECUTABLES)
         self._routes = Recent[_Route](_MOST_ROUTES)
         self._histories = Recent[History](MOST_EXECUTABLES)
-        self._calls = itertools.count()
+        self._calls, self._entropies = itertools.count(), target.entropies()
         # Why the last attempt at a bucket failed.
         self.obstacle: str | None = None
 
@@ -139,7 +139,7 @@ class Dispatcher:
         graph = protect_divisions(graph, outputs=not self._is_last)
         if self._target.optimize and self._target.device.platform == "cpu":
             graph = tune_for_cpu(graph)
-        return Executable(graph, self._target)
+        return Executable(graph, self._target, self._entropies)
 
 
 def _is_one_trace(graph: Graph) -> bool:

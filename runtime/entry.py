@@ -43,7 +43,7 @@ def compile(
     """Compile an ONNX model into a callable.
 
     Args:
-        source: A path, bytes, a binary file, a ModelProto or a Graph.
+        source: A path, bytes, a binary file, a ModelProto, a Graph or a graphsurgeon Graph.
         device: "cpu", "gpu", "tpu" or a jax.Device; by default, JAX's default device.
         dims: Sizes for named dims of the inputs, such as {"batch": 1}.
         outputs: The names of the tensors to return, inner ones too. The rest is pruned.
@@ -56,16 +56,22 @@ def compile(
     if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
         raise InputError(f"seed must be an integer, 0 or more, not {seed!r}")
     place = find_device(device)
-    graph = load(source)
-    if dims:
-        graph = _pin_dims(graph, dims)
+    graph = narrow(load(source), dims, outputs)
     unused: set[Value] = set()
     if outputs is not None:
-        graph = _select_outputs(graph, [outputs] if isinstance(outputs, str) else outputs)
         unused = set(graph.inputs).difference(graph.outputs, *(n.operands for n in graph.nodes))
     return Model(
         graph, Target(_with_custom_rules(ops or {}), place, optimize, bucketing, seed), unused
     )
+
+
+def narrow(graph: Graph, dims: Mapping[str, int] | None, outputs: Sequence[str] | None) -> Graph:
+    """The graph with these dims pinned, and with these tensors as its outputs."""
+    if dims:
+        graph = _pin_dims(graph, dims)
+    if outputs is not None:
+        graph = _select_outputs(graph, [outputs] if isinstance(outputs, str) else outputs)
+    return graph
 
 
 def _pin_dims(graph: Graph, sizes: Mapping[str, int]) -> Graph:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxjit.compiler.errors import InputError
 from onnxjit.compiler.ir import Graph
+from onnxjit.compiler.types import NDArray
 from onnxjit.lowering.interpreter import trace
 from onnxjit.lowering.registry import is_random
 from onnxjit.passes.prologue import split_prologue
@@ -22,7 +23,7 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_cpu_prefer_vector_w
 
 
 class Executable:
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Target, entropies: Iterator[NDArray]) -> None:
         prologue, body = split_prologue(graph)
         self._weights = target.store.fetch(prologue)
         self._sharding = jax.sharding.make_single_device_sharding(target.device)
@@ -30,6 +31,7 @@ class Executable:
         self._compiled: jax.stages.Compiled | None = None
         self._lock = threading.Lock()
         self._faults = faults = list[str]()
+        self._entropies = entropies
         self._target, self._draws = target, any(map(is_random, body.walk()))
 
         def function(
@@ -45,7 +47,7 @@ class Executable:
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         compiled = self._compiled or self.prepare(inputs)
-        entropy = self._target.next_entropy() if self._draws else None
+        entropy = next(self._entropies) if self._draws else None
         outputs: Sequence[Any]
         outputs, fault = compiled(self._weights, inputs, entropy)
         if fault is not None and (code := fault.item()):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -24,8 +25,8 @@ class Target:
         self.store = WeightStore(device)
         self.lock = threading.RLock()
         self._seed = np.random.SeedSequence(seed).generate_state(2)
-        self._runs = itertools.count()
 
-    def next_entropy(self) -> NDArray:
-        """What random operators draw from in one run of an executable."""
-        return np.array([*self._seed, next(self._runs) % 2**32], np.uint32)
+    def entropies(self) -> Iterator[NDArray]:
+        """What the random operators of one segment draw from, run after run."""
+        # Unlike a generator, a map can be advanced by several threads.
+        return map(lambda run: np.array([*self._seed, run % 2**32], np.uint32), itertools.count())  # noqa: C417

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
@@ -104,14 +105,17 @@ def attention(
 
     raw = attention_scores(q, k, scale)
     capped = softcap * jnp.tanh(raw / softcap) if softcap > 0 else raw
-    scores = capped if mask is None else _masked(capped, mask)
+    bias = jnp.zeros(raw.shape[-2:], raw.dtype)
+    bias = bias if mask is None else _masked(bias, mask)
     if lengths is not None:
         ends = lengths.reshape(-1, 1, 1, 1)
-        scores = jnp.where(jnp.arange(k.shape[2]) < ends, scores, -np.inf)
+        bias = jnp.where(jnp.arange(k.shape[2]) < ends, bias, -np.inf)
         offset = ends - q.shape[2] if past_key is None else offset
-    scores = within_window(scores, offset, left_window_size, 0 if is_causal else right_window_size)
+    bias = within_window(bias, offset, left_window_size, 0 if is_causal else right_window_size)
+    scores, hidden = capped + bias, (bias == -np.inf).all(-1, keepdims=True)
     double = softmax_precision == onnx.TensorProto.DOUBLE
-    weights = masked_softmax(scores.astype(np.float64) if double else scores).astype(raw.dtype)
+    visible = jnp.where(hidden, 0, scores).astype(np.float64 if double else raw.dtype)
+    weights = jnp.where(hidden, 0, jax.nn.softmax(visible)).astype(raw.dtype)
     y = attend(weights, v).astype(q.dtype)
     shown = (raw, capped, scores, weights)[qk_matmul_output_mode].astype(q.dtype)
     return merge_heads(y) if merged else y, k, v, shown

@@ -1,4 +1,4 @@
-"""Random operators."""
+"""Random operators. `key_for` reads their `seed` attribute from the node."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnxjit.compiler.ir import Node
 from onnxjit.compiler.protos import read_dtype
 from onnxjit.compiler.types import DType, NDArray
 
-from ..randomness import next_key
+from ..randomness import key_for
 from ..registry import Ints, op
 from .common import widened
 from .reductions import first_extreme
@@ -22,13 +23,13 @@ def _working_type(dtype: DType) -> DType:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
-def _normal(shape: Ints, dtype: DType, seed: float | None, mean: float, scale: float) -> Array:
-    noise = jax.random.normal(next_key(seed), shape, _working_type(dtype))
+def _normal(shape: Ints, dtype: DType, node: Node, mean: float, scale: float) -> Array:
+    noise = jax.random.normal(key_for(node), shape, _working_type(dtype))
     return (noise * scale + mean).astype(dtype)
 
 
-def _uniform(shape: Ints, dtype: DType, seed: float | None, low: float, high: float) -> Array:
-    values = jax.random.uniform(next_key(seed), shape, _working_type(dtype), low, high)
+def _uniform(shape: Ints, dtype: DType, node: Node, low: float, high: float) -> Array:
+    values = jax.random.uniform(key_for(node), shape, _working_type(dtype), low, high)
     # Rounding can reach `high`, which the range leaves out.
     below = jnp.nextafter(dtype.type(high), dtype.type(low))
     return jnp.minimum(values.astype(dtype), below)
@@ -36,12 +37,12 @@ def _uniform(shape: Ints, dtype: DType, seed: float | None, low: float, high: fl
 
 def _register(name: str, draw: Any) -> None:
     @op(name, random=True)
-    def of_shape(*, shape: Ints, dtype: int, seed: float | None = None, **attrs: float) -> Any:
-        return draw(shape, read_dtype(dtype), seed, **attrs)
+    def of_shape(*, shape: Ints, dtype: int, node: Node, seed: float = 0, **attrs: float) -> Any:
+        return draw(shape, read_dtype(dtype), node, **attrs)
 
     @op(f"{name}Like", random=True)
-    def like(x: Array, *, dtype: int = 0, seed: float | None = None, **attrs: float) -> Any:
-        return draw(x.shape, read_dtype(dtype) if dtype else x.dtype, seed, **attrs)
+    def like(x: Array, *, dtype: int = 0, node: Node, seed: float = 0, **attrs: float) -> Any:
+        return draw(x.shape, read_dtype(dtype) if dtype else x.dtype, node, **attrs)
 
 
 _register("RandomNormal", _normal)
@@ -49,18 +50,20 @@ _register("RandomUniform", _uniform)
 
 
 @op("Bernoulli", random=True)
-def bernoulli(p: Array, *, dtype: int = 0, seed: float | None = None) -> Array:
-    drawn = jax.random.bernoulli(next_key(seed), widened(p))
+def bernoulli(p: Array, *, dtype: int = 0, node: Node, seed: float = 0) -> Array:
+    drawn = jax.random.bernoulli(key_for(node), widened(p))
     return drawn.astype(read_dtype(dtype) if dtype else p.dtype)
 
 
 @op("Multinomial", random=True)
-def multinomial(logits: Array, *, sample_size: int, dtype: int, seed: float | None = None) -> Array:
+def multinomial(
+    logits: Array, *, sample_size: int, dtype: int, node: Node, seed: float = 0
+) -> Array:
     (batch, _), wide = logits.shape, widened(logits)
     bounds = lax.cumsum(jax.nn.softmax(wide), 1)
     # Of classes with the same bound only the first can be drawn, so none without a chance is.
     last = first_extreme(bounds, 1, largest=True)
-    points = jax.random.uniform(next_key(seed), (batch, sample_size), wide.dtype) * bounds[:, -1:]
+    points = jax.random.uniform(key_for(node), (batch, sample_size), wide.dtype) * bounds[:, -1:]
     drawn = jax.vmap(lambda row, at: jnp.searchsorted(row, at, side="right"))(bounds, points)
     return jnp.minimum(drawn, last).astype(read_dtype(dtype))
 
@@ -71,12 +74,13 @@ def dropout(
     ratio: NDArray | None = None,
     training: NDArray | None = None,
     *,
-    seed: int | None = None,
+    node: Node,
+    seed: int = 0,
 ) -> tuple[Array, Array]:
     share = 0.5 if ratio is None else float(ratio.item())
     if training is None or not training.item() or share == 0:
         return x, jnp.ones(x.shape, bool)
     if not 0 < share < 1:
         raise ValueError(f"the ratio cannot be {share}")
-    kept = jax.random.bernoulli(next_key(seed), np.float32(1 - share), x.shape)
+    kept = jax.random.bernoulli(key_for(node), np.float32(1 - share), x.shape)
     return (widened(x) * kept / (1 - share)).astype(x.dtype), kept

@@ -18,13 +18,13 @@ from onnxjit.compiler.schemas import element_types
 from onnxjit.compiler.types import UNKNOWN, TensorType, Type, without_shapes
 from onnxjit.lowering.registry import PADDED
 
-from .broadcasting import ELEMENTWISE
+from .broadcasting import BROADCASTING, ELEMENTWISE
 from .contents import with_contents
 from .control import infer_subgraph
 from .fallback import infer_with_onnx
 from .rules import NOT_INFERABLE, SHAPE_RULES, TYPE_RULES
 
-__all__ = ["ELEMENTWISE", "infer_node", "infer_subgraph"]
+__all__ = ["BROADCASTING", "ELEMENTWISE", "infer_node", "infer_subgraph"]
 
 # Importing a file registers its rules.
 for _module in pkgutil.iter_modules(__path__):

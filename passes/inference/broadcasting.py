@@ -23,7 +23,7 @@ from .rules import (
     shape_rule,
 )
 
-_BROADCASTING = (*FOLDED, "BitShift", "Div", "Mean", "Mod", "Pow", "PRelu", "Where")
+BROADCASTING = (*FOLDED, "BitShift", "Div", "Mean", "Mod", "Pow", "PRelu", "Where")
 _POINTWISE = (
     *UNARY,
     *("Cast", "Celu", "Clip", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "IsInf"),
@@ -31,7 +31,7 @@ _POINTWISE = (
     *("Swish", "ThresholdedRelu"),
 )
 # Each element of the result depends only on the elements at the same position.
-ELEMENTWISE = (*_BROADCASTING, *_POINTWISE)
+ELEMENTWISE = (*BROADCASTING, *_POINTWISE)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -45,7 +45,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(reduce(both, column) for column in zip(*aligned, strict=True))
 
 
-@shape_rule(*_BROADCASTING, INTERNAL + "ExactDiv")
+@shape_rule(*BROADCASTING, INTERNAL + "ExactDiv")
 def broadcasting(node: Node) -> Shape:
     return broadcast_shapes(*map(shape_of, node.operands))
 

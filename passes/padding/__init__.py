@@ -54,7 +54,9 @@ def pad_graph(graph: Graph, probe: Probe, limits: Mapping[str, int]) -> PaddedGr
     outputs = tuple(pad[value] for value in graph.outputs)
     arguments = (*(pad[value] for value in inputs), pad.sizes_input)
     sizes = Value(pad.sizes_input.name, TensorType(np.dtype(np.int64), (len(pad.sizes),)))
-    draft = replace(graph, inputs=arguments, outputs=outputs, nodes=tuple(pad.nodes))
+    draft = replace(
+        graph, inputs=arguments, outputs=outputs, nodes=tuple(pad.nodes), inferred=False
+    )
     return PaddedGraph(
         rebuild(draft, substitutes={pad.sizes_input: sizes}),
         tuple(pad.sizes),

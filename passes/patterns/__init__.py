@@ -5,9 +5,17 @@ from __future__ import annotations
 from onnxjit.compiler.ir import Graph
 
 from ..driver import rebuild
+from ..folding import FOLDS
+from ..no_ops import NO_OPS
+from .activations import ACTIVATIONS
+from .attention import ATTENTION
+from .normalization import NORMALIZATIONS
+from .resampling import RESAMPLING
 from .softmax import SOFTMAXES
+
+_LAYERS = (*ACTIVATIONS, *NORMALIZATIONS, *SOFTMAXES, *ATTENTION, *RESAMPLING)
 
 
 def recognize_layers(graph: Graph) -> Graph:
     """Replace each written-out layer with the one operator that means it."""
-    return rebuild(graph, SOFTMAXES)
+    return rebuild(graph, [*FOLDS, *NO_OPS, *_LAYERS])

@@ -9,11 +9,12 @@ import typer
 from onnxjit.compiler.errors import Error
 
 from .dump import dump
-
-_BAD_INPUT = 2
+from .options import BAD_INPUT
+from .simplify import simplify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(dump)
+app.command()(simplify)
 
 
 @app.callback()
@@ -26,4 +27,4 @@ def main() -> None:
         app(prog_name="onnxjit")
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(_BAD_INPUT)
+        sys.exit(BAD_INPUT)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,11 +9,13 @@ import typer
 from onnxjit.passes import PASSES, optimize
 from onnxjit.runtime.entry import load
 
+from .options import ModelPath
+
 _STAGES = ("load", *PASSES, "optimize")
 
 
 def dump(
-    model: Annotated[Path, typer.Argument(help="An ONNX file.")],
+    model: ModelPath,
     after: Annotated[
         str, typer.Option(metavar="PASS", help=f"The last stage to run: {', '.join(_STAGES)}.")
     ] = "infer_shapes",
