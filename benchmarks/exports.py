@@ -52,6 +52,31 @@ def vit(dynamo: bool = False) -> onnx.ModelProto:
     )
 
 
+class _Decoder(torch.nn.Module):
+    """Takes the tokens and each layer's past keys and values, and returns the logits and those."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, tokens: Any, *past: Any) -> Any:
+        cache = transformers.DynamicCache()
+        for layer, pair in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(*pair, layer)
+        logits = self.network(tokens, past_key_values=cache).logits
+        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+
+def distilgpt2() -> onnx.ModelProto:
+    network = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    slots = [f"{layer}.{kind}" for layer in range(6) for kind in ("key", "value")]
+    samples = {"tokens": torch.zeros(1, 3, dtype=torch.int64)}
+    samples |= {f"past.{slot}": torch.zeros(1, 12, 5, 64) for slot in slots}
+    axes = {"tokens": {1: "length"}} | {f"past.{slot}": {2: "past"} for slot in slots}
+    outputs = ["logits", *(f"present.{slot}" for slot in slots)]
+    return export(_Decoder(network), samples, axes, outputs, dynamo=False)
+
+
 def whisper(dynamo: bool = False) -> onnx.ModelProto:
     network = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
     samples = {"features": torch.zeros(2, 80, 3000), "tokens": torch.zeros(2, 5, dtype=torch.int64)}

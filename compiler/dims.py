@@ -232,13 +232,12 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
 
 def substitute(dim: Dim, sizes: Mapping[str, int]) -> Dim:
     """The dim with the named symbols replaced by numbers."""
-
     if isinstance(dim, int):
         return dim
 
     def value(atom: Atom) -> Dim:
         if atom.function is None:
-            return sizes[atom.name] if atom.name in sizes else _from_atom(atom)
+            return sizes.get(atom.name or "", _from_atom(atom))
         result, *others = (substitute(arg, sizes) for arg in atom.args)
         for other in others:
             combined = _FUNCTIONS[atom.function](result, other)

@@ -51,12 +51,12 @@ def to_fixed_point(*passes: Pass) -> Pass:
     """A pass that runs these in turn until none of them changes anything."""
 
     def run(graph: Graph) -> Graph:
-        outline, unchanged = _outline(graph), 0
-        for step in itertools.cycle(passes):
-            before, outline = outline, _outline(graph := step(graph))
-            unchanged = unchanged + 1 if outline == before else 0
-            if unchanged == len(passes):
+        # A state that comes again also ends two passes that undo each other.
+        seen = {(len(passes) - 1, _outline(graph))}
+        for index, step in itertools.cycle(enumerate(passes)):
+            if (state := (index, _outline(graph := step(graph)))) in seen:
                 break
+            seen.add(state)
         return graph
 
     return run
@@ -68,5 +68,5 @@ def find_pass(name: str) -> Pass:
     return PASSES[name]
 
 
-def _outline(graph: Graph) -> list[tuple[str, ...]]:
-    return [(node.op, *(value.name for value in node.operands)) for node in graph.walk()]
+def _outline(graph: Graph) -> int:
+    return hash(tuple((node.op, *(v.name for v in node.operands)) for node in graph.walk()))

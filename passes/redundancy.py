@@ -29,7 +29,8 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
 
     @rewrite()
     def reuse(node: Node, build: Rewriter) -> Results | None:
-        if not (is_pure(node) or node.op in DATA_SIZED):
+        # An Identity that is left is there to give an output its name.
+        if node.op == "Identity" or not (is_pure(node) or node.op in DATA_SIZED):
             return None
         # The builder stands for the scope: a value of one subgraph is not visible in another.
         twin = seen.setdefault((build, computation(node, _identity)), node)

@@ -120,7 +120,7 @@ def _evaluated(sizes: Sequence[Dim], sample: Mapping[str, int]) -> list[int]:
 
 def _near(array: Any) -> Any:
     """As a NumPy view where there is one, since JAX compiles each new pad or slice."""
-    on_cpu = isinstance(array, jax.Array) and array.device.platform == "cpu"
+    on_cpu = isinstance(array, jax.Array) and all(d.platform == "cpu" for d in array.devices())
     return np.asarray(array) if on_cpu else array
 
 

@@ -9,3 +9,4 @@ pytest.register_assert_rewrite("tests.helpers")
 
 def pytest_addoption(parser):
     parser.addoption("--cases", type=Path, help="a folder with public/ and traps/ case folders")
+    parser.addoption("--graphs", type=int, help="how many random graphs to try, unseeded")

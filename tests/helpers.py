@@ -8,10 +8,17 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import onnxjit
 from onnxjit.compiler.dims import substitute
-from onnxjit.passes import infer_shapes
+from onnxjit.passes import infer_shapes, verify
+
+# How onnxruntime turns down a model or its inputs.
+REFUSALS = (
+    *(ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.InvalidGraph),
+    *(ort_errors.NotImplemented, ort_errors.RuntimeException, RuntimeError, ValueError),
+)
 
 
 def parse(text, opset=18, ir_version=10, **initializers):
@@ -157,6 +164,7 @@ def assert_rewrites(step, model, expected, feeds=None, **initializers):
     before = onnxjit.load(model)
     text = str(before)
     after = step(before)
+    verify(after)
     assert str(before) == text, "a pass must not change the graph that it is given"
     assert body(after) == textwrap.dedent(expected).strip().splitlines()
     assert [value.name for value in after.outputs] == [info.name for info in model.graph.output]

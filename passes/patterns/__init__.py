@@ -13,9 +13,9 @@ from .normalization import NORMALIZATIONS
 from .resampling import RESAMPLING
 from .softmax import SOFTMAXES
 
-_LAYERS = (*ACTIVATIONS, *NORMALIZATIONS, *SOFTMAXES, *ATTENTION, *RESAMPLING)
+LAYERS = (*ACTIVATIONS, *NORMALIZATIONS, *SOFTMAXES, *ATTENTION, *RESAMPLING)
 
 
 def recognize_layers(graph: Graph) -> Graph:
     """Replace each written-out layer with the one operator that means it."""
-    return rebuild(graph, [*FOLDS, *NO_OPS, *_LAYERS])
+    return rebuild(graph, [*FOLDS, *NO_OPS, *LAYERS])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxjit.compiler.builder import Results
 from onnxjit.compiler.ir import Node, Value
 from onnxjit.lowering.ops.common import ints
 from onnxjit.lowering.ops.padding import pads_by_axis
@@ -124,4 +125,23 @@ def absorb_transpose(node: Node, build: Rewriter) -> Value | None:
     return None
 
 
-ABSORBING = (absorb_pad, absorb_scale_or_bias, matmul_with_bias, absorb_transpose)
+@rewrite("RNN", "GRU", "LSTM")
+def drop_zero_states(node: Node, build: Rewriter) -> Results | None:
+    """An omitted initial state is zero."""
+    states = node.inputs[5:7]
+    kept = tuple(None if state is None or _is_zero(state) else state for state in states)
+    if kept == states:
+        return None
+    inputs = (*node.inputs[:5], *kept, *node.inputs[7:])
+    return build.emit(node.op, inputs, node.attrs, [v.name if v else None for v in node.outputs])
+
+
+def _is_zero(value: Value) -> bool:
+    if filled := made_by(value, "ConstantOfShape"):
+        return not np.any(filled.attrs.get("value", 0))
+    if moved := made_by(value, "Expand", "Slice", "Gather", "Reshape", "Unsqueeze"):
+        return _is_zero(moved.input(0))
+    return value.constant is not None and not value.constant.any()
+
+
+ABSORBING = (absorb_pad, absorb_scale_or_bias, matmul_with_bias, absorb_transpose, drop_zero_states)

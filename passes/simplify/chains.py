@@ -15,6 +15,7 @@ from ..driver import Rewriter, rewrite
 from ..inference import BROADCASTING
 from ..inference.broadcasting import broadcast_shapes
 from ..inference.rules import NOT_INFERABLE, shape_of
+from ..no_ops import permutation
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
@@ -23,9 +24,21 @@ def made_by(value: Value, *ops: str) -> Node | None:
     return value.producer if value.producer is not None and value.producer.op in ops else None
 
 
-@rewrite(*_RESHAPES)
+def _keeps_order(node: Node) -> bool:
+    """Whether the elements stay in their order, as they do when only axes of size 1 move."""
+    if node.op != "Transpose":
+        return node.op in _RESHAPES
+    shape, perm = node.input(0).shape, permutation(node)
+    if shape is None or perm is None:
+        return False
+    moved = [axis for axis in perm if shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+@rewrite(*_RESHAPES, "Transpose")
 def merge_reshapes(node: Node, build: Rewriter) -> Value | None:
-    if (inner := made_by(node.input(0), *_RESHAPES)) is None:
+    inner = node.input(0).producer
+    if inner is None or not (_keeps_order(inner) and _keeps_order(node)):
         return None
     x, new = inner.input(0), node.output.shape
     if x.shape is not None and new is not None:
@@ -96,12 +109,8 @@ def transpose_of_matrices(node: Node, build: Rewriter) -> Value | None:
             # By the operands: where rows is 0, the shapes that result are those of an error.
             stacked = stack.input(1).type.contents or stack.output.shape
             restored = node.input(1).type.contents, node.output.shape
-            if (stacked or ())[1:] == (rows, columns) and (
-                first,
-                *others,
-                columns,
-                rows,
-            ) in restored:
+            transposed = first, *others, columns, rows
+            if (stacked or ())[1:] == (rows, columns) and transposed in restored:
                 last = len(others) + 2
                 return build("Transpose", stack.input(0), perm=[*range(last - 1), last, last - 1])
     return None

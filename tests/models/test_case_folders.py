@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnxjit
-from tests.helpers import assert_close, assert_types_hold
+from tests.helpers import REFUSALS, assert_close, assert_types_hold, run_ort
 
 pytestmark = pytest.mark.cases
 
@@ -35,3 +35,15 @@ def test_case(folder, rtol, atol, optimize):
         expected = [array for _, array in read_tensors(data, "output")]
         assert_close(model.run(feeds).values(), expected, rtol, atol)
         assert_types_hold(model.graph, feeds, expected)
+    if optimize:
+        check_simplified(folder / "model.onnx", feeds, expected, rtol, atol)
+
+
+def check_simplified(path, feeds, expected, rtol, atol):
+    graph = onnxjit.optimize(onnxjit.load(path))
+    assert str(onnxjit.optimize(graph)) == str(graph)
+    try:
+        assert_close(run_ort(onnx.load(path), feeds), expected, rtol, atol)
+    except (AssertionError, *REFUSALS):
+        return
+    assert_close(run_ort(graph.to_onnx(), feeds), expected, rtol, atol)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.passes import rewrite
+from onnxjit.passes import rewrite, to_fixed_point
 from onnxjit.passes.weights import mark_weights
 from tests.helpers import assert_rewrites, body, parse, random
 
@@ -68,3 +68,15 @@ def test_what_counts_as_a_weight():
     )
     graph = mark_weights(onnxjit.load(model))
     assert {value.name for value in graph.captures if value.is_weight} == {"filter", "table"}
+
+
+def test_two_outputs_that_are_the_same_input():
+    text = "g (float[n] x) => (a, b) { a = Cast<to=1>(x) b = Cast<to=1>(a) }"
+    assert_rewrites(onnxjit.optimize, text, "a: f32[n] = Identity(x)\nb: f32[n] = Identity(x)")
+
+
+def test_passes_that_undo_each_other_come_to_an_end():
+    there = rewrite("Add")(lambda node, build: build("Sum", *node.inputs))
+    back = rewrite("Sum")(lambda node, build: build("Add", *node.inputs))
+    text = "g (float[n] x) => (y) { y = Add(x, x) }"
+    assert_rewrites(to_fixed_point(there, back), text, "y: f32[n] = Add(x, x)")

@@ -117,7 +117,7 @@ def test_refused_calls(args, kwargs, message):
 
 
 def test_one_compilation_per_signature_from_any_number_of_threads():
-    model = onnxjit.compile(LINEAR)
+    model = onnxjit.compile(LINEAR, bucketing=False)
     assert model.report().compilations == 0
     inputs = [random(1 + index % 3, 3) for index in range(24)]
     with ThreadPoolExecutor(6) as pool:

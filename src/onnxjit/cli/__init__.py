@@ -22,9 +22,9 @@ def describe() -> None:
     """Look inside ONNX models."""
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     try:
-        app(prog_name="onnxjit")
+        app(arguments, prog_name="onnxjit")
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(BAD_INPUT)
