@@ -248,7 +248,7 @@ def _asymmetric_resize(x: Value, scales: Value, mode: str, rounding: str, build:
 @upgrade("Resize", before=13)
 def empty_means_omitted(node: Draft, build: Builder) -> None:
     node.inputs[1:] = [
-        None if v and v.shape == (0,) and v.data is not None else v for v in node.inputs[1:]
+        None if v and v.shape == (0,) and v.producer is None else v for v in node.inputs[1:]
     ]
 
 

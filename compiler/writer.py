@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
 
 import onnx
 from onnx import helper, numpy_helper
@@ -13,10 +14,14 @@ from .ir import Graph, Node, Value
 from .opsets import OLDEST_WRITTEN, form_at, lowest_opset
 from .protos import read_type, write_attribute, write_type
 from .schemas import NEWEST_OPSET, find_schema, unqualify
-from .types import UNKNOWN, TensorType
+from .types import UNKNOWN, NDArray, TensorType
+
+TensorWriter: TypeAlias = Callable[[NDArray, str], onnx.TensorProto]
 
 
-def write_model(graph: Graph, opset: int | None = None) -> onnx.ModelProto:
+def write_model(
+    graph: Graph, opset: int | None = None, tensor: TensorWriter = numpy_helper.from_array
+) -> onnx.ModelProto:
     versions = {entry.domain: entry.version for entry in graph.header.opset_import}
     source = versions.get("", NEWEST_OPSET)
     if opset is None:
@@ -33,7 +38,7 @@ def write_model(graph: Graph, opset: int | None = None) -> onnx.ModelProto:
     model.opset_import.extend(imports)
     model.ir_version = helper.find_min_ir_version_for(imports, ignore_unknown=True)
     model.graph.ClearField("output")
-    _Writer(graph, opset, source).write_main(graph, model.graph)
+    _Writer(graph, opset, source).write_main(graph, model.graph, tensor)
     return model
 
 
@@ -44,12 +49,12 @@ class _Writer:
         self._node_names = Names()
         self._read: set[Value | None] = set(graph.outputs)
 
-    def write_main(self, graph: Graph, proto: onnx.GraphProto) -> None:
+    def write_main(self, graph: Graph, proto: onnx.GraphProto, tensor: TensorWriter) -> None:
         self._write(graph, proto)
         proto.input.extend(map(_info, graph.defaults))
         stored = {v: v.data for v in graph.captures if v.data is not None and v in self._read}
         for value, data in {**graph.defaults, **stored}.items():
-            proto.initializer.append(numpy_helper.from_array(data, value.name))
+            proto.initializer.append(tensor(data, value.name))
 
         # ONNX's checker wants a rank on each output, so keep the file's where none is inferred.
         declared = {info.name: info for info in graph.header.graph.output}

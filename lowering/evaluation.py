@@ -43,7 +43,7 @@ def _compiled(node: Node, operands: Sequence[Any]) -> list[Any]:
             merged = [traced.get(index, operand) for index, operand in enumerate(operands)]
             return rule.call(node, jnp, merged), log.code
 
-    with jax.core.eval_context(), jax.enable_x64(True):
+    with jax.core.eval_context(), jax.enable_x64(True), jax.default_matmul_precision("highest"):
         results: list[Any]
         results, code = jax.jit(compute)({i: x for i, x in enumerate(operands) if i not in known})
         if code is not None and code.item():
@@ -72,7 +72,8 @@ def _through_codes(node: Node, operands: Sequence[Any]) -> list[Any]:
 def blaming(node: Node, operands: Sequence[Any]) -> Iterator[None]:
     """Turn whatever a rule raises into an error that names the node."""
     try:
-        if has_mixed_dtypes(node, [getattr(operand, "dtype", None) for operand in operands]):
+        dtypes = [getattr(operand, "dtype", None) for operand in operands]
+        if has_mixed_dtypes(node, [None if dtype == STRING else dtype for dtype in dtypes]):
             raise ValueError("its operands must have the same element type")
         yield
     except Error:

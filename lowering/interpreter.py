@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import urllib.parse
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from onnxjit.compiler.types import NDArray, is_float
 
 from .evaluation import blaming, evaluate
 from .faults import FaultLog, current_log, recording
+from .interrupts import Interrupts
 from .randomness import drawing_from
 from .registry import Rules
 from .staging import trace_time_values
@@ -44,16 +46,20 @@ class Subgraph:
 
 
 def trace(
-    graph: Graph, rules: Rules, arguments: Mapping[Value, Any], entropy: jax.Array | None
+    graph: Graph,
+    rules: Rules,
+    arguments: Mapping[Value, Any],
+    entropy: jax.Array | None,
+    interrupts: Interrupts | None,
 ) -> tuple[tuple[Any, ...], FaultLog]:
     """Trace the graph. Stored tensors that are not among the arguments become literals."""
     with recording(FaultLog()) as log, drawing_from(entropy):
-        return Interpreter(graph, rules).run(graph, ChainMap(dict(arguments))), log
+        return Interpreter(graph, rules, interrupts).run(graph, ChainMap(dict(arguments))), log
 
 
 class Interpreter:
-    def __init__(self, graph: Graph, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self, graph: Graph, rules: Rules, interrupts: Interrupts | None = None) -> None:
+        self._rules, self.interrupts = rules, interrupts
         self._early = trace_time_values(list(graph.walk()))
 
     def run(self, graph: Graph, env: Environment) -> tuple[Any, ...]:
@@ -73,6 +79,8 @@ class Interpreter:
                 return None
             if value in self._early and index in rule.static | rule.inspected:
                 return self._known(value, env)
+            if index in rule.static and _is_symbolic(env.get(value)):
+                return env[value]
             if index in rule.static:
                 raise UnsupportedError(f"{node}: inside a subgraph, data decides a size")
             return self._traced(value, env)
@@ -80,7 +88,7 @@ class Interpreter:
         operands = [operand(index, value) for index, value in enumerate(node.inputs)]
         subgraphs = {name: Subgraph(graph, self, env) for name, graph in node.subgraphs.items()}
         current_log().subject = repr(node)
-        with blaming(node, operands):
+        with blaming(node, operands), jax.named_scope(scope_name(node)):
             return rule.call(node, jnp, operands, **subgraphs)
 
     def _known(self, value: Value, env: Environment) -> Any:
@@ -88,7 +96,19 @@ class Interpreter:
 
     def _traced(self, value: Value, env: Environment) -> Any:
         item = env.get(value, value.data)
+        if _is_symbolic(item):
+            return jnp.asarray(item.tolist(), value.dtype)
         return _literal(item) if isinstance(item, np.ndarray) else item
+
+
+def scope_name(node: Node) -> str:
+    """How profiles and dumps of the lowered code refer to the node."""
+    return f"@{urllib.parse.quote(node.name, safe='', errors='replace')}@"
+
+
+def _is_symbolic(item: Any) -> bool:
+    """Whether it holds the symbolic sizes of an export."""
+    return isinstance(item, np.ndarray) and item.dtype == object
 
 
 def _literal(data: NDArray) -> jax.Array:

@@ -53,7 +53,7 @@ def key_for(node: Node) -> jax.Array:
     stream, seed = _stream.get(_Stream()), node.attrs.get("seed")
     if stream.entropy is None:
         raise NotImplementedError(
-            "under a JAX transformation it would draw the same values on every call"
+            "in a trace it would draw the same values on every call; use model.apply with rng="
         )
     words = stream.entropy[:2] if seed is None else jnp.array([seed], np.float64).view(np.uint32)
     key: jax.Array = jax.random.wrap_key_data(words, impl="threefry2x32")

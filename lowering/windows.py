@@ -134,6 +134,7 @@ class Window:
 
 def strided(x: Array, index: Sequence[slice]) -> jax.Array:
     """`x[index]` for forward slices, always as one slice operation and never as a gather."""
-    bounds = [part.indices(size) for part, size in zip(index, x.shape, strict=True)]
+    pairs = zip(index, x.shape, strict=True)
+    bounds = [(0, size, 1) if part == slice(None) else part.indices(size) for part, size in pairs]
     starts, stops, steps = zip(*bounds, strict=True)
     return lax.slice(x, starts, list(map(max, starts, stops)), steps)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.types import is_float
+from onnxjit.compiler.types import NDArray, is_float
 from onnxjit.lowering.staging import trace_time_values
 
 from .driver import rebuild
@@ -45,3 +46,17 @@ def _source(value: Value) -> Value:
     while value.producer is not None and value.producer.op == "Identity":
         value = value.producer.input(0)
     return value
+
+
+def with_weights(graph: Graph, weights: Mapping[str, NDArray]) -> Graph:
+    """The graph with this data in the stored tensors and the defaults of these names."""
+    stored = {v: Value.stored(v.name, weights[v.name]) for v in graph.captures if v.name in weights}
+    graph = rebuild(graph, substitutes=stored, prune=False)
+    return replace(graph, defaults={v: weights.get(v.name, x) for v, x in graph.defaults.items()})
+
+
+def weights_as_inputs(graph: Graph) -> tuple[Graph, list[str]]:
+    """The graph with a further input for each weight, and the names of those."""
+    inputs = {value: Value(value.name, value.type) for value in graph.captures if value.is_weight}
+    graph = rebuild(replace(graph, inputs=(*graph.inputs, *inputs)), substitutes=inputs)
+    return graph, [value.name for value in inputs]

@@ -78,12 +78,14 @@ def _blank(value: Value, sizes: Mapping[str, int]) -> Any:
     return np.full(shape, "" if value.dtype == STRING else 0, value.dtype)
 
 
-def convert_feeds(inputs: Mapping[str, Value], feeds: Mapping[str, Any]) -> dict[str, Any]:
+def convert_feeds(
+    inputs: Mapping[str, Value], feeds: Mapping[str, Any], kind: str = "input"
+) -> dict[str, Any]:
     """Each feed in the form that its input's type calls for, with its shape checked."""
     sizes: Sizes = {}
     for name in feeds:
         if name not in inputs:
-            raise unknown_name("input", name, inputs)
+            raise unknown_name(kind, name, inputs)
     return {name: _convert(name, inputs[name].type, feed, sizes) for name, feed in feeds.items()}
 
 
@@ -118,7 +120,7 @@ def _as_tensor(name: str, type: Type, feed: Any) -> Any:
         raise InputError(f"input {name!r} must be {type}: {error}") from error
     wanted = type.dtype if isinstance(type, TensorType) else array.dtype
     if array.dtype == wanted:
-        return array
+        return array.astype(wanted) if getattr(array, "weak_type", False) else array
     literal = isinstance(feed, list | tuple | int | float) and not isinstance(feed, np.generic)
     if not (literal and array.size == 0) and not _is_expected(array.dtype, wanted, literal):
         raise _mismatch(name, type, array)

@@ -18,6 +18,7 @@ from onnxjit.passes import fold_constants, rebuild
 from onnxjit.passes.cost import compiling_cost, running_cost
 from onnxjit.passes.padding import Unpaddable, pad_graph
 
+from .devices import to_host
 from .executable import Executable
 from .signatures import SMALLEST_PADDED, Call, Numbers
 
@@ -121,7 +122,7 @@ def _evaluated(sizes: Sequence[Dim], sample: Mapping[str, int]) -> list[int]:
 def _near(array: Any) -> Any:
     """As a NumPy view where there is one, since JAX compiles each new pad or slice."""
     on_cpu = isinstance(array, jax.Array) and all(d.platform == "cpu" for d in array.devices())
-    return np.asarray(array) if on_cpu else array
+    return to_host(array) if on_cpu else array
 
 
 def padded(array: Any, shape: Any) -> Any:

@@ -1,12 +1,17 @@
-"""Choosing the device."""
+"""Where a model runs: on one device, or with its batch split over a mesh."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from onnxjit.compiler.errors import DeviceError
+from onnxjit.compiler.errors import DeviceError, InputError
+from onnxjit.compiler.types import NDArray
 
 # jax.Device, which has no type stubs.
 Device: TypeAlias = Any
@@ -24,3 +29,75 @@ def find_device(device: str | Device | None, index: int = 0) -> Device:
         return jax.local_devices(backend=device)[index]
     except (RuntimeError, IndexError) as error:
         raise DeviceError(f"JAX has no {device} device: {error}") from error
+
+
+def to_host(array: Any) -> NDArray:
+    """A view where there is one. Parts that other processes hold are fetched from them."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
+def on_automatic_axes(function: Callable[..., Any], *arguments: Any) -> Any:
+    """On explicit mesh axes, which jax.make_mesh gives, every reshape and gather would raise."""
+    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arguments))
+    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
+        return function(*arguments)
+    with jax.sharding.use_abstract_mesh(mesh):
+        whole = NamedSharding(mesh, PartitionSpec())
+        return jax.sharding.auto_axes(function, out_sharding=whole)(*arguments)
+
+
+class Placement:
+    """Everything on one device."""
+
+    def __init__(self, device: str | Device | None) -> None:
+        self._device, self._chosen = find_device(device), device is not None
+        self.platform: str = self._device.platform
+        self.whole: Any = jax.sharding.make_single_device_sharding(self._device)
+        self.of_outputs: Any = self.whole
+
+    def of_input(self, shape: tuple[int, ...]) -> Any:
+        return self.whole
+
+    def spread(self, traced: Any) -> Any:
+        return traced
+
+    def hold(self, weight: NDArray) -> jax.Array:
+        """Unless the user chose the device, a caller's own computation may move the weight."""
+        with jax.core.eval_context(), jax.enable_x64(True), jax.default_device(self._device):
+            held: jax.Array = jax.device_put(weight, self.whole if self._chosen else None)
+            return held
+
+    def __str__(self) -> str:
+        return str(self._device)
+
+
+class MeshPlacement(Placement):
+    """Weights on every device, and one axis of each input split. XLA derives the rest."""
+
+    def __init__(self, mesh: Mesh, batch_axis: int) -> None:
+        if not isinstance(mesh, Mesh):
+            raise InputError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}")
+        if not isinstance(batch_axis, int) or batch_axis < 0:
+            raise InputError(f"batch_axis must be an integer, 0 or more, not {batch_axis!r}")
+        super().__init__(mesh.local_devices[0])
+        # The same devices, with automatic axes.
+        self._mesh, self._axis = Mesh(mesh.devices, mesh.axis_names), batch_axis
+        self._split = NamedSharding(
+            self._mesh, PartitionSpec(*[None] * batch_axis, mesh.axis_names)
+        )
+        self.whole, self.of_outputs = NamedSharding(self._mesh, PartitionSpec()), None
+
+    def of_input(self, shape: tuple[int, ...]) -> Any:
+        even = len(shape) > self._axis and shape[self._axis] % self._mesh.size == 0
+        return self._split if even else self.whole
+
+    def spread(self, traced: Any) -> Any:
+        """Inside a computation, unlike at its edges, an axis can be split unevenly."""
+        if traced.ndim <= self._axis or traced.shape[self._axis] < 2:
+            return traced
+        return jax.lax.with_sharding_constraint(traced, self._split)
+
+    def __str__(self) -> str:
+        return f"a mesh of {self._mesh.size} {self.platform} devices"

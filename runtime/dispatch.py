@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,9 @@ from onnxjit.compiler.ir import Graph, Node
 from onnxjit.compiler.types import lives_on_host
 from onnxjit.lowering.staging import knowable_values
 from onnxjit.passes import fold_constants, rebuild
-from onnxjit.passes.cpu import tune_for_cpu
 from onnxjit.passes.padding import Unpaddable
-from onnxjit.passes.rounding import protect_divisions
 from onnxjit.passes.segments import Kind, Segment, is_traceable
+from onnxjit.passes.weights import weights_as_inputs
 
 from .buckets import Bucket, Fit
 from .executable import Executable
@@ -29,6 +28,23 @@ _MOST_ROUTES = 4096
 # takes. Each call counts for at least this share, and fades over this many calls.
 _LEAST_WASTE = 1 / 32
 _MEMORY = 256
+
+
+@dataclass(frozen=True)
+class Tracing:
+    """A run that is part of the caller's trace."""
+
+    # All the weights, if they are not the model's own.
+    params: Mapping[str, Any] | None = None
+    entropy: Any = None
+
+
+@dataclass(frozen=True)
+class _Tunable:
+    """An executable that takes these weights after its inputs, and so has no prologue for them."""
+
+    executable: Executable
+    weights: list[str]
 
 
 @dataclass
@@ -55,12 +71,16 @@ class Dispatcher:
     def __init__(self, segment: Segment, target: Target, *, is_last: bool) -> None:
         self._segment, self._target, self._is_last = segment, target, is_last
         self._buckets = target.bucketing and segment.kind is Kind.COMPILED
-        self._executables = Recent[Executable | Bucket | _Steered](MOST_EXECUTABLES)
+        self._executables = Recent[Executable | _Tunable | Bucket | _Steered](MOST_EXECUTABLES)
         self._routes = Recent[_Route](_MOST_ROUTES)
         self._histories = Recent[History](MOST_EXECUTABLES)
         self._calls, self._entropies = itertools.count(), target.entropies()
         # Why the last attempt at a bucket failed.
         self.obstacle: str | None = None
+
+    def compiled_for(self, signature: Hashable) -> Executable | None:
+        known = self._executables.get(signature)
+        return known if isinstance(known, Executable) else None
 
     def run(self, call: Call) -> Sequence[Any] | None:
         """None if the segment has to be steered."""
@@ -72,10 +92,15 @@ class Dispatcher:
                 return bucket(inputs, fit)
         return None
 
-    def trace(self, call: Call) -> Sequence[Any] | None:
+    def trace(self, call: Call, tracing: Tracing) -> Sequence[Any] | None:
         """The caller compiles for each shape in any case, so buckets would gain nothing."""
-        exact = self._exact(call)
-        return exact.trace(list(call.dynamic.values())) if isinstance(exact, Executable) else None
+        inputs = list(call.dynamic.values())
+        match self._exact(call, tunable=tracing.params is not None), tracing.params:
+            case Executable() as executable, _:
+                return executable.trace(inputs, tracing.entropy)
+            case _Tunable(executable, names), Mapping() as params:
+                return executable.trace([*inputs, *map(params.get, names)], tracing.entropy)
+        return None
 
     def prepare(self, call: Call) -> None:
         inputs = list(call.dynamic.values())
@@ -122,24 +147,28 @@ class Dispatcher:
         self._executables.put(key := object(), bucket)
         return self._routes.put(call.signature, _Route(key, fit))
 
-    def _exact(self, call: Call) -> object:
+    def _exact(self, call: Call, *, tunable: bool = False) -> object:
+        key = (_Tunable, call.signature) if tunable else call.signature
         with self._target.lock:
-            if (known := self._executables.get(call.signature)) is not None:
+            if (known := self._executables.get(key)) is not None:
                 return known
             graph = rebuild(self._segment.graph, substitutes=call.substitutes())
-            if self._target.optimize:
+            if self._target.tuning.optimize:
                 graph = fold_constants(graph)
             # Static shapes may settle what symbolic ones left open.
-            steered = self._segment.kind is Kind.STEERED and not _is_one_trace(graph)
-            return self._executables.put(
-                call.signature, _Steered() if steered else self._build(graph)
-            )
+            if self._segment.kind is Kind.STEERED and not _is_one_trace(graph):
+                return self._executables.put(key, _Steered())
+            if not tunable:
+                return self._executables.put(key, self._build(graph))
+            graph, names = weights_as_inputs(self._tuned(graph))
+            executable = Executable(graph, self._target, self._entropies)
+            return self._executables.put(key, _Tunable(executable, names))
+
+    def _tuned(self, graph: Graph) -> Graph:
+        return self._target.tuning.apply(graph, feeds_sizes=not self._is_last)
 
     def _build(self, graph: Graph) -> Executable:
-        graph = protect_divisions(graph, outputs=not self._is_last)
-        if self._target.optimize and self._target.device.platform == "cpu":
-            graph = tune_for_cpu(graph)
-        return Executable(graph, self._target, self._entropies)
+        return Executable(self._tuned(graph), self._target, self._entropies)
 
 
 def _is_one_trace(graph: Graph) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from onnxjit.compiler.dims import substitute
 from onnxjit.compiler.errors import InputError
@@ -17,9 +18,10 @@ from onnxjit.compiler.schemas import qualify, unqualify
 from onnxjit.compiler.types import TensorType
 from onnxjit.lowering.registry import DATA_SIZED, RULES, Rule, Rules
 from onnxjit.passes import rebuild
+from onnxjit.passes.targets import Tuning
 
 from .arguments import check_dims, unknown_name
-from .devices import Device, find_device
+from .devices import Device, MeshPlacement, Placement
 from .model import Model
 from .target import Target
 
@@ -33,6 +35,9 @@ def compile(
     source: Source | Graph,
     *,
     device: str | Device | None = None,
+    mesh: Mesh | None = None,
+    batch_axis: int = 0,
+    precision: str | None = None,
     dims: Mapping[str, int] | None = None,
     outputs: Sequence[str] | None = None,
     ops: Mapping[str, Callable[..., Any]] | None = None,
@@ -45,6 +50,9 @@ def compile(
     Args:
         source: A path, bytes, a binary file, a ModelProto, a Graph or a graphsurgeon Graph.
         device: "cpu", "gpu", "tpu" or a jax.Device; by default, JAX's default device.
+        mesh: A jax.sharding.Mesh to split the batch over, in place of a device.
+        batch_axis: The axis of the inputs that is split.
+        precision: "tf32", "bfloat16" or "float16" make float32 products faster and coarser.
         dims: Sizes for named dims of the inputs, such as {"batch": 1}.
         outputs: The names of the tensors to return, inner ones too. The rest is pruned.
         ops: Rules for custom operators: {"my.domain::Foo": fn}, called in JAX as
@@ -55,13 +63,16 @@ def compile(
     """
     if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
         raise InputError(f"seed must be an integer, 0 or more, not {seed!r}")
-    place = find_device(device)
+    if mesh is not None and device is not None:
+        raise InputError("give a device or a mesh, not both")
+    placement = Placement(device) if mesh is None else MeshPlacement(mesh, batch_axis)
+    tuning = Tuning(placement.platform, precision, optimize)
     graph = narrow(load(source), dims, outputs)
     unused: set[Value] = set()
     if outputs is not None:
         unused = set(graph.inputs).difference(graph.outputs, *(n.operands for n in graph.nodes))
     return Model(
-        graph, Target(_with_custom_rules(ops or {}), place, optimize, bucketing, seed), unused
+        graph, Target(_with_custom_rules(ops or {}), placement, tuning, bucketing, seed), unused
     )
 
 

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from onnxjit.compiler.errors import InputError
+from onnxjit.compiler.errors import InputError, UnsupportedError
 from onnxjit.compiler.ir import Graph
+from onnxjit.compiler.text import printable
 from onnxjit.compiler.types import NDArray
 from onnxjit.lowering.interpreter import trace
+from onnxjit.lowering.interrupts import Interrupts
 from onnxjit.lowering.registry import is_random
 from onnxjit.passes.prologue import split_prologue
 
+from .devices import MeshPlacement, on_automatic_axes
 from .target import Target
 
 # XLA stops at 256-bit vectors by default, even where the CPU has wider ones.
@@ -26,49 +30,72 @@ class Executable:
     def __init__(self, graph: Graph, target: Target, entropies: Iterator[NDArray]) -> None:
         prologue, body = split_prologue(graph)
         self._weights = target.store.fetch(prologue)
-        self._sharding = jax.sharding.make_single_device_sharding(target.device)
-        self._options = _COMPILER_OPTIONS.get(target.device.platform)
         self._compiled: jax.stages.Compiled | None = None
         self._lock = threading.Lock()
         self._faults = faults = list[str]()
-        self._entropies = entropies
-        self._target, self._draws = target, any(map(is_random, body.walk()))
+        self._target, self._entropies = target, entropies
+        self._draws = any(map(is_random, body.walk()))
+        self._interrupts = Interrupts() if any(n.op == "Loop" for n in body.walk()) else None
+        self._on_mesh = isinstance(target.placement, MeshPlacement)
 
-        def function(
-            weights: Sequence[Any], inputs: Sequence[Any], entropy: Any
+        def model(
+            interrupts: Interrupts | None, weights: Any, inputs: Any, entropy: Any
         ) -> tuple[Any, Any]:
+            inputs = jax.tree.map(target.placement.spread, inputs)
             arguments = zip((*prologue.outputs, *body.inputs), (*weights, *inputs), strict=True)
-            outputs, log = trace(body, target.rules, dict(arguments), entropy)
+            with jax.default_matmul_precision(target.tuning.float32_products):
+                outputs, log = trace(body, target.rules, dict(arguments), entropy, interrupts)
             faults[:] = log.messages
             return outputs, log.code
 
-        self._function = function
-        self._nestable = jax.jit(function)
+        self._function = partial(model, None if self._on_mesh else self._interrupts)
+        self._nestable = jax.jit(partial(model, None))
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         compiled = self._compiled or self.prepare(inputs)
         entropy = next(self._entropies) if self._draws else None
+        if self._on_mesh:
+            inputs = jax.device_put(inputs, self._shardings(inputs))
         outputs: Sequence[Any]
-        outputs, fault = compiled(self._weights, inputs, entropy)
-        if fault is not None and (code := fault.item()):
+        try:
+            if self._interrupts is None:
+                outputs, fault = compiled(self._weights, inputs, entropy)
+            else:
+                outputs, fault = self._interrupts.run(compiled, self._weights, inputs, entropy)
+            code = fault is not None and np.asarray(fault).item()
+        except jax.errors.JaxRuntimeError as error:
+            raise UnsupportedError(f"XLA cannot run the model: {printable(str(error))}") from error
+        if code:
             raise InputError(self._faults[code - 1])
         return outputs
 
-    def trace(self, inputs: Sequence[Any]) -> Sequence[Any]:
+    def trace(self, inputs: Sequence[Any], entropy: Any) -> Sequence[Any]:
         """Run as part of the caller's trace, where nothing can raise."""
-        outputs: Sequence[Any] = self._nestable(self._weights, inputs, None)[0]
+        outputs: Sequence[Any] = on_automatic_axes(self._nestable, self._weights, inputs, entropy)[
+            0
+        ]
         return outputs
+
+    def lower(self, inputs: Sequence[Any]) -> jax.stages.Traced:
+        placement = self._target.placement
+        placed = jax.jit(
+            self._function,
+            in_shardings=(placement.whole, self._shardings(inputs), placement.whole),
+            out_shardings=(placement.of_outputs, placement.whole),
+        )
+        # From shapes, since a weakly typed sample would promote differently.
+        specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
+        entropy = jax.ShapeDtypeStruct((3,), np.uint32) if self._draws else None
+        return placed.trace(self._weights, specs, entropy)
 
     def prepare(self, inputs: Sequence[Any]) -> jax.stages.Compiled:
         with self._lock:
             if self._compiled is None:
-                placed = jax.jit(
-                    self._function, in_shardings=self._sharding, out_shardings=self._sharding
-                )
-                # From shapes, since a weakly typed sample would promote differently.
-                specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
-                entropy = jax.ShapeDtypeStruct((3,), np.uint32) if self._draws else None
-                self._compiled = placed.lower(self._weights, specs, entropy).compile(self._options)
+                options = _COMPILER_OPTIONS.get(self._target.placement.platform)
+                self._compiled = self.lower(inputs).lower().compile(options)
                 with self._target.lock:
                     self._target.compilations += 1
             return self._compiled
+
+    def _shardings(self, inputs: Sequence[Any]) -> Any:
+        return jax.tree.map(lambda x: self._target.placement.of_input(x.shape), inputs)

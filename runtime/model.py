@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnxjit.compiler.errors import InputError
+from onnxjit.compiler.errors import InputError, UnsupportedError
 from onnxjit.compiler.ir import Graph, Value
-from onnxjit.compiler.types import STRING, OptionalType
+from onnxjit.compiler.limits import check_tensor_sizes
+from onnxjit.compiler.saving import staged
+from onnxjit.compiler.types import STRING, OptionalType, TensorType
 from onnxjit.lowering.registry import runs_on_host
 from onnxjit.lowering.support import check_supported
 from onnxjit.passes import optimize, rebuild
 from onnxjit.passes.segments import Kind
-from onnxjit.passes.weights import mark_weights
+from onnxjit.passes.weights import mark_weights, with_weights
 
 from .arguments import blank_feeds, by_name, convert_feeds
+from .devices import to_host
+from .dispatch import Tracing
+from .exporting import Exporter
 from .program import Program
 from .report import Report, SegmentReport
 from .target import Target
@@ -34,8 +42,11 @@ class Model:
         self._absent = {v.name: None for v in source.inputs if isinstance(v.type, OptionalType)}
         self._required = {v.name for v in source.inputs if v not in unused} - self._absent.keys()
         self._overridable = frozenset(value.name for value in source.defaults)
-        self._plain = self._prepare(frozenset())
+        marked = self._marked(frozenset())
+        self._weights = {value.name: value for value in marked.captures if value.is_weight}
+        self._plain = self._prepare(marked)
         self._programs = {frozenset[str](): self._plain}
+        self._output_names = [value.name for value in self.outputs]
 
     @property
     def graph(self) -> Graph:
@@ -50,14 +61,57 @@ class Model:
     def outputs(self) -> tuple[Value, ...]:
         return self.graph.outputs
 
+    @property
+    def params(self) -> dict[str, jax.Array]:
+        """The weights, named and shaped as in the file."""
+        return dict(self._params)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The one output, or a tuple of several. Inputs go by position or by name."""
-        outputs = self._run(by_name(self.inputs, args, kwargs))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        outputs = None if kwargs else self._plain.run_again(args)
+        return _returned(outputs or self._run(by_name(self.inputs, args, kwargs)))
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, in the graph's order."""
-        return dict(zip((value.name for value in self.outputs), self._run(feeds), strict=True))
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"run takes a dict of inputs by name, not a {type(feeds).__name__}")
+        return dict(zip(self._output_names, self._run(feeds), strict=True))
+
+    def apply(
+        self, params: Mapping[str, Any], /, *args: Any, rng: Any = None, **kwargs: Any
+    ) -> Any:
+        """A pure call with these weights in place of the model's own. `rng` is a JAX key."""
+        with jax.enable_x64(True):
+            weights = self._params | _map_tensors(_detached, self._converted(params))
+            entropy = None if rng is None else jax.random.bits(rng, (3,), np.uint32)
+            program, feeds = self._accept(by_name(self.inputs, args, kwargs))
+            return _returned(_traced(program, feeds, Tracing(weights, entropy)))
+
+    def save(self, path: str | os.PathLike[str], params: Mapping[str, Any] | None = None) -> None:
+        """Write the model as it was before any rewrite, with these weights in place of its own."""
+        with jax.enable_x64(True):
+            weights = {name: to_host(x) for name, x in self._converted(params or {}).items()}
+        with staged(with_weights(self._source, weights), Path(path)):
+            pass
+
+    def export(
+        self, /, *args: Any, platforms: Sequence[str] = ("cpu", "cuda", "tpu"), **kwargs: Any
+    ) -> jax.export.Exported:
+        """An artifact that runs with JAX alone, on inputs like these samples."""
+        feeds = by_name(self.inputs, args, kwargs)
+        if other := next((v for v in self.inputs if not isinstance(v.type, TensorType)), None):
+            raise UnsupportedError(f"cannot export a model whose input {other} is no tensor")
+        with jax.enable_x64(True):
+            _, converted = self._accept(feeds)
+        if odd := feeds.keys() ^ {value.name for value in self.inputs}:
+            raise InputError(f"export takes a sample for each of model.inputs, unlike {min(odd)!r}")
+        samples = [_spec(feeds[v.name], converted[v.name]) for v in self.inputs]
+        results = jax.eval_shape(self, *samples)
+        platforms = (platforms,) if isinstance(platforms, str) else tuple(platforms)
+        with jax.enable_x64(True):
+            return Exporter(
+                self._plain.masked, self._target, samples, [results], platforms
+            ).export()
 
     def warm(self, sizes: Mapping[str, Iterable[int]]) -> None:
         """Compile for every combination of these sizes of named dims. Other dims are 1."""
@@ -66,7 +120,7 @@ class Model:
                 self._plain.prepare(self._absent | feeds)
 
     def report(self) -> Report:
-        device = str(self._target.device)
+        device = str(self._target.placement)
         parts = (part for part in self._plain.segments if part.kind is not Kind.HOST)
         on_host = (node for node in self.graph.walk() if runs_on_host(node) and not node.subgraphs)
         return Report(
@@ -80,37 +134,55 @@ class Model:
         inputs, outputs = (", ".join(map(str, values)) for values in (self.inputs, self.outputs))
         return f"<onnxjit.Model ({inputs}) -> ({outputs})>"
 
+    @cached_property
+    def _params(self) -> dict[str, jax.Array]:
+        weights = Graph("weights", (), tuple(self._weights.values()), ())
+        return dict(zip(self._weights, self._target.store.fetch(weights), strict=True))
+
+    def _converted(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(params, Mapping):
+            raise InputError(
+                f"params must be a dict like model.params, not {type(params).__name__}"
+            )
+        return convert_feeds(self._weights, params, kind="weight")
+
     def _run(self, feeds: Mapping[str, Any]) -> list[Any]:
+        if len(feeds) == len(self.inputs) and (
+            outputs := self._plain.run_again([feeds.get(value.name) for value in self.inputs])
+        ):
+            return outputs
         with jax.enable_x64(True):
-            feeds = convert_feeds(self._inputs, feeds)
-            if missing := self._required - feeds.keys():
-                wanted = (str(value) for value in self.inputs if value.name in missing)
-                raise InputError(f"missing input {', '.join(wanted)}")
-            program = self._program(self._overridable.intersection(feeds))
-            feeds = self._absent | feeds
+            program, feeds = self._accept(feeds)
             arrays = [x for x in jax.tree.leaves(list(feeds.values())) if isinstance(x, jax.Array)]
             if any(isinstance(array, jax.core.Tracer) for array in arrays):
-                outputs = program.run(_map_tensors(_detached, feeds), traced=True)
-                return [_map_tensors(_as_jax, output) for output in outputs]
+                return _traced(program, feeds, Tracing())
             with jax.core.eval_context():
                 if not arrays:
-                    return [_map_tensors(np.array, y) for y in program.run(feeds, traced=False)]
-                outputs = program.run(_map_tensors(self._placed, feeds), traced=False)
-                return [_map_tensors(self._placed, output) for output in outputs]
+                    return [_map_tensors(_own_copy, y) for y in program.run(feeds)]
+                outputs = program.run(_map_tensors(self._placed, feeds))
+                return [_map_tensors(partial(self._placed, moves=False), y) for y in outputs]
 
-    def _placed(self, array: Any) -> Any:
-        array = _detached(array)
-        return array if array.dtype == STRING else jax.device_put(array, self._target.device)
+    def _accept(self, feeds: Mapping[str, Any]) -> tuple[Program, dict[str, Any]]:
+        feeds = convert_feeds(self._inputs, feeds)
+        if missing := self._required - feeds.keys():
+            wanted = (str(value) for value in self.inputs if value.name in missing)
+            raise InputError(f"missing input {', '.join(wanted)}")
+        return self._program(self._overridable.intersection(feeds)), self._absent | feeds
+
+    def _placed(self, array: Any, *, moves: bool = True) -> Any:
+        if array.dtype == STRING or (isinstance(array, jax.Array) and not moves):
+            return _detached(array)
+        return jax.device_put(_detached(array), self._target.placement.of_input(array.shape))
 
     def _program(self, overridden: frozenset[str]) -> Program:
         if overridden not in self._programs:
             with self._target.lock:
                 if overridden not in self._programs:
-                    self._programs[overridden] = self._prepare(overridden)
+                    self._programs[overridden] = self._prepare(self._marked(overridden))
         return self._programs[overridden]
 
-    def _prepare(self, overridden: frozenset[str]) -> Program:
-        """The program for calls that override these initializers. The others are fixed."""
+    def _marked(self, overridden: frozenset[str]) -> Graph:
+        """The graph for calls that override these initializers. The others are fixed."""
         source = self._source
         fixed = {v: data for v, data in source.defaults.items() if v.name not in overridden}
         graph = rebuild(
@@ -118,8 +190,27 @@ class Model:
         )
         graph = replace(graph, inputs=(*graph.inputs, *graph.defaults), defaults={})
         check_supported(graph, self._target.rules)
-        graph = mark_weights(graph)
-        return Program(optimize(graph) if self._target.optimize else graph, self._target)
+        return mark_weights(graph)
+
+    def _prepare(self, graph: Graph) -> Program:
+        graph = optimize(graph) if self._target.tuning.optimize else graph
+        check_tensor_sizes(graph)
+        return Program(graph, self._target)
+
+
+def _returned(outputs: list[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _traced(program: Program, feeds: Mapping[str, Any], tracing: Tracing) -> list[Any]:
+    outputs = program.run(_map_tensors(_detached, feeds), tracing)
+    return [_map_tensors(_as_jax, output) for output in outputs]
+
+
+def _spec(given: Any, converted: Any) -> jax.ShapeDtypeStruct:
+    """As the caller's JAX would see the sample."""
+    dtype = (given if isinstance(given, np.ndarray | jax.Array) else converted).dtype
+    return jax.ShapeDtypeStruct(converted.shape, jax.dtypes.canonicalize_dtype(dtype))
 
 
 def _map_tensors(function: Callable[[Any], Any], item: Any) -> Any:
@@ -129,6 +220,10 @@ def _map_tensors(function: Callable[[Any], Any], item: Any) -> Any:
     if isinstance(item, dict):
         return {key: _map_tensors(function, x) for key, x in item.items()}
     return function(item) if isinstance(item, np.ndarray | jax.Array) else item
+
+
+def _own_copy(array: Any) -> Any:
+    return to_host(array).copy()
 
 
 def _detached(array: Any) -> Any:

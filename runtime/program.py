@@ -12,13 +12,15 @@ import numpy as np
 
 from onnxjit.compiler.errors import UnsupportedError
 from onnxjit.compiler.ir import Graph, Node, Value
+from onnxjit.compiler.types import TensorType
 from onnxjit.lowering.evaluation import blaming, evaluate
 from onnxjit.passes import rebuild
 from onnxjit.passes.masks import mask_selections
 from onnxjit.passes.segments import Kind, Segment, split_segments
 from onnxjit.passes.sizes import expose_sizes
 
-from .dispatch import Dispatcher
+from .devices import MeshPlacement, to_host
+from .dispatch import Dispatcher, Tracing
 from .signatures import Call
 from .steering import steer
 from .target import Target
@@ -26,14 +28,17 @@ from .target import Target
 # By name, which is all that a value has in common with its image after a pass.
 Environment = dict[str, Any]
 
-_NOT_TRACEABLE = "a JAX transformation cannot hold the model; call the model outside it"
+_NOT_TRACEABLE = (
+    "the model cannot be traced whole; call it outside the JAX transformation,"
+    " or compile the part before that node with outputs="
+)
 
 
 class Program:
     def __init__(self, graph: Graph, target: Target, *, in_loop: bool = False) -> None:
         self.graph = graph
-        masked = mask_selections(graph) if target.optimize else graph
-        self.segments = split_segments(expose_sizes(masked), in_loop=in_loop)
+        self.masked = mask_selections(graph) if target.tuning.optimize else graph
+        self.segments = split_segments(expose_sizes(self.masked), in_loop=in_loop)
         self._dispatchers = {
             segment.graph: Dispatcher(segment, target, is_last=segment is self.segments[-1])
             for segment in self.segments
@@ -46,6 +51,32 @@ class Program:
             for node in segment.graph.nodes
             for subgraph in node.subgraphs.values()
         }
+        self._shortcut = (
+            None if isinstance(target.placement, MeshPlacement) else self._find_shortcut()
+        )
+
+    def _find_shortcut(self) -> tuple[Dispatcher, list[int]] | None:
+        """The one segment that is the whole graph, and the positions of its inputs."""
+        match self.segments:
+            case [only] if only.graph in self._dispatchers and not only.static_inputs:
+                names = [value.name for value in self.graph.inputs]
+                own = [value.name for value in only.graph.inputs]
+                whole = sorted(own) == sorted(names) and only.graph.outputs == self.masked.outputs
+                if whole and all(isinstance(v.type, TensorType) for v in only.graph.outputs):
+                    return self._dispatchers[only.graph], list(map(names.index, own))
+        return None
+
+    def run_again(self, inputs: Sequence[Any]) -> list[Any] | None:
+        """NumPy arrays of a signature that is compiled already need no checks and no conversion."""
+        if self._shortcut is None or len(inputs) != len(self._shortcut[1]):
+            return None
+        dispatcher, order = self._shortcut
+        ordered = [x for index in order if type(x := inputs[index]) is np.ndarray]
+        executable = dispatcher.compiled_for(tuple([(x.shape, x.dtype) for x in ordered]))
+        if executable is None:
+            return None
+        with jax.enable_x64(True):
+            return [np.array(output) for output in executable(ordered)]
 
     def obstacles(self) -> Iterator[str]:
         """What has prevented bucketing."""
@@ -53,33 +84,38 @@ class Program:
         for program in self._subprograms.values():
             yield from program.obstacles()
 
-    def run(self, feeds: Mapping[str, Any], *, traced: bool) -> list[Any]:
-        """The graph's outputs, on the host or the device. `traced` says that tracers are about."""
-        env = self._run_segments(self.segments, feeds, traced)
-        return [env[v.name] if v.data is None else v.data for v in self.graph.outputs]
+    def run(self, feeds: Mapping[str, Any], tracing: Tracing | None = None) -> list[Any]:
+        """The graph's outputs, on the host or the device."""
+        env = self._run_segments(self.segments, feeds, tracing)
+        params = (tracing and tracing.params) or {}
+        return [
+            env[value.name] if value.data is None else params.get(value.name, value.data)
+            for value in self.graph.outputs
+        ]
 
     def prepare(self, feeds: Mapping[str, Any]) -> None:
         """Compile for these inputs. Earlier segments have to run, for the sizes of later ones."""
-        env = self._run_segments(self.segments[:-1], feeds, traced=False)
+        env = self._run_segments(self.segments[:-1], feeds, None)
         for segment in self.segments[-1:]:
             if segment.kind is not Kind.HOST:
                 self._dispatchers[segment.graph].prepare(_call(segment, env))
 
     def _run_segments(
-        self, segments: Sequence[Segment], feeds: Mapping[str, Any], traced: bool
+        self, segments: Sequence[Segment], feeds: Mapping[str, Any], tracing: Tracing | None
     ) -> Environment:
         env = dict(feeds)
         for segment in segments:
             outputs = None
             if dispatcher := self._dispatchers.get(segment.graph):
-                outputs = (dispatcher.trace if traced else dispatcher.run)(_call(segment, env))
+                call = _call(segment, env)
+                outputs = dispatcher.trace(call, tracing) if tracing else dispatcher.run(call)
             if outputs is not None:
                 env.update(
                     zip((value.name for value in segment.graph.outputs), outputs, strict=True)
                 )
                 continue
             (node,) = segment.graph.nodes
-            if traced:
+            if tracing:
                 raise UnsupportedError(f"{node} needs Python, so {_NOT_TRACEABLE}")
             results = zip(node.outputs, self._run_in_python(node, env), strict=False)
             env.update((value.name, result) for value, result in results if value)
@@ -88,14 +124,12 @@ class Program:
     def _run_in_python(self, node: Node, env: Environment) -> Sequence[Any]:
         operands = [value and env.get(value.name, value.data) for value in node.inputs]
         if not node.subgraphs:
-            return evaluate(
-                node, [np.asarray(x) if isinstance(x, jax.Array) else x for x in operands]
-            )
+            return evaluate(node, [to_host(x) if isinstance(x, jax.Array) else x for x in operands])
         captured = {value.name: env[value.name] for value in node.operands if value.data is None}
 
         def run(subgraph: Graph, *inputs: Any) -> list[Any]:
             feeds = zip((value.name for value in subgraph.inputs), inputs, strict=True)
-            return self._subprograms[subgraph].run(captured | dict(feeds), traced=False)
+            return self._subprograms[subgraph].run(captured | dict(feeds))
 
         with blaming(node, operands):
             return steer(node, operands, **{k: partial(run, v) for k, v in node.subgraphs.items()})
@@ -120,5 +154,5 @@ def _call(segment: Segment, env: Environment) -> Call:
                 f"{user} takes a size from the data in {value.name!r}, so {_NOT_TRACEABLE}"
             )
         else:
-            static[value] = np.array(item)
+            static[value] = to_host(item).copy()
     return Call(static, dynamic)

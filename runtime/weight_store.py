@@ -14,14 +14,14 @@ from onnxjit.compiler.types import NDArray
 from onnxjit.lowering.evaluation import evaluate
 from onnxjit.passes.redundancy import computation
 
-from .devices import Device
+from .devices import Placement
 
 
 class WeightStore:
     """Shared by a model's executables: each has its own prologue, but most compute the same."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
         # The executables own the arrays, so one that only a dropped executable used is freed.
         self._arrays: WeakValueDictionary[bytes, jax.Array] = WeakValueDictionary()
 
@@ -31,13 +31,8 @@ class WeightStore:
         arrays = {
             v: array for v in prologue.outputs if (array := self._arrays.get(keys[v])) is not None
         }
-        with jax.core.eval_context():
-            for value, data in _run(
-                prologue.pruned(v for v in prologue.outputs if v not in arrays)
-            ):
-                arrays[value] = self._arrays.setdefault(
-                    keys[value], jax.device_put(data, self._device)
-                )
+        for value, data in _run(prologue.pruned(v for v in prologue.outputs if v not in arrays)):
+            arrays[value] = self._arrays.setdefault(keys[value], self._placement.hold(data))
         return [arrays[value] for value in prologue.outputs]
 
 

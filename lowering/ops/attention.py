@@ -14,7 +14,7 @@ from onnxjit.compiler.protos import read_dtype
 
 from ..faults import require
 from ..registry import op
-from .common import PRECISION, axis_index, widened
+from .common import axis_index, widened
 from .indexing import checked, read_at, write_at
 
 
@@ -32,7 +32,7 @@ def _grouped(equation: str, per_query: Array, shared: Array) -> Array:
     """A product in which a head of keys or values serves a group of query heads."""
     batch, heads, *rest = per_query.shape
     groups = per_query.reshape(batch, shared.shape[1], heads // shared.shape[1], *rest)
-    product = jnp.einsum(equation, groups, shared.astype(groups.dtype), precision=PRECISION)
+    product = jnp.einsum(equation, groups, shared.astype(groups.dtype))
     return product.reshape(batch, heads, *product.shape[3:])
 
 

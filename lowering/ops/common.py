@@ -13,9 +13,6 @@ from onnxjit.compiler.types import DType, NDArray, is_float
 
 from ..registry import Ints
 
-# Left to itself, JAX multiplies float32 in TF32 on a GPU and in bfloat16 on a TPU.
-PRECISION = "highest"
-
 
 def axis_index(axis: int, rank: int) -> int:
     """The axis counted from the front. One out of range is an error."""
@@ -27,7 +24,8 @@ def axis_indices(axes: Ints, rank: int) -> tuple[int, ...]:
 
 
 def ints(operand: NDArray) -> list[int]:
-    return [int(item) for item in operand.flat]
+    # In an export, sizes that are symbolic come as objects.
+    return [item if operand.dtype == object else int(item) for item in operand.flat]
 
 
 def widened(x: Array) -> Array:

@@ -20,6 +20,8 @@ from ..registry import Namespace, Tensor, op
 
 Arrays = tuple[Array, ...]
 
+_LONGEST_SCAN = 2**20
+
 
 @op("If", inspects="condition")
 def branch(
@@ -73,7 +75,10 @@ def loop(
         return (tuple(results[: len(state)]), tuple(results[len(state) :])), fault, again
 
     going = np.array(True) if going is None else going
-    if all(isinstance(x, np.ndarray) for x in (trips, going)) and runs_to_the_count(body.graph):
+    counted = all(isinstance(x, np.ndarray) for x in (trips, going))
+    stacks = len(body.graph.outputs) > 1 + len(initial)
+    # A scan can be differentiated, but only a while loop can be interrupted.
+    if counted and runs_to_the_count(body.graph) and (stacks or trips.item() <= _LONGEST_SCAN):
         count = max(trips.item(), 0) if going.item() else 0
         state, stacked = _scan(lambda i, state, _: step(i, state)[:2], initial, (), count)
         return *state, *stacked
@@ -86,6 +91,8 @@ def loop(
         counter, _, _, state = carry
         with in_iteration(counter):
             (state, _), fault, again = step(counter, state)
+        if body.interpreter.interrupts is not None:
+            again &= body.interpreter.interrupts.allows(counter)
         return counter + 1, again.reshape(()), fault, state
 
     checks = len(current_log().messages)

@@ -12,7 +12,7 @@ from onnxjit.compiler.ir import INTERNAL
 
 from ..registry import op
 from ..windows import Window
-from .common import PRECISION, along, widened
+from .common import along, widened
 from .linalg import matmul
 
 
@@ -27,7 +27,6 @@ def conv(x: Array, w: Array, bias: Array | None = None, *, group: int, **attrs: 
         window.padding(x.shape[2:]),
         rhs_dilation=window.dilations,
         feature_group_count=group,
-        precision=PRECISION,
     )
     return _add_bias(y, bias)
 
@@ -58,7 +57,6 @@ def conv_transpose(
         lhs_dilation=window.strides,
         rhs_dilation=window.dilations,
         feature_group_count=group,
-        precision=PRECISION,
     )
     return _add_bias(y, bias)
 
@@ -84,7 +82,6 @@ def conv_channels_last(x: Array, w: Array, *, group: int, **attrs: Any) -> Array
             image, (last, last - 1, *range(last - 1)), image
         ),
         feature_group_count=group,
-        precision=PRECISION,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 
 from onnxjit.compiler.types import NDArray, is_float
 
@@ -37,6 +38,10 @@ def take_slice(
     strides = [1] * starts.size if steps is None else ints(steps)
     index, backwards = [slice(None)] * x.ndim, []
     for axis, start, end, step in zip(chosen, ints(starts), ints(ends), strides, strict=True):
+        if step > 0 and any(map(is_symbolic_dim, (x.shape[axis], start, end))):
+            endless = isinstance(end, int) and end >= np.iinfo(np.int32).max
+            x = x[(*[slice(None)] * axis, slice(start, None if endless else end, step))]
+            continue
         taken = slice_range(x.shape[axis], start, end, step)
         if step < 0:
             taken = taken[::-1]

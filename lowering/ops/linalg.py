@@ -5,13 +5,19 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
+from onnxjit.compiler.ir import INTERNAL
+
 from ..registry import op
-from .common import PRECISION, widened
+from .common import widened
 
 
 @op("MatMul")
+@op(INTERNAL + "MatMul")
 def matmul(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=PRECISION)
+    """A narrower `b` asks for products in its type, and sums in that of `a`."""
+    if b.dtype.itemsize < a.dtype.itemsize:
+        return jnp.matmul(a.astype(b.dtype), b, preferred_element_type=a.dtype)
+    return jnp.matmul(a, b)
 
 
 @op("Gemm")
@@ -42,7 +48,7 @@ def _scaled(x: Array, factor: float) -> Array:
 
 @op("Einsum")
 def einsum(*operands: Array, equation: str) -> Array:
-    result = jnp.einsum(equation.replace(" ", ""), *operands, precision=PRECISION)
+    result = jnp.einsum(equation.replace(" ", ""), *operands)
     return result.astype(operands[0].dtype)
 
 

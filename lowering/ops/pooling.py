@@ -113,7 +113,7 @@ def _window_counts(
 @pool("LpPool")
 def lp_pool(x: Array, *, first: int, p: float, **attrs: Any) -> Array:
     sums = _reduce_windows(jnp.abs(widened(x)) ** p, Window.of(attrs), first, lax.add, 0)
-    return (sums ** (1 / p)).astype(x.dtype)
+    return reductions.root(sums, p).astype(x.dtype)
 
 
 def _spatial_axes(x: Array, first: int) -> tuple[int, ...]:
@@ -133,7 +133,7 @@ def global_max_pool(x: Array, *, first: int) -> Array:
 @pool("GlobalLpPool")
 def global_lp_pool(x: Array, *, first: int, p: float) -> Array:
     sums = reductions.total(jnp.abs(widened(x)) ** p, _spatial_axes(x, first))
-    return (sums ** (1 / p)).astype(x.dtype)
+    return reductions.root(sums, p).astype(x.dtype)
 
 
 @op("MaxUnpool", static="shape")

@@ -87,9 +87,15 @@ def sum_of_squares(x: Array, axes: Axes) -> Array:
     return total(x * x, axes)
 
 
+def root(sums: Array, p: float) -> Array:
+    """The last step of a norm. Its gradient at 0 is 0, and not NaN."""
+    positive = jnp.where(sums == 0, 1, sums)
+    return jnp.where(sums == 0, 0, jnp.sqrt(positive) if p == 2 else positive ** (1 / p))
+
+
 @reduction("ReduceL2")
 def l2_norm(x: Array, axes: Axes) -> Array:
-    return jnp.sqrt(sum_of_squares(_as_float(x), axes))
+    return root(sum_of_squares(_as_float(x), axes), 2)
 
 
 @reduction("ReduceLogSum")

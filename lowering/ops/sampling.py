@@ -17,7 +17,7 @@ from onnxjit.compiler.types import NDArray
 
 from ..registry import Ints, op
 from ..windows import Window
-from .common import PRECISION, along, ints, widened
+from .common import along, ints, widened
 from .indexing import checked
 
 # Along one axis: the pixels that a sample reads, each with its weight.
@@ -69,7 +69,7 @@ def affine_grid(theta: Array, size: NDArray, *, align_corners: int) -> Array:
 
     planes = jnp.meshgrid(*map(centres, ints(size)[2:]), indexing="ij")
     points = jnp.stack([*planes[::-1], jnp.ones_like(planes[0])], -1)
-    grid = jnp.einsum("nij,...j->n...i", widened(theta), points, precision=PRECISION)
+    grid = jnp.einsum("nij,...j->n...i", widened(theta), points)
     return grid.astype(theta.dtype)
 
 
@@ -131,7 +131,7 @@ def deform_conv(
         columns = columns * mask.reshape(*columns.shape[:-1], 1)
     patches = jnp.moveaxis(columns, -1, 1).reshape(batch, group, w.shape[1] * taps, *counts)
     filters = widened(w).reshape(group, len(w) // group, -1)
-    y = jnp.einsum("ngk...,gfk->ngf...", patches, filters, precision=PRECISION)
+    y = jnp.einsum("ngk...,gfk->ngf...", patches, filters)
     y = y.reshape(batch, len(w), *counts)
     return (y if bias is None else y + along(bias, 1, y.ndim)).astype(x.dtype)
 

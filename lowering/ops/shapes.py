@@ -8,6 +8,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import max_dim
 
 from onnxjit.compiler.ir import INTERNAL
 from onnxjit.compiler.protos import read_dtype
@@ -35,7 +36,7 @@ def size_of(xp: Namespace, x: Tensor) -> Tensor:
 @op("Reshape", static="shape")
 def reshape(xp: Namespace, x: Tensor, shape: NDArray, *, allowzero: int) -> Tensor:
     sizes = ints(shape)
-    if min(sizes, default=0) < -1:
+    if any(size < -1 for size in sizes):
         raise ValueError(f"{sizes} is not a shape")
     copied = set() if allowzero else {axis for axis, size in enumerate(sizes) if size == 0}
     if copied and -1 in sizes:
@@ -102,7 +103,7 @@ def split(
 
 @op("Expand", static="shape")
 def expand(xp: Namespace, x: Tensor, shape: NDArray) -> Tensor:
-    return xp.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(ints(shape))))
+    return xp.broadcast_to(x, jnp.broadcast_shapes(x.shape, tuple(ints(shape))))
 
 
 @op("Tile", static="repeats")
@@ -121,18 +122,19 @@ def constant_of_shape(xp: Namespace, shape: NDArray, *, value: NDArray | None = 
 def range_length(start: NDArray, limit: NDArray, delta: NDArray) -> int:
     if delta.item() == 0:
         raise ValueError("the step is 0")
-    if is_float(start.dtype):
+    if is_float(delta.dtype):
         return max(math.ceil(float((limit - start).item()) / float(delta.item())), 0)
-    return len(range(start.item(), limit.item(), delta.item()))
+    length: int = max_dim(-((start.item() - limit.item()) // delta.item()), 0)
+    return length
 
 
 @op("Range", static="start limit delta")
 def arange(
     xp: Namespace, start: NDArray, limit: NDArray, delta: NDArray, *, stash_type: int
 ) -> Tensor:
-    wide = np.float64 if is_float(start.dtype) else np.int64
+    wide = np.float64 if is_float(delta.dtype) else np.int64
     steps = xp.arange(range_length(start, limit, delta), dtype=wide)
-    return (start.item() + steps * delta.item()).astype(start.dtype)
+    return (start.item() + steps * delta.item()).astype(delta.dtype)
 
 
 @op("DepthToSpace")

@@ -89,7 +89,7 @@ def _product(a: Shape, b: Shape) -> Shape:
     return (*broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-@shape_rule("MatMul")
+@shape_rule("MatMul", INTERNAL + "MatMul")
 def matmul(node: Node) -> Shape:
     return _product(shape_of(node.input(0)), shape_of(node.input(1)))
 

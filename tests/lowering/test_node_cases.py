@@ -41,14 +41,17 @@ def with_marks(name):
     return pytest.param(name, marks=[pytest.mark.xfail(reason=why) for why in reasons])
 
 
+def data_sets(case):
+    names = [info.name for info in case.model.graph.input]
+    for inputs, outputs in case.data_sets:
+        yield dict(zip(names, map(as_array, inputs), strict=False)), list(map(as_array, outputs))
+
+
 @pytest.mark.parametrize("name", [with_marks(name) for name in sorted(CASES)])
 def test_node_case(name):
     case = CASES[name]
     graph = infer_shapes(onnxjit.load(case.model))
     model = onnxjit.compile(graph)
-    for inputs, outputs in case.data_sets:
-        names = (info.name for info in case.model.graph.input)
-        feeds = dict(zip(names, map(as_array, inputs), strict=False))
-        expected = list(map(as_array, outputs))
+    for feeds, expected in data_sets(case):
         assert_close(model.run(feeds).values(), expected, case.rtol, case.atol)
         assert_types_hold(graph, feeds, expected)

@@ -2,9 +2,11 @@
 
 import importlib
 
+import jax
 import numpy as np
 import pytest
 
+import onnxjit
 from benchmarks.workloads import images
 from tests.helpers import assert_network_matches_ort, random
 
@@ -27,3 +29,45 @@ def test_whisper(exports, dynamo):
     assert_network_matches_ort(
         exports.whisper(dynamo), {"features": random(1, 80, 3000), "tokens": tokens}
     )
+
+
+def layers(nn, kind):
+    if kind == "cnn":
+        norm = nn.BatchNorm2d(64)
+        for tensor in (*norm.parameters(), norm.running_mean, norm.running_var):
+            nn.init.uniform_(tensor, 0.5, 1.5)
+        stem = nn.Conv2d(3, 64, 3), norm, nn.SiLU(), nn.Conv2d(64, 64, 3, padding=1), nn.Tanh()
+        return nn.Sequential(*stem, nn.AvgPool2d(2), nn.Conv2d(64, 64, 3, groups=64)), (
+            2,
+            3,
+            26,
+            26,
+        )
+    if kind == "transformer":
+        layer = nn.TransformerEncoderLayer(32, 4, 64, 0, "gelu", batch_first=True)
+        for tensor in layer.parameters():
+            nn.init.normal_(tensor, std=0.3)
+        return layer, (2, 7, 32)
+    return nn.LSTM(8, 16, bidirectional=True), (7, 2, 8)
+
+
+@pytest.mark.parametrize("kind", ["cnn", "transformer", "lstm"])
+def test_gradients_match_pytorch(exports, kind, tmp_path):
+    torch, path = exports.torch, tmp_path / "model.onnx"
+    torch.manual_seed(0)
+    module, shape = layers(torch.nn, kind)
+    x = torch.tensor(random(*shape), requires_grad=True)
+    # Without folding, the file keeps PyTorch's own parameters.
+    module = torch.nn.Sequential(module)
+    torch.onnx.export(module.eval(), (x,), path, dynamo=False, do_constant_folding=False)
+    first = lambda outputs: outputs[0] if kind == "lstm" else outputs  # noqa: E731
+    y = first(module(x))
+    direction = random(*y.shape, seed=1)
+    y.backward(torch.tensor(direction))
+
+    model = onnxjit.compile(path)
+    loss = lambda params, x: (first(model.apply(params, x)) * direction).sum()  # noqa: E731
+    of_params, of_x = jax.grad(loss, (0, 1))(model.params, random(*shape))
+    pairs = [(of_x, x), *((of_params[name], p) for name, p in module.named_parameters())]
+    for ours, theirs in pairs:
+        np.testing.assert_allclose(ours, theirs.grad, 0, 1e-3 * float(theirs.grad.abs().max()))

@@ -70,7 +70,7 @@ def test_integer_division_by_zero(op):
     model = onnxjit.compile(parse(f"g (int32 a, int32 b) => (int32 y) {{ y = {op}(a, b) }}"))
     with pytest.raises(onnxjit.InputError, match="division by zero"):
         model(1, 0)
-    assert jax.jit(model)(1, 0) == 0
+    assert_close([np.asarray(jax.jit(model)(1, 0))], [np.int32(0)])
 
 
 def test_only_the_branch_taken_can_fail():

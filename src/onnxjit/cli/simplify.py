@@ -42,9 +42,8 @@ def simplify(
     source = narrow(
         read_file(file), parse_dims(dim), None if outputs is None else outputs.split(",")
     )
-    proto = optimize(source).to_onnx()
-    typer.echo(_table(file.operator_counts(), open_model(proto).operator_counts()))
-    with staged(proto, output, external_data=file.has_external_data) as draft:
+    with staged(optimize(source), output, external_data=file.has_external_data) as draft:
+        typer.echo(_table(file.operator_counts(), open_model(draft).operator_counts()))
         if verify:
             _verify(source, draft, tolerance)
     typer.echo(f"wrote {quote(str(output))}")

@@ -1,0 +1,26 @@
+"""Limits far above any real model, so that a hostile file cannot exhaust the machine."""
+
+from __future__ import annotations
+
+from .errors import UnsupportedError
+from .ir import Graph
+from .types import byte_size
+
+# Of subgraphs and function calls together.
+DEEPEST_NESTING = 32
+MOST_INLINED_NODES = 1_000_000
+MOST_TENSOR_BYTES = 2**36
+
+
+def check_bytes(count: int, subject: object) -> None:
+    if count > MOST_TENSOR_BYTES:
+        raise UnsupportedError(
+            f"{subject} needs a tensor of {count >> 30:,} GiB;"
+            f" the limit is {MOST_TENSOR_BYTES >> 30} GiB"
+        )
+
+
+def check_tensor_sizes(graph: Graph) -> None:
+    for node in graph.walk():
+        for value in node.results:
+            check_bytes(byte_size(value.type) or 0, node)

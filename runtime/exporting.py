@@ -1,0 +1,139 @@
+"""`jax.export` artifacts, with as many of the open dims symbolic as the graph allows."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import export
+
+from onnxjit.compiler.dims import Dim, Expr, Probe
+from onnxjit.compiler.errors import InputError, UnsupportedError
+from onnxjit.compiler.ir import Graph, Value
+from onnxjit.compiler.text import printable
+from onnxjit.compiler.types import TensorType, static_shape
+from onnxjit.lowering.interpreter import trace
+from onnxjit.passes import fold_constants, rebuild
+from onnxjit.passes.padding.padder import has_varying_contents
+from onnxjit.passes.prologue import split_prologue
+
+from .target import Target
+
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+@dataclass(frozen=True)
+class Exporter:
+    graph: Graph
+    target: Target
+    # The shapes and dtypes of the inputs, and of the outputs that they give.
+    samples: Sequence[Any]
+    results: Sequence[Any]
+    platforms: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if not self.platforms or not set(self.platforms) <= set(PLATFORMS):
+            raise InputError(f"platforms must be some of {PLATFORMS}, not {self.platforms!r}")
+
+    def export(self) -> export.Exported:
+        sizes = self._open_dims()
+        # JAX and the rules raise all kinds of errors where they need a number.
+        with contextlib.suppress(Exception):
+            return self._with_symbols(sizes)
+        free: dict[Expr, int] = {}
+        best = None
+        for dim, size in sizes.items() if len(sizes) > 1 else ():
+            with contextlib.suppress(Exception):
+                best = self._with_symbols(free | {dim: size})
+                free[dim] = size
+        try:
+            return best or self._with_symbols({})
+        except (NotImplementedError, ValueError) as error:
+            reason = printable(str(error).partition("\n")[0])
+            raise UnsupportedError(f"cannot export for {self.platforms}: {reason}") from error
+
+    def _open_dims(self) -> dict[Expr, int]:
+        return {
+            dim: size
+            for value, sample in zip(self.graph.inputs, self.samples, strict=True)
+            if value.shape is not None
+            for dim, size in zip(value.shape, sample.shape, strict=True)
+            if isinstance(dim, Expr) and size
+        }
+
+    def _with_symbols(self, free: Mapping[Expr, int]) -> export.Exported:
+        """What inference assumes of the sizes becomes a constraint, which each call checks."""
+        probe = Probe({})
+        graph = self._specialized(_symbols(free, probe))
+        constraints = sorted(f"{_text(guard)} >= 0" for guard in probe.guards)
+        scope = export.SymbolicScope(constraints)
+
+        def size(dim: Dim) -> Any:
+            return (
+                dim if isinstance(dim, int) else export.symbolic_shape(_text(dim), scope=scope)[0]
+            )
+
+        graph, sizes = _sizes_as_inputs(graph)
+        prologue, body = split_prologue(graph)
+        known = dict(zip(prologue.outputs, self.target.store.fetch(prologue), strict=True))
+        for value in sizes:
+            items = [*map(size, value.type.contents or ())]
+            known[value] = np.array(items, object).reshape(static_shape(value.type) or ())  # type: ignore[assignment]
+        inputs = body.inputs[: len(self.samples)]
+
+        def model(*arrays: Any) -> Any:
+            given = {v: x.astype(v.dtype) for v, x in zip(inputs, arrays, strict=True)}
+            with jax.default_matmul_precision(self._tuning.float32_products):
+                outputs, _ = trace(body, self.target.rules, known | given, None, None)
+            if _ranks(outputs) != _ranks(self.results):
+                raise ValueError("a rank depends on a size")
+            return outputs[0] if len(outputs) == 1 else outputs
+
+        specs = [
+            jax.ShapeDtypeStruct(tuple(map(size, value.shape or ())), sample.dtype)
+            for value, sample in zip(inputs, self.samples, strict=True)
+        ]
+        return export.export(jax.jit(model), platforms=self.platforms)(*specs)
+
+    @property
+    def _tuning(self) -> Any:
+        only = self.platforms[0] if len(self.platforms) == 1 else None
+        return replace(self.target.tuning, platform=only)
+
+    def _specialized(self, symbols: Mapping[Dim, Expr]) -> Graph:
+        substitutes = {}
+        for value, sample in zip(self.graph.inputs, self.samples, strict=True):
+            pairs = zip(value.shape or sample.shape, sample.shape, strict=True)
+            shape = tuple(symbols.get(dim, size) for dim, size in pairs)
+            substitutes[value] = Value(value.name, TensorType(value.dtype or sample.dtype, shape))
+        graph = fold_constants(rebuild(self.graph, substitutes=substitutes))
+        tuned: Graph = self._tuning.apply(graph)
+        return tuned
+
+
+def _symbols(free: Mapping[Expr, int], probe: Probe) -> dict[Dim, Expr]:
+    """A dim keeps its name if JAX can parse that."""
+    names = [dim.name or "" for dim in free]
+    if not all(name.isascii() and name.isidentifier() for name in names):
+        names = [f"d{index}" for index in range(len(free))]
+    return {dim: probe.symbol(name, free[dim]) for dim, name in zip(free, names, strict=True)}
+
+
+def _text(dim: Expr) -> str:
+    return str(dim).replace("#", "")
+
+
+def _ranks(outputs: Sequence[Any]) -> list[int]:
+    return [array.ndim for array in jax.tree.leaves(outputs)]
+
+
+def _sizes_as_inputs(graph: Graph) -> tuple[Graph, Collection[Value]]:
+    """The graph with further inputs in place of the nodes that compute with symbolic sizes."""
+    cut = {n for n in graph.nodes if len(n.results) == 1 and has_varying_contents(n.results[0])}
+    rest = replace(graph, nodes=tuple(node for node in graph.nodes if node not in cut)).pruned()
+    sizes = [value for value in rest.captures if value.data is None]
+    return replace(rest, inputs=(*graph.inputs, *sizes)), sizes

@@ -1,0 +1,79 @@
+"""Checks that need a process of their own, since JAX fixes its devices when it starts."""
+
+import sys
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import onnxjit
+from onnxjit.runtime.devices import to_host
+from tests.helpers import assert_close, parse, random, run_ort
+from tests.runtime.test_transformations import LOOKUP, NETWORK
+
+
+def check_batches(mesh):
+    model = onnxjit.compile(NETWORK, mesh=mesh)
+    for batch in (8, 7, 1, 10, 0):
+        x = random(batch, 2, 6, 6)
+        assert_close([model(x)], [onnxjit.compile(NETWORK)(x)] if batch else [random(0, 3)])
+    assert "on a mesh of 4 cpu devices" in str(model.report())
+
+    x = random(8, 2, 6, 6)
+    y = model(jax.device_put(x, NamedSharding(mesh, P(mesh.axis_names))))
+    assert y.addressable_shards[0].data.shape == (2, 3)
+    assert_close([to_host(y)], run_ort(NETWORK, {"x": x}))
+
+    mixing = parse("g (float[3,n] x) => (y, z) { y = Softmax(x) b = Less(x, y) z = NonZero(b) }")
+    model, x = onnxjit.compile(mixing, mesh=mesh, batch_axis=1), random(3, 6)
+    assert_close(model(x), run_ort(mixing, {"x": x}))
+
+
+def one_process():
+    jax.config.update("jax_num_cpu_devices", 4)
+    check_batches(jax.make_mesh((2, 2), ("a", "b")))
+    mesh, x = Mesh(np.array(jax.devices()), ("data",)), random(8, 2, 6, 6)
+    model, expected = onnxjit.compile(NETWORK), run_ort(NETWORK, {"x": x})
+
+    mapped = jax.shard_map(model, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    applied = jax.shard_map(model.apply, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"))
+    results = [mapped(x), jax.jit(mapped)(x), jax.jit(applied)(model.params, x)]
+    for each in (mesh, jax.make_mesh((4,), ("data",))):
+        rows = NamedSharding(each, P("data"))
+        params = model.params | {"w": jax.device_put(model.params["w"], rows)}
+        results += [model.apply(params, x), jax.jit(model.apply)(params, x)]
+        results.append(jax.jit(model)(jax.device_put(x, rows)))
+    assert_close(map(np.asarray, results), expected * len(results))
+
+    def gradient(model):
+        return jax.jit(jax.grad(lambda p: model.apply(p, x[:7]).sum()))(model.params)["w"]
+
+    split = gradient(onnxjit.compile(NETWORK, mesh=mesh))
+    assert_close([np.asarray(split)], [np.asarray(gradient(model))])
+
+    last = onnxjit.compile(LOOKUP, device=jax.devices()[3])
+    assert last(jax.numpy.arange(2))[0].devices() == {jax.devices()[3]}
+    assert last.params["table"].devices() == {jax.devices()[3]}
+
+
+def two_processes(port, index):
+    jax.config.update("jax_num_cpu_devices", 2)
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
+    check_batches(Mesh(np.array(jax.devices()), ("data",)))
+
+
+def cached(folder):
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    model = onnxjit.compile(NETWORK)
+    for batch in (2, 5, 6):
+        model(random(batch, 2, 6, 6))
+    print(*(events.count(f"/jax/compilation_cache/cache_{kind}") for kind in ("hits", "misses")))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

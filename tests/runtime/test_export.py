@@ -1,0 +1,78 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import onnxjit
+from tests.helpers import assert_close, parse, random, run_ort
+from tests.runtime.test_transformations import LOOKUP, NETWORK, X
+
+POSITIONS = parse(
+    """g (float[batch,length,4] x) => (y) {
+        s = Shape<start=1, end=2>(x) p = Slice(table, start, s) a = Add(x, p)
+        n = Squeeze(s) r = Range(zero, n, one) c = Cast<to=1>(r) m = Transpose<perm=[0,2,1]>(a)
+        scaled = Mul(m, c) t = Concat<axis=0>(rest, s) y = Reshape(scaled, t) }""",
+    table=random(16, 4),
+    start=np.int64([0]),
+    rest=np.int64([-1]),
+    zero=np.int64(0),
+    one=np.int64(1),
+)
+
+
+def assert_exported_matches(exported, proto, x):
+    assert_close([np.asarray(exported.call(x))], run_ort(proto, {"x": x}))
+
+
+@pytest.mark.parametrize("platforms", [("cpu",), ("cpu", "cuda", "tpu")])
+def test_the_batch_stays_symbolic(platforms):
+    exported = onnxjit.compile(NETWORK).export(X[:1], platforms=platforms)
+    assert (exported.platforms, str(exported.in_avals[0].shape[0])) == (platforms, "n")
+    for x in (X[:1], X):
+        assert_exported_matches(exported, NETWORK, x)
+
+
+def test_shape_arithmetic_stays_symbolic_within_what_the_model_allows():
+    exported = onnxjit.compile(POSITIONS).export(random(2, 5, 4))
+    for shape in [(1, 1, 4), (3, 16, 4)]:
+        assert_exported_matches(exported, POSITIONS, random(*shape))
+    with pytest.raises(ValueError, match="length"):
+        exported.call(random(1, 17, 4))
+
+
+def test_a_dim_that_cannot_be_symbolic_is_pinned_to_the_sample():
+    proto = parse(
+        'g (float[n,1,h] x) => (y) { y = Resize<mode="linear">(x, "", scales) }',
+        scales=np.float32([1, 1, 1.7]),
+    )
+    exported = onnxjit.compile(proto).export(random(2, 1, 5))
+    assert exported.in_avals[0].shape[2] == 5
+    assert_exported_matches(exported, proto, random(2, 1, 5))
+
+
+def test_it_runs_with_jax_alone_and_x64_off(tmp_path):
+    (tmp_path / "model").write_bytes(onnxjit.compile(LOOKUP).export(np.int32([1, 2])).serialize())
+    script = """if True:
+        import sys, pathlib, jax, numpy
+        exported = jax.export.deserialize(bytearray(pathlib.Path(sys.argv[1]).read_bytes()))
+        print(exported.call(numpy.int32([4, 0, 3]))[1].tolist(), "onnxjit" in sys.modules)"""
+    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "model"], text=True)
+    assert printed.strip() == f"{random(5, 3)[[4, 0, 3]].argmax(1).tolist()} False"
+
+
+@pytest.mark.parametrize(
+    ("precision", "wanted"), [(None, "HIGHEST"), ("tf32", "HIGH,"), ("bfloat16", "xbf16>")]
+)
+def test_an_accelerator_gets_the_precision_asked_for_and_no_cpu_rewrites(precision, wanted):
+    text = onnxjit.compile(NETWORK, precision=precision).export(X, platforms="cuda").mlir_module()
+    assert wanted in text.replace("#stablehlo<precision ", "").replace(">,", ",")
+    assert "[b, f, 0, 1]x[o, i, 0, 1]" in text
+
+
+def test_what_cannot_be_exported():
+    model = onnxjit.compile(parse("g (float[n] x) => (y) { [find] y = NonZero(x) }"))
+    with pytest.raises(onnxjit.UnsupportedError, match="'find'"):
+        model.export(random(3))
+    with pytest.raises(onnxjit.InputError, match="abacus"):
+        onnxjit.compile(NETWORK).export(X, platforms=["abacus"])
