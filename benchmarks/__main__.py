@@ -1,88 +1,99 @@
-"""Check each workload against onnxruntime, then time the two side by side."""
+"""Check each workload against ONNX Runtime, then time the runtimes in turns."""
 
 from __future__ import annotations
 
 import argparse
-import os
+import pickle
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import jax
-import numpy as np
 import onnx
-import onnxruntime
 
 import onnxjit
+from onnxjit.debugging.peer import thread_count
 
-from .workloads import WORKLOADS, Workload
+from . import runtimes
+from .chart import write_chart
+from .runtimes import header, row
+from .workloads import WORKLOADS, Runner, Workload
 
-TOLERANCE = 1e-4
-CALLS_PER_TURN = 5
-# Long enough for the idle threads of the other runtime to stop spinning.
-PAUSE_SECONDS = 0.1
-
-
-def thread_count() -> int:
-    """XLA uses every core that the process may run on, so onnxruntime gets as many."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def interleaved_medians(calls: Sequence[Callable[[], Any]], turns: int) -> list[float]:
-    times: list[list[float]] = [[] for _ in calls]
-    for _ in range(turns):
-        for call, record in zip(calls, times, strict=True):
-            time.sleep(PAUSE_SECONDS)
-            call()
-            for _ in range(CALLS_PER_TURN):
-                start = time.perf_counter()
-                call()
-                record.append(time.perf_counter() - start)
-    return [statistics.median(record) for record in times]
+_PEAK = """if True:
+    import pickle, re, sys, onnxjit
+    feeds, precision = pickle.load(sys.stdin.buffer)
+    onnxjit.compile(sys.argv[1], device="cpu", precision=precision).run(feeds)
+    print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])"""
 
 
-def measure(name: str, workload: Workload, path: Path, turns: int) -> str:
+def peak_megabytes(path: Path, feeds: object, precision: str | None) -> str:
+    """Of a process that compiles the model and calls it once. Only Linux tells."""
+    if sys.platform != "linux":
+        return ""
+    command, given = [sys.executable, "-c", _PEAK, path], pickle.dumps((feeds, precision))
+    return f"{int(subprocess.check_output(command, input=given)) / 1024:.0f}"
+
+
+def measure(name: str, workload: Workload, path: Path, options: argparse.Namespace) -> float:
     onnx.save(workload.network(), path)
-    feeds = workload.feeds
-    start = time.perf_counter()
-    model = onnxjit.compile(path, device="cpu")
-    ours = model.run(feeds).values()
-    first = time.perf_counter() - start
+    start, first = time.perf_counter(), []
+    ours = runtimes.runner(onnxjit.compile(path, device="cpu", precision=workload.precision))
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = thread_count()
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    pairs = zip(ours, session.run(None, feeds), strict=True)
-    error = np.max([np.abs(got - want).max() / np.abs(want).max() for got, want in pairs])
-    if not error <= TOLERANCE:
-        raise SystemExit(f"{name}: differs from onnxruntime by {error:.1e} of the largest output")
+    def noting_the_first_call(feeds: dict[str, object]) -> list[object]:
+        outputs = ours(feeds)
+        first.extend([] if first else [time.perf_counter() - start, feeds])
+        return outputs
 
-    calls = [lambda: model.run(feeds), lambda: session.run(None, feeds)]
-    own, peer = interleaved_medians(calls, turns)
-    cells = (f"{own * 1e3:.2f}", f"{peer * 1e3:.2f}", f"{own / peer:.2f}", f"{first:.2f}")
-    return f"| {name} | {' | '.join(cells)} | {error:.0e} |"
+    actual, peers = workload.task(noting_the_first_call), list[Runner]()
+    peers.append(runtimes.onnxruntime(path))
+    error = runtimes.checked_error(name, actual, workload.task(peers[0]), workload.tolerance)
+    if not options.quick:
+        try:
+            workload.task(third := runtimes.openvino(path))
+            peers.append(third)
+        except RuntimeError:
+            print(f"OpenVINO cannot run {name}", file=sys.stderr)
+    own, peer, *others = runtimes.medians(workload.task, [ours, *peers], options.seconds)
+    row(
+        name,
+        *(f"{seconds / workload.steps * 1e3:.3g}" for seconds in (own, peer)),
+        f"{own / peer:.2f}",
+        "".join(f"{seconds / peer:.2f}" for seconds in others),
+        f"{first[0]:.1f}",
+        "" if options.quick else peak_megabytes(path, first[1], workload.precision),
+        f"{path.stat().st_size / 2**20:.0f}",
+        f"{error:.0e}",
+    )
+    return own / peer
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(WORKLOADS)}")
-    parser.add_argument("--turns", type=int, default=20, help="how often each runtime has a turn")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - WORKLOADS.keys():
+    parser.add_argument("--seconds", type=float, default=2, help="the least time for each runtime")
+    parser.add_argument("--quick", action="store_true", help="leave out OpenVINO and memory")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
+    options = parser.parse_args()
+    if unknown := set(options.names) - WORKLOADS.keys():
         parser.error(f"there is no workload {min(unknown)!r}")
 
-    print(f"jax {jax.__version__}, onnxruntime {onnxruntime.__version__}, {thread_count()} threads")
-    print("\n| workload | onnxjit, ms | onnxruntime, ms | ratio | file to result, s | error |")
-    print("|---|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        for name in arguments.names or WORKLOADS:
-            row = measure(name, WORKLOADS[name], Path(folder, f"{name}.onnx"), arguments.turns)
-            print(row, flush=True)
+    print(f"jax {jax.__version__}, {thread_count()} threads")
+    times = "onnxjit, ms", "ONNX Runtime, ms", "ratio", "OpenVINO's ratio", "first call, s"
+    header("workload", *times, "peak, MB", "file, MB", "error")
+    ratios = {}
+    for name in options.names or WORKLOADS:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                ratios[name] = measure(name, WORKLOADS[name], Path(folder, "model.onnx"), options)
+            except FileNotFoundError as error:
+                print(f"skipped {name}: {error}", file=sys.stderr)
+    if full := [ratio for name, ratio in ratios.items() if WORKLOADS[name].precision is None]:
+        print(f"\ngeometric mean at full precision: {statistics.geometric_mean(full):.2f}")
+    if options.chart:
+        write_chart(options.chart, ratios)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ import onnx
 import torch
 import transformers
 
+from .networks import EXPORT_FOLDER
+
 
 class _Wrapper(torch.nn.Module):
     """Takes named inputs by position and returns the logits alone."""
@@ -83,3 +85,9 @@ def whisper(dynamo: bool = False) -> onnx.ModelProto:
     axes = {"features": {0: "batch"}, "tokens": {0: "batch", 1: "length"}}
     module = _Wrapper(network, ["input_features", "decoder_input_ids"], use_cache=True)
     return export(module, samples, axes, ["logits"], dynamo)
+
+
+if __name__ == "__main__":
+    EXPORT_FOLDER.mkdir(parents=True, exist_ok=True)
+    for network in (vit, distilgpt2):
+        onnx.save(network(), EXPORT_FOLDER / f"{network.__name__}.onnx")

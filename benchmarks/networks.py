@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,32 @@ from onnx import helper, numpy_helper
 from safetensors.numpy import load_file
 
 LIGHT_FOLDER = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
+EXPORT_FOLDER = Path(__file__).parents[1] / "build" / "models"
+CASE_FOLDER = Path(os.environ.get("ONNXJIT_CASES", "../shared/cases"), "public")
 
 
 def minilm() -> onnx.ModelProto:
     return onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
+def piper() -> onnx.ModelProto:
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    return onnx.load(hf_hub_download("rhasspy/piper-voices", voice))
+
+
+def kokoro() -> onnx.ModelProto:
+    return onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+
+
+def exported(name: str) -> onnx.ModelProto:
+    """What `benchmarks.exports` has left in the build folder, so that PyTorch is not needed here."""
+    if not (path := EXPORT_FOLDER / f"{name}.onnx").exists():
+        raise FileNotFoundError(f"{name} is not exported yet: run `python3 tasks.py export-models`")
+    return onnx.load(path)
+
+
+def case(name: str) -> onnx.ModelProto:
+    return onnx.load(CASE_FOLDER / name / "model.onnx")
 
 
 def quantized_minilm() -> onnx.ModelProto:

@@ -1,5 +1,10 @@
 """The exceptions that onnxjit raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .text import printable
+
 
 class Error(Exception):
     """Base of every onnxjit error."""
@@ -19,3 +24,14 @@ class InputError(Error):
 
 class DeviceError(Error):
     """The requested device is not available."""
+
+
+@contextmanager
+def malformed(subject: object) -> Iterator[None]:
+    """Code that takes a model apart assumes the rules of ONNX. Name the part that breaks them."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise ModelError(f"{subject} is malformed: {printable(repr(error))}") from error

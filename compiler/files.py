@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -10,14 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
+import numpy as np
 import onnx
 from google.protobuf import json_format, message, text_format
 
 from .errors import ModelError
-from .protos import read_tensor
+from .protos import read_raw_tensor, read_tensor
 from .schemas import qualify
 from .text import printable
-from .types import NDArray
+from .types import NDArray, aligned_bytes
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO | onnx.ModelProto
 
@@ -28,12 +30,21 @@ _PARSE_ERRORS = (
     onnx.parser.ParseError,
     UnicodeDecodeError,
 )
+_OTHER_FILES = {
+    rb"version https://git-lfs": "it is a Git LFS pointer; fetch the file with `git lfs pull`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml)": "it is a web page; download the raw file",
+    rb"PK\x03\x04|\x80[\x02-\x05]": "it is a PyTorch checkpoint or an archive; export to ONNX",
+    rb"\x1f\x8b": "it is compressed with gzip; unpack it",
+}
+_FIRST_IR_WITH_OPSETS = 3
 
 
 @dataclass(frozen=True)
 class ModelFile:
     model: onnx.ModelProto
     path: Path | None
+    # Whether external data stays on disk until it is used. The files must then not change.
+    mapped: bool = False
 
     @property
     def has_external_data(self) -> bool:
@@ -50,14 +61,9 @@ class ModelFile:
     def tensor(self, tensor: onnx.TensorProto) -> NDArray:
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             return read_tensor(tensor)
-        data = self._external_bytes(tensor)
-        return read_tensor(
-            onnx.TensorProto(
-                name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=data
-            )
-        )
+        return read_raw_tensor(tensor, self._external_bytes(tensor))
 
-    def _external_bytes(self, tensor: onnx.TensorProto) -> bytes:
+    def _external_bytes(self, tensor: onnx.TensorProto) -> NDArray:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         problem = f"cannot read tensor {tensor.name!r} from the external file {location!r}"
@@ -74,9 +80,14 @@ class ModelFile:
             length = int(entries.get("length", size - offset))
             if not 0 <= offset <= offset + length <= size:
                 raise ValueError(f"{length} bytes at offset {offset} do not fit its {size} bytes")
+            if not target.is_file():
+                raise ValueError("it is not a regular file")
+            if self.mapped and length:
+                return np.asarray(np.memmap(target, np.uint8, "r", offset, length))
             with target.open("rb") as file:
                 file.seek(offset)
-                return file.read(length)
+                file.readinto((data := aligned_bytes(length)).data)
+                return data
         except (OSError, ValueError) as error:
             raise ModelError(f"{problem}: {error}") from error
 
@@ -88,7 +99,7 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
             yield from _graphs(attribute.g)
 
 
-def open_model(source: Source) -> ModelFile:
+def open_model(source: Source, *, mapped: bool = False) -> ModelFile:
     if isinstance(source, onnx.ModelProto):
         file = ModelFile(source, None)
     elif (surgeon := sys.modules.get("onnx_graphsurgeon")) and isinstance(source, surgeon.Graph):
@@ -98,20 +109,40 @@ def open_model(source: Source) -> ModelFile:
     else:
         name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
         path = Path(name) if isinstance(name, str | os.PathLike) else None
-        file = ModelFile(_parse(source, repr(str(path)) if path else "the data"), path)
+        file = ModelFile(_parse(source, path), path, mapped)
     if not file.model.HasField("graph"):
         raise ModelError("the model has no graph: the file is empty or is not ONNX")
+    # The opsets come after the graph in a file, and without them operators mean something else.
+    if file.model.ir_version >= _FIRST_IR_WITH_OPSETS and not file.model.opset_import:
+        raise ModelError("the model names no opset: the file may be truncated")
     return file
 
 
-def _parse(source: str | os.PathLike[str] | bytes | BinaryIO, label: str) -> onnx.ModelProto:
+def _parse(source: object, path: Path | None) -> onnx.ModelProto:
+    label = repr(str(path)) if path else "the data"
+    form = onnx.serialization.registry.get_format_from_file_extension(path.suffix if path else "")
+    data = _content(source, label)
     try:
-        if isinstance(source, bytes | bytearray | memoryview):
-            return onnx.load_model_from_string(bytes(source))
-        if isinstance(source, str | os.PathLike) or hasattr(source, "read"):
-            return onnx.load(source, load_external_data=False)
-    except OSError as error:
-        raise ModelError(f"cannot read {label}: {error.strerror}") from error
+        is_text = form not in (None, "protobuf")
+        return onnx.load_model_from_string(
+            data.decode("utf-8-sig") if is_text else data, form or "protobuf"
+        )
     except _PARSE_ERRORS as error:
-        raise ModelError(f"{label} is not an ONNX model: {printable(str(error))}") from error
-    raise ModelError(f"expected a path, bytes, a file or a ModelProto, got {type(source).__name__}")
+        causes = (cause for start, cause in _OTHER_FILES.items() if re.match(start, data))
+        cause = next(
+            causes, f"it is truncated, damaged or something else ({printable(str(error))})"
+        )
+        raise ModelError(f"{label} is not an ONNX model: {cause}") from error
+
+
+def _content(source: object, label: str) -> bytes:
+    try:
+        if isinstance(source, str | os.PathLike):
+            return Path(source).read_bytes()
+        data = source.read() if hasattr(source, "read") else source
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {label}: {getattr(error, 'strerror', error)}") from error
+    if not isinstance(data, bytes | bytearray | memoryview):
+        kind = type(source).__name__
+        raise ModelError(f"expected a path, bytes, a binary file or a ModelProto, got {kind}")
+    return bytes(data)

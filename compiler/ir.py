@@ -16,6 +16,8 @@ from .types import DType, NDArray, Shape, TensorType, Type
 # Operators of this domain exist only between the target rewrites and lowering.
 INTERNAL = "onnxjit::"
 
+_MOST_PICTURED = 2000
+
 
 @dataclass(eq=False, repr=False)
 class Value:
@@ -186,7 +188,13 @@ class Graph:
     def __str__(self) -> str:
         from .printer import format_graph
 
-        return format_graph(self)
+        return format_graph(self, {})
+
+    def _repr_svg_(self) -> str | None:
+        """How a notebook shows the graph, unless it is too large to take in."""
+        from .views.picture import draw
+
+        return draw(self, {}, "svg").decode() if len(self.nodes) <= _MOST_PICTURED else None
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r} of {len(self.nodes)} nodes>"

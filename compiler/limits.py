@@ -7,8 +7,10 @@ from .ir import Graph
 from .types import byte_size
 
 # Of subgraphs and function calls together.
-DEEPEST_NESTING = 32
-MOST_INLINED_NODES = 1_000_000
+DEEPEST_NESTING = 24
+# Inference visits a body again when a carried shape changes, which multiplies with the depth.
+DEEPEST_LOOPS = 8
+MOST_INLINED_NODES = 500_000
 MOST_TENSOR_BYTES = 2**36
 
 

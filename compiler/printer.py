@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ _INDENT = "  "
 _LITERAL_OR_FRESH_DIM = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(\?\d+)""")
 
 
-def format_graph(graph: Graph) -> str:
+def format_graph(graph: Graph, notes: Mapping[Node, str]) -> str:
     declarations = [f"default {value}" for value in graph.defaults]
     for value in graph.captures:
         if value.data is not None and value in graph.outputs and _is_inlined(value):
@@ -27,28 +27,32 @@ def format_graph(graph: Graph) -> str:
         elif value.data is not None and not _is_inlined(value):
             declarations.append(f"{'weight' if value.is_weight else 'constant'} {value}")
     results = ", ".join(quote(value.name) for value in graph.outputs)
-    lines = _block(f"graph {quote(graph.name)}", graph, declarations, results)
+    lines = _block(f"graph {quote(graph.name)}", graph, declarations, results, notes)
     return _renumber_fresh_dims("\n".join(lines))
 
 
-def _block(title: str, graph: Graph, declarations: Iterable[str], results: str) -> Iterator[str]:
+def _block(
+    title: str, graph: Graph, declarations: Iterable[str], results: str, notes: Mapping[Node, str]
+) -> Iterator[str]:
     yield f"{title}({', '.join(map(str, graph.inputs))}) {{"
-    body = (line for node in graph.nodes for line in _node_lines(node))
+    body = (line for node in graph.nodes for line in _node_lines(node, notes))
     yield from (_INDENT + line for line in (*declarations, *body, f"return {results}"))
     yield "}"
 
 
-def _node_lines(node: Node) -> Iterator[str]:
+def _node_lines(node: Node, notes: Mapping[Node, str]) -> Iterator[str]:
     outputs = ", ".join("_" if value is None else str(value) for value in node.outputs)
     attrs = [
-        f"{quote(name)}={_format_attribute(value)}"
+        f"{quote(name)}={format_attribute(value)}"
         for name, value in sorted(explicit_attributes(node).items())
         if name not in node.subgraphs
     ]
-    yield f"{outputs} = {quote(node.op)}({', '.join([*map(_operand, node.inputs), *attrs])})"
+    arguments = ", ".join([*map(format_operand, node.inputs), *attrs])
+    note = f"  # {notes[node]}" if node in notes else ""
+    yield f"{outputs} = {quote(node.op)}({arguments}){note}"
     for name, graph in node.subgraphs.items():
-        results = ", ".join(map(_operand, graph.outputs))
-        yield from (_INDENT + line for line in _block(quote(name), graph, (), results))
+        results = ", ".join(map(format_operand, graph.outputs))
+        yield from (_INDENT + line for line in _block(quote(name), graph, (), results, notes))
 
 
 def _is_inlined(value: Value) -> bool:
@@ -56,7 +60,7 @@ def _is_inlined(value: Value) -> bool:
     return data is not None and data.ndim <= 1 and data.size <= _MOST_INLINED
 
 
-def _operand(value: Value | None) -> str:
+def format_operand(value: Value | None) -> str:
     if value is None:
         return "_"
     if value.data is not None and _is_inlined(value):
@@ -69,12 +73,12 @@ def _format_array(data: NDArray) -> str:
     return items[0] if data.ndim == 0 else f"[{','.join(items)}]"
 
 
-def _format_attribute(value: Any) -> str:
+def format_attribute(value: Any) -> str:
     match value:
         case tuple() if len(value) > _MOST_LISTED:
             return f"[{len(value)} items]"
         case tuple():
-            return f"[{','.join(map(_format_attribute, value))}]"
+            return f"[{','.join(map(format_attribute, value))}]"
         case float():
             return str(np.float32(value))
         case str():

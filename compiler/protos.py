@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,9 +32,21 @@ def write_dtype(dtype: DType) -> int:
 
 def read_tensor(tensor: onnx.TensorProto) -> NDArray:
     try:
+        if min(tensor.dims, default=0) < 0:
+            raise ValueError(f"its dims are {list(tensor.dims)}")
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
         raise ModelError(f"cannot read tensor {tensor.name!r}: {error}") from error
+
+
+def read_raw_tensor(tensor: onnx.TensorProto, raw: NDArray) -> NDArray:
+    """From bytes that are not in the message. Unless they are packed, they are not copied."""
+    dtype, shape = read_dtype(tensor.data_type), tuple(tensor.dims)
+    whole = min(shape, default=0) >= 0 and raw.size == math.prod(shape) * dtype.itemsize
+    if whole and (dtype.kind in "iu" or dtype.itemsize > 1) and not dtype.hasobject:
+        return raw.view(dtype).reshape(shape)
+    header = {"name": tensor.name, "data_type": tensor.data_type, "dims": shape}
+    return read_tensor(onnx.TensorProto(**header, raw_data=raw.tobytes()))  # type: ignore[arg-type]
 
 
 def densify(values: NDArray, indices: NDArray, shape: tuple[int, ...]) -> NDArray:
@@ -103,6 +116,8 @@ def read_attribute(proto: onnx.AttributeProto, read_message: Callable[[Any], Any
                 return read_type(item)
         return read_message(item)
 
+    if proto.type == onnx.AttributeProto.UNDEFINED:
+        raise ValueError(f"attribute {proto.name!r} has no type")
     return convert(helper.get_attribute_value(proto))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,17 +13,19 @@ import onnx
 
 from . import dialects as dialects
 from .builder import Builder, Names, Results
-from .errors import ModelError, UnsupportedError
+from .errors import ModelError, UnsupportedError, malformed
 from .expansions import EXPANSIONS, emit_expanded
 from .files import ModelFile, Source, open_model
 from .gradients import with_gradient_bodies
 from .ir import INTERNAL, Graph, Value
+from .limits import check_bytes
 from .ordering import names_defined, sorted_nodes
 from .protos import densify, read_attribute, read_type
-from .schemas import NEWEST_OPSET, Schema, find_schema, qualify, unqualify
+from .schemas import NEWEST_OPSET, find_schema, qualify, unqualify
 from .text import quote
 from .types import UNKNOWN, NDArray, TensorType, Type
 from .upgrades import Draft, emit_upgraded
+from .validation import check_against_schema, check_names, check_subgraphs, check_well_formed
 
 _FIRST_IR_WITH_OVERRIDES = 4
 _CONSTANT_DTYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
@@ -33,7 +36,9 @@ def read_model(source: Source) -> Graph:
 
 
 def read_file(file: ModelFile) -> Graph:
-    return _Reader(file).read()
+    with malformed("the model"):
+        check_well_formed(file.model)
+        return _Reader(file).read()
 
 
 @dataclass(frozen=True)
@@ -45,9 +50,8 @@ class _Scope:
     values: ChainMap[str, Value | None] = field(default_factory=ChainMap)
     hints: Mapping[str, Sequence[Type]] = field(default_factory=dict)
     keeps_names: bool = False
-    # Inside a function: the caller's attributes, the functions entered, the calling node.
+    # Inside a function: the caller's attributes, and the calling node.
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    callers: tuple[str, ...] = ()
     prefix: str = ""
 
     def claim(self, name: str) -> str:
@@ -86,17 +90,18 @@ class _Reader:
         model = self._file.model
         kept = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
         return onnx.ModelProto(
-            **{name: getattr(model, name) for name in kept},
+            **{name: _as_text(getattr(model, name)) for name in kept},
             metadata_props=model.metadata_props,
             opset_import=[onnx.helper.make_opsetid(*opset) for opset in self._opsets.items()],
             graph=onnx.GraphProto(
-                doc_string=model.graph.doc_string,
+                doc_string=_as_text(model.graph.doc_string),
                 output=model.graph.output,
                 metadata_props=model.graph.metadata_props,
             ),
         )
 
     def _graph(self, proto: onnx.GraphProto, scope: _Scope, overridable: bool = False) -> Graph:
+        check_names(proto.name, *names_defined(proto))
         hints: dict[str, list[Type]] = {}
         for info in (*proto.value_info, *proto.output):
             hints.setdefault(info.name, []).append(read_type(info.type))
@@ -104,6 +109,9 @@ class _Reader:
 
         stored = {tensor.name: self._tensor(tensor) for tensor in proto.initializer}
         stored |= {sparse.values.name: self._tensor(sparse) for sparse in proto.sparse_initializer}
+        if len(stored) < len(proto.initializer) + len(proto.sparse_initializer):
+            ((name, _),) = Counter(tensor.name for tensor in proto.initializer).most_common(1)
+            raise ModelError(f"value {name!r} is defined twice")
         inputs, defaults = [], {}
         for info in proto.input:
             if info.name in stored and not overridable:
@@ -118,7 +126,10 @@ class _Reader:
             scope.define(name, Value.stored(scope.claim(name), data))
 
         for node in with_gradient_bodies(sorted_nodes(proto.node)):
-            self._node(node, scope)
+            with malformed(f"node {node.name or node.op_type!r}"):
+                self._node(node, scope)
+        for made in scope.build.nodes:
+            check_subgraphs(made)
         outputs = [self._output(info.name, scope) for info in proto.output]
         return Graph(proto.name, tuple(inputs), tuple(outputs), tuple(scope.build.nodes), defaults)
 
@@ -153,10 +164,10 @@ class _Reader:
                 # Caffe2 went on writing the first form, whatever opset it declared.
                 opset = 1
             if schema := find_schema(op, opset):
-                _check_against_schema(schema, inputs, attrs, label)
+                check_against_schema(schema, inputs, attrs, names, label)
                 attrs = {**schema.defaults, **attrs}
             elif newest := find_schema(op):
-                _check_against_schema(newest, inputs, attrs, label)
+                check_against_schema(newest, inputs, attrs, names, label)
             results = emit_upgraded(Draft(op, inputs, attrs, names), opset, scope.build)
 
         for output, value in zip(proto.output, results, strict=True):
@@ -175,9 +186,6 @@ class _Reader:
         caller: _Scope,
     ) -> Results:
         build, call = caller.build, caller.build.origin
-        identity = f"{qualify(function.domain, function.name)}:{function.overload}"
-        if identity in caller.callers:
-            raise ModelError(f"node {call!r} calls function {function.name!r} recursively")
         if len(inputs) > len(function.input) or len(names) > len(function.output):
             raise ModelError(f"node {call!r} does not fit the signature of {function.name!r}")
         opsets = _read_opsets(function.opset_import)
@@ -189,7 +197,6 @@ class _Reader:
                 dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
             ),
             arguments={**self._attributes(function.attribute_proto, caller), **attrs},
-            callers=(*caller.callers, identity),
             prefix=f"{call}/",
         )
         first = len(build.nodes)
@@ -233,6 +240,7 @@ class _Reader:
     def _tensor(self, proto: onnx.TensorProto | onnx.SparseTensorProto) -> NDArray:
         if isinstance(proto, onnx.TensorProto):
             return self._file.tensor(proto)
+        check_bytes(math.prod(proto.dims) * 8, f"sparse tensor {proto.values.name!r}")
         return densify(self._tensor(proto.values), self._tensor(proto.indices), tuple(proto.dims))
 
     def _invent_name(self, op_type: str) -> str:
@@ -240,7 +248,12 @@ class _Reader:
         return f"{op_type}_{self._unnamed_nodes[op_type] - 1}"
 
 
-def _read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def _as_text(field: Any) -> Any:
+    return field.decode(errors="replace") if isinstance(field, bytes) else field
+
+
+def _read_opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    check_names(*(entry.domain for entry in imports))
     opsets = {unqualify(qualify(entry.domain, ""))[0]: entry.version for entry in imports}
     if opsets.get("", 0) > NEWEST_OPSET:
         raise UnsupportedError(f"the model uses opset {opsets['']}; the newest is {NEWEST_OPSET}")
@@ -252,19 +265,6 @@ def _constant(attrs: Mapping[str, Any], names: Sequence[str | None], label: str)
         raise ModelError(f"{label} must have exactly one attribute and one output")
     ((kind, data),) = attrs.items()
     return Value.stored(names[0], np.asarray(data, _CONSTANT_DTYPES.get(kind.removesuffix("s"))))
-
-
-def _check_against_schema(
-    schema: Schema, inputs: Results, attrs: Mapping[str, Any], label: str
-) -> None:
-    for index, formal in enumerate(schema.inputs):
-        if formal.required and (index >= len(inputs) or inputs[index] is None):
-            raise ModelError(f"{label} lacks its input {formal.name}")
-    least, most = schema.proto.min_input, schema.proto.max_input
-    if len(inputs) < least or any(inputs[most:]):
-        raise ModelError(f"{label} cannot take {len(inputs)} inputs")
-    if missing := schema.required_attributes - attrs.keys() - {"consumed_inputs"}:
-        raise ModelError(f"{label} lacks its attribute {min(missing)}")
 
 
 def _refine(known: Type, hint: Type) -> Type:

@@ -6,6 +6,7 @@ import itertools
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -43,7 +44,7 @@ def staged(graph: Graph, path: Path, *, external_data: bool = False) -> Iterator
     with replacing(path) as draft:
         if external_data or sum(data.nbytes for data in stored) > _MOST_INLINE_BYTES:
             with draft.with_name(_free_data_name(path)).open("wb") as file:
-                model = write_model(graph, tensor=lambda *given: _external_tensor(*given, file))
+                model = write_model(graph, tensor=partial(_external_tensor, file=file))
         else:
             model = write_model(graph)
         onnx.save(model, draft)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import urllib.parse
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ import numpy as np
 
 from onnxjit.compiler.errors import UnsupportedError
 from onnxjit.compiler.ir import Graph, Node, Value
+from onnxjit.compiler.limits import check_bytes
 from onnxjit.compiler.types import NDArray, is_float
 
 from .evaluation import blaming, evaluate
@@ -89,13 +91,17 @@ class Interpreter:
         subgraphs = {name: Subgraph(graph, self, env) for name, graph in node.subgraphs.items()}
         current_log().subject = repr(node)
         with blaming(node, operands), jax.named_scope(scope_name(node)):
-            return rule.call(node, jnp, operands, **subgraphs)
+            results = rule.call(node, jnp, operands, **subgraphs)
+        for result in results:
+            if isinstance(size := getattr(result, "size", None), int):
+                check_bytes(size * result.dtype.itemsize, node)
+        return results
 
     def _known(self, value: Value, env: Environment) -> Any:
         return env[value] if value.data is None else value.data
 
     def _traced(self, value: Value, env: Environment) -> Any:
-        item = env.get(value, value.data)
+        item: Any = env.get(value, value.data)
         if _is_symbolic(item):
             return jnp.asarray(item.tolist(), value.dtype)
         return _literal(item) if isinstance(item, np.ndarray) else item
@@ -103,7 +109,13 @@ class Interpreter:
 
 def scope_name(node: Node) -> str:
     """How profiles and dumps of the lowered code refer to the node."""
-    return f"@{urllib.parse.quote(node.name, safe='', errors='replace')}@"
+    return f"node[{urllib.parse.quote(node.name, safe='', errors='replace')}]"
+
+
+def named_in(text: str) -> str | None:
+    """The name of the innermost node whose scope a line of lowered code mentions."""
+    scopes = re.search(r'"[^"]*node\[([^]"]*)]', text)
+    return urllib.parse.unquote(scopes[1]) if scopes else None
 
 
 def _is_symbolic(item: Any) -> bool:

@@ -14,19 +14,23 @@ from onnxjit.compiler.text import printable, quote
 from .registry import DATA_SIZED, Rule, Rules
 
 
-def check_supported(graph: Graph, rules: Rules) -> None:
-    users: defaultdict[str, list[str]] = defaultdict(list)
+def find_unsupported(graph: Graph, rules: Rules) -> dict[str, list[Node]]:
+    """Each thing that is missing, with the nodes that need it."""
+    users: defaultdict[str, list[Node]] = defaultdict(list)
     for node in graph.walk():
         for problem in _problems(node, rules):
-            users[problem].append(repr(node))
-    if users:
-        lines = [
-            f"  {problem}: {first}" + (f" and {len(others)} more" if others else "")
-            for problem, (first, *others) in sorted(users.items())
-        ]
-        raise UnsupportedError(
-            "\n".join(["the model needs what onnxjit does not support:", *lines])
-        )
+            users[problem].append(node)
+    return dict(sorted(users.items()))
+
+
+def check_supported(graph: Graph, rules: Rules) -> None:
+    lines = [
+        f"  {problem}: {first}" + (f" and {len(others)} more" if others else "")
+        for problem, (first, *others) in find_unsupported(graph, rules).items()
+    ]
+    if lines:
+        heading = "the model needs what onnxjit does not support:"
+        raise UnsupportedError("\n".join([heading, *lines]))
 
 
 def _problems(node: Node, rules: Rules) -> list[str]:

@@ -24,7 +24,7 @@ def running_cost(graph: Graph) -> Dim:
         )
         for value in (*stored, *node.results):
             weights[value.shape or ()] += _PER_ELEMENT_MOVED
-        weights[_products(node)] += 1
+        weights[multiply_adds(node)] += 1
     return _PER_CALL + sum(dims.product(shape) * weight for shape, weight in weights.items())
 
 
@@ -32,15 +32,18 @@ def compiling_cost(graph: Graph) -> int:
     return _PER_COMPILATION + _PER_NODE_COMPILED * len(list(graph.walk()))
 
 
-def _products(node: Node) -> Shape:
-    """Dims whose product is the number of the node's multiply-adds."""
-    shapes = [value.shape or (1,) for value in (*node.operands[:2], *node.results[:1])]
+def multiply_adds(node: Node) -> Shape:
+    """Dims whose product is the number of the node's multiply-adds; () if it has none."""
+    shapes = [
+        (dims.fresh(),) if value.shape is None else value.shape or (1,)
+        for value in (*node.operands[:2], *node.results[:1])
+    ]
     match node.op, shapes:
         case "MatMul" | "MatMulInteger", [left, _, result]:
             return *result, left[-1]
         case "Gemm", [left, _, result]:
             return *left, result[-1]
-        case "Conv", [_, weight, result]:
+        case "Conv" | "ConvInteger", [_, weight, result]:
             return *result, *weight[1:]
         case "ConvTranspose", [x, weight, _]:
             return *x, *weight[1:]

@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from onnxjit.compiler.builder import Builder, Names, Results
+from onnxjit.compiler.errors import malformed
 from onnxjit.compiler.ir import Graph, Node, Value
 from onnxjit.compiler.types import UNKNOWN, Type
 from onnxjit.lowering.registry import is_pure
@@ -172,25 +173,28 @@ class Rewriter(Builder):
 
     def copy(self, graph: Graph) -> tuple[Value, ...]:
         """Emit the graph's nodes, and return what has become of its outputs."""
-        image = self._sweep.image
         for node in graph.nodes:
-            inputs = [value and image(value) for value in node.inputs]
-            subgraphs = {
-                name: infer_subgraph(node, inputs, subgraph, self._copy_subgraph)
-                for name, subgraph in node.subgraphs.items()
-            }
-            self.begin(node.name)
-            names = [value.name if value else None for value in node.outputs]
-            settled = self._sweep.inferred and not subgraphs
-            if settled and tuple(inputs) == node.inputs:
-                self._sweep.shared.add(node)
-                self._sweep.bind(node.outputs, self._offer(node, names))
-                continue
-            if settled and all(map(_is_alike, node.inputs, inputs)):
-                self._known_types = [value.type if value else UNKNOWN for value in node.outputs]
-            attrs = {**node.attrs, **subgraphs}
-            self._sweep.bind(node.outputs, self.emit(node.op, inputs, attrs, names))
-        return tuple(map(image, graph.outputs))
+            with malformed(node):
+                self._copy_node(node)
+        return tuple(map(self._sweep.image, graph.outputs))
+
+    def _copy_node(self, node: Node) -> None:
+        inputs = [value and self._sweep.image(value) for value in node.inputs]
+        subgraphs = {
+            name: infer_subgraph(node, inputs, subgraph, self._copy_subgraph)
+            for name, subgraph in node.subgraphs.items()
+        }
+        self.begin(node.name)
+        names = [value.name if value else None for value in node.outputs]
+        settled = self._sweep.inferred and not subgraphs
+        if settled and tuple(inputs) == node.inputs:
+            self._sweep.shared.add(node)
+            self._sweep.bind(node.outputs, self._offer(node, names))
+            return
+        if settled and all(map(_is_alike, node.inputs, inputs)):
+            self._known_types = [value.type if value else UNKNOWN for value in node.outputs]
+        attrs = {**node.attrs, **subgraphs}
+        self._sweep.bind(node.outputs, self.emit(node.op, inputs, attrs, names))
 
     def _copy_subgraph(self, graph: Graph, types: Sequence[Type]) -> Graph:
         inputs = tuple(Value(old.name, type) for old, type in zip(graph.inputs, types, strict=True))

@@ -47,6 +47,23 @@ def optimize(graph: Graph, passes: Iterable[Pass | str] | None = None) -> Graph:
     return graph
 
 
+def stages(graph: Graph, names: Iterable[str] | None = None) -> list[tuple[str, Graph]]:
+    """As `optimize`, but gives the name and the result of each pass that changes something."""
+    found = []
+
+    def recorded(name: str) -> Pass:
+        def step(graph: Graph) -> Graph:
+            if str(result := find_pass(name)(graph)) != str(graph):
+                found.append((name, result))
+            return result
+
+        return step
+
+    steps = list(map(recorded, list(PASSES)[2:] if names is None else names))
+    optimize(graph, [to_fixed_point(*steps)] if names is None else steps)
+    return found
+
+
 def to_fixed_point(*passes: Pass) -> Pass:
     """A pass that runs these in turn until none of them changes anything."""
 

@@ -115,7 +115,7 @@ def _as_tensor(name: str, type: Type, feed: Any) -> Any:
     try:
         if lives_on_host(type):
             return np.vectorize(_as_text, otypes=[STRING])(np.asarray(feed, STRING))
-        array = feed if isinstance(feed, jax.Array) else np.asarray(feed)
+        array = feed if isinstance(feed, jax.Array) else np.asarray(_without_gradient(feed))
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"input {name!r} must be {type}: {error}") from error
     wanted = type.dtype if isinstance(type, TensorType) else array.dtype
@@ -132,6 +132,11 @@ def _as_tensor(name: str, type: Type, feed: Any) -> Any:
         if not limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
             raise _mismatch(name, type, array, ", with values that do not fit")
     return array.astype(wanted)
+
+
+def _without_gradient(feed: Any) -> Any:
+    """PyTorch refuses to hand over a tensor that is part of its own differentiation."""
+    return feed.detach() if getattr(feed, "requires_grad", False) else feed
 
 
 def _as_text(item: Any) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import zlib
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from onnxjit.compiler.errors import InputError, UnsupportedError
 from onnxjit.compiler.ir import Graph
 from onnxjit.compiler.text import printable
 from onnxjit.compiler.types import NDArray
-from onnxjit.lowering.interpreter import trace
+from onnxjit.lowering.interpreter import named_in, trace
 from onnxjit.lowering.interrupts import Interrupts
 from onnxjit.lowering.registry import is_random
 from onnxjit.passes.prologue import split_prologue
@@ -36,6 +37,7 @@ class Executable:
         self._target, self._entropies = target, entropies
         self._draws = any(map(is_random, body.walk()))
         self._interrupts = Interrupts() if any(n.op == "Loop" for n in body.walk()) else None
+        self._on_cpu = target.placement.platform == "cpu"
         self._on_mesh = isinstance(target.placement, MeshPlacement)
 
         def model(
@@ -49,6 +51,9 @@ class Executable:
             return outputs, log.code
 
         self._function = partial(model, None if self._on_mesh else self._interrupts)
+        # Profiles tell the segments of a model apart by this name.
+        checksum = zlib.crc32(ascii([value.name for value in body.outputs]).encode())
+        self._function.__name__ = f"segment_{checksum:08x}"  # type: ignore[attr-defined]
         self._nestable = jax.jit(partial(model, None))
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -62,9 +67,12 @@ class Executable:
                 outputs, fault = compiled(self._weights, inputs, entropy)
             else:
                 outputs, fault = self._interrupts.run(compiled, self._weights, inputs, entropy)
+            if self._on_cpu and (arrays := jax.tree.leaves(outputs)):
+                # NumPy would abort the process on reading the result of a run that has failed.
+                arrays[0].block_until_ready()
             code = fault is not None and np.asarray(fault).item()
         except jax.errors.JaxRuntimeError as error:
-            raise UnsupportedError(f"XLA cannot run the model: {printable(str(error))}") from error
+            raise _refusal("run", error) from error
         if code:
             raise InputError(self._faults[code - 1])
         return outputs
@@ -76,7 +84,7 @@ class Executable:
         ]
         return outputs
 
-    def lower(self, inputs: Sequence[Any]) -> jax.stages.Traced:
+    def _placed_trace(self, inputs: Sequence[Any]) -> jax.stages.Traced:
         placement = self._target.placement
         placed = jax.jit(
             self._function,
@@ -92,10 +100,22 @@ class Executable:
         with self._lock:
             if self._compiled is None:
                 options = _COMPILER_OPTIONS.get(self._target.placement.platform)
-                self._compiled = self.lower(inputs).lower().compile(options)
+                traced = self._placed_trace(inputs)
+                try:
+                    self._compiled = traced.lower().compile(options)
+                except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:
+                    raise _refusal("compile", error) from error
+                for watcher in self._target.watchers:
+                    watcher(traced, self._compiled)
                 with self._target.lock:
                     self._target.compilations += 1
             return self._compiled
 
     def _shardings(self, inputs: Sequence[Any]) -> Any:
         return jax.tree.map(lambda x: self._target.placement.of_input(x.shape), inputs)
+
+
+def _refusal(action: str, error: Exception) -> UnsupportedError:
+    node = named_in(str(error))
+    subject = "the model" if node is None else f"node {node!r}"
+    return UnsupportedError(f"XLA cannot {action} {subject}: {printable(str(error)[:300])}")

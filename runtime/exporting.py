@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import export
 
 from onnxjit.compiler.dims import Dim, Expr, Probe
 from onnxjit.compiler.errors import InputError, UnsupportedError
@@ -20,6 +19,7 @@ from onnxjit.lowering.interpreter import trace
 from onnxjit.passes import fold_constants, rebuild
 from onnxjit.passes.padding.padder import has_varying_contents
 from onnxjit.passes.prologue import split_prologue
+from onnxjit.passes.targets import Tuning
 
 from .target import Target
 
@@ -39,7 +39,7 @@ class Exporter:
         if not self.platforms or not set(self.platforms) <= set(PLATFORMS):
             raise InputError(f"platforms must be some of {PLATFORMS}, not {self.platforms!r}")
 
-    def export(self) -> export.Exported:
+    def export(self) -> jax.export.Exported:
         sizes = self._open_dims()
         # JAX and the rules raise all kinds of errors where they need a number.
         with contextlib.suppress(Exception):
@@ -65,16 +65,18 @@ class Exporter:
             if isinstance(dim, Expr) and size
         }
 
-    def _with_symbols(self, free: Mapping[Expr, int]) -> export.Exported:
+    def _with_symbols(self, free: Mapping[Expr, int]) -> jax.export.Exported:
         """What inference assumes of the sizes becomes a constraint, which each call checks."""
         probe = Probe({})
         graph = self._specialized(_symbols(free, probe))
         constraints = sorted(f"{_text(guard)} >= 0" for guard in probe.guards)
-        scope = export.SymbolicScope(constraints)
+        scope = jax.export.SymbolicScope(constraints)
 
         def size(dim: Dim) -> Any:
             return (
-                dim if isinstance(dim, int) else export.symbolic_shape(_text(dim), scope=scope)[0]
+                dim
+                if isinstance(dim, int)
+                else jax.export.symbolic_shape(_text(dim), scope=scope)[0]
             )
 
         graph, sizes = _sizes_as_inputs(graph)
@@ -97,10 +99,10 @@ class Exporter:
             jax.ShapeDtypeStruct(tuple(map(size, value.shape or ())), sample.dtype)
             for value, sample in zip(inputs, self.samples, strict=True)
         ]
-        return export.export(jax.jit(model), platforms=self.platforms)(*specs)
+        return jax.export.export(jax.jit(model), platforms=self.platforms)(*specs)
 
     @property
-    def _tuning(self) -> Any:
+    def _tuning(self) -> Tuning:
         only = self.platforms[0] if len(self.platforms) == 1 else None
         return replace(self.target.tuning, platform=only)
 
@@ -111,8 +113,7 @@ class Exporter:
             shape = tuple(symbols.get(dim, size) for dim, size in pairs)
             substitutes[value] = Value(value.name, TensorType(value.dtype or sample.dtype, shape))
         graph = fold_constants(rebuild(self.graph, substitutes=substitutes))
-        tuned: Graph = self._tuning.apply(graph)
-        return tuned
+        return self._tuning.apply(graph)
 
 
 def _symbols(free: Mapping[Expr, int], probe: Probe) -> dict[Dim, Expr]:

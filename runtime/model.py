@@ -30,7 +30,7 @@ from .dispatch import Tracing
 from .exporting import Exporter
 from .program import Program
 from .report import Report, SegmentReport
-from .target import Target
+from .target import Target, Watcher
 
 
 class Model:
@@ -118,6 +118,10 @@ class Model:
         with jax.enable_x64(True), jax.core.eval_context():
             for feeds in blank_feeds(self.inputs, sizes):
                 self._plain.prepare(self._absent | feeds)
+
+    def watch(self, watcher: Watcher) -> None:
+        """Have each later compilation reported, with JAX's traced and compiled forms of it."""
+        self._target.watchers.append(watcher)
 
     def report(self) -> Report:
         device = str(self._target.placement)

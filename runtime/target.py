@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
+import jax
 import numpy as np
 
 from onnxjit.compiler.types import NDArray
@@ -15,6 +17,8 @@ from onnxjit.passes.targets import Tuning
 from .devices import Placement
 from .weight_store import WeightStore
 
+Watcher: TypeAlias = Callable[[jax.stages.Traced, jax.stages.Compiled], None]
+
 
 class Target:
     def __init__(
@@ -23,6 +27,7 @@ class Target:
         self.rules, self.placement, self.tuning = rules, placement, tuning
         self.bucketing = bucketing and tuning.optimize
         self.compilations = 0
+        self.watchers: list[Watcher] = []
         self.store = WeightStore(placement)
         self.lock = threading.RLock()
         self._seed = np.random.SeedSequence(seed).generate_state(2)

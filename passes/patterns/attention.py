@@ -93,9 +93,9 @@ def _as_bias(mask: Value, q: Value, k: Value, build: Rewriter) -> Value:
 
 
 def _is_finite(value: Value) -> bool:
-    if (choice := made_by(value, "Where")) is not None:
-        return all(map(_is_finite, choice.operands[1:]))
-    return value.constant is not None and bool(np.isfinite(value.constant).all())
+    choice = made_by(value, "Where")
+    options = (option.constant for option in (choice.operands[1:] if choice else [value]))
+    return all(data is not None and np.isfinite(data).all() for data in options)
 
 
 def _before_heads(x: Value) -> Value | None:

@@ -137,10 +137,10 @@ def drop_zero_states(node: Node, build: Rewriter) -> Results | None:
 
 
 def _is_zero(value: Value) -> bool:
+    while moved := made_by(value, "Expand", "Slice", "Reshape", "Unsqueeze"):
+        value = moved.input(0)
     if filled := made_by(value, "ConstantOfShape"):
         return not np.any(filled.attrs.get("value", 0))
-    if moved := made_by(value, "Expand", "Slice", "Gather", "Reshape", "Unsqueeze"):
-        return _is_zero(moved.input(0))
     return value.constant is not None and not value.constant.any()
 
 

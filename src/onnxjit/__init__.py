@@ -1,11 +1,16 @@
 """A graph compiler from ONNX to jitted JAX functions."""
 
-from onnxjit import backend
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from onnxjit.compiler.errors import DeviceError, Error, InputError, ModelError, UnsupportedError
-from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.passes import optimize
-from onnxjit.runtime.entry import compile, load
-from onnxjit.runtime.model import Model
+
+if TYPE_CHECKING:
+    from onnxjit import backend
+    from onnxjit.compiler.ir import Graph, Node, Value
+    from onnxjit.passes import optimize
+    from onnxjit.runtime.entry import compile, load
+    from onnxjit.runtime.model import Model
 
 __all__ = [
     "DeviceError",
@@ -22,3 +27,23 @@ __all__ = [
     "load",
     "optimize",
 ]
+
+# JAX and ONNX take a second to import, which `onnxjit --help` should not wait for.
+_HOMES = {
+    **dict.fromkeys(("Graph", "Node", "Value"), "compiler.ir"),
+    **dict.fromkeys(("compile", "load"), "runtime.entry"),
+    "optimize": "passes",
+    "Model": "runtime.model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("backend", "passes"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -89,3 +89,40 @@ def test_not_a_model(tmp_path, content, message):
         (tmp_path / "m.onnx").write_bytes(content)
     with pytest.raises(onnxjit.ModelError, match=message):
         onnxjit.load(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n", "Git LFS"),
+        (b"\n<!DOCTYPE html><html><body>Not found</body></html>", "web page"),
+        (b"PK\x03\x04\x00\x00\x08\x08archive/data.pkl", "PyTorch checkpoint"),
+        (b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19.", "PyTorch checkpoint"),
+    ],
+)
+def test_what_people_download_in_place_of_a_model(content, cause):
+    with pytest.raises(onnxjit.ModelError, match=cause):
+        onnxjit.load(content)
+
+
+def test_a_model_cut_off_at_any_byte():
+    model = parse("g (float[2] x) => (y) { y = Softmax(x) }")
+    del model.opset_import[1:]
+    data = model.SerializeToString()
+    for length in range(len(data)):
+        with pytest.raises(onnxjit.ModelError):
+            onnxjit.load(data[:length])
+
+
+def test_a_folder(tmp_path):
+    with pytest.raises(onnxjit.ModelError, match="cannot read"):
+        onnxjit.load(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("suffix", [".json", ".textproto", ".onnxtxt"])
+def test_text_forms_as_an_editor_on_windows_saves_them(tmp_path, suffix):
+    path = tmp_path / f"мой модель 模型{suffix}"
+    onnx.save(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), path)
+    path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    assert onnxjit.compile(path)([1, 2]).tolist() == [-1, -2]

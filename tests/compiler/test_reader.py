@@ -115,7 +115,7 @@ def test_sibling_subgraphs_may_reuse_a_name():
         ("y = Neg(x) y = Abs(x)", "'y' is defined twice"),
         ("z = Neg(x)", "reads 'y', which nothing defines"),
         ("[n] y = Add(x)", "node 'n' .* lacks its input B"),
-        ("[n] y = Neg(x, x)", "node 'n' .* cannot take 2 inputs"),
+        ("[n] y = Neg(x, x)", "node 'n' .* cannot have 2 inputs"),
         ("[n] y = Cast(x)", "node 'n' .* lacks its attribute to"),
         ("[n] y = onnxjit.Conv(x)", "reserves"),
     ],

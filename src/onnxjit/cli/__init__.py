@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+import io
+import signal
 import sys
 
-import typer
-
 from onnxjit.compiler.errors import Error
+from onnxjit.compiler.text import printable
 
-from .dump import dump
-from .options import BAD_INPUT
-from .simplify import simplify
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(dump)
-app.command()(simplify)
-
-
-@app.callback()
-def describe() -> None:
-    """Look inside ONNX models."""
+from .commands import BAD_INPUT, app
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:
+        arguments = sys.argv[1:]
+        _behave_in_pipes()
     try:
-        app(arguments, prog_name="onnxjit")
-    except Error as error:
-        print(f"error: {error}", file=sys.stderr)
+        app([word for word in arguments if word != "--debug"], prog_name="onnxjit")
+    except Exception as error:
+        if "--debug" in arguments:
+            raise
+        text = str(error) if isinstance(error, Error) else f"{error!r}\n--debug shows the traceback"
+        print("error:", "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
         sys.exit(BAD_INPUT)
+
+
+def _behave_in_pipes() -> None:
+    if hasattr(signal, "SIGPIPE"):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

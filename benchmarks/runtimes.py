@@ -1,0 +1,60 @@
+"""onnxjit and its peers behind one interface, on the same number of threads."""
+
+from __future__ import annotations
+
+import os
+import statistics
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+import onnxjit
+from onnxjit.compiler.files import open_model
+from onnxjit.debugging.peer import Peer, thread_count
+from onnxjit.debugging.timing import interleaved
+from onnxjit.runtime.comparison import Tolerance
+
+from .workloads import Runner, Task
+
+# Without these, the peers send telemetry.
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}
+
+
+def runner(model: onnxjit.Model | Peer) -> Runner:
+    return lambda feeds: list(model.run(feeds).values())
+
+
+def onnxruntime(source: Path | onnx.ModelProto, *, optimize: bool = True) -> Runner:
+    return runner(Peer(open_model(source), optimize=optimize))
+
+
+def openvino(path: Path) -> Runner:
+    import openvino
+
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": thread_count()}
+    request = openvino.Core().compile_model(path, "CPU", options).create_infer_request()
+    return lambda feeds: list(request.infer(feeds, share_inputs=True).values())
+
+
+def checked_error(name: str, actual: list[Any], expected: list[Any], tolerance: float) -> float:
+    error = Tolerance().compare(actual, expected).share
+    if not error <= tolerance:
+        raise SystemExit(f"{name}: differs from ONNX Runtime by {error:.1e} of the largest output")
+    return error
+
+
+def medians(task: Task, runners: Sequence[Runner], seconds: float) -> list[float]:
+    return list(map(statistics.median, interleaved([partial(task, r) for r in runners], seconds)))
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def header(*names: str) -> None:
+    print()
+    row(*names)
+    print(f"|{'---|' * len(names)}")

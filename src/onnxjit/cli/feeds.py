@@ -1,0 +1,81 @@
+"""The inputs of a run, from files, literals and a seed."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxjit.compiler.errors import InputError
+from onnxjit.compiler.ir import Graph, Value
+from onnxjit.compiler.types import STRING, TensorType
+from onnxjit.debugging.tensor_files import read_arrays, read_data_set
+from onnxjit.runtime.arguments import check_dims, convert_feeds, unknown_name
+from onnxjit.runtime.samples import seeded_feeds
+
+from .terminal import note
+
+_OPEN_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Request:
+    arguments: Sequence[str]
+    sizes: Mapping[str, int]
+    seed: int
+
+    def feeds(self, graph: Graph, known: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        inputs = {value.name: value for value in (*graph.inputs, *graph.defaults)}
+        check_dims(graph.inputs, self.sizes.items())
+        given = dict(known or {})
+        for argument in self.arguments:
+            given |= _read(argument, graph, inputs)
+        given = convert_feeds(inputs, given)
+        sizes: dict[Any, int] = dict(self.sizes)
+        for name, item in given.items():
+            sizes.update(zip(inputs[name].shape or (), getattr(item, "shape", ()), strict=False))
+
+        missing = [value for value in graph.inputs if value.name not in given]
+        made = seeded_feeds(missing, sizes, other_size=_OPEN_SIZE, seed=self.seed)
+        for name, item in made.items():
+            type = TensorType.of(item) if isinstance(item, np.ndarray) else inputs[name].type
+            note(f"made up input {name!r} as {type} from seed {self.seed}")
+        return given | made
+
+
+def _read(argument: str, graph: Graph, inputs: Mapping[str, Value]) -> dict[str, Any]:
+    # A name may hold "=" too, so the longest one that fits is meant.
+    name = max((n for n in inputs if argument.startswith(f"{n}=")), key=len, default=None)
+    if name is not None:
+        return {name: _value(argument[len(name) + 1 :], inputs[name])}
+    path = Path(argument)
+    if path.is_dir():
+        return read_data_set(path, "input", [*graph.inputs, *graph.defaults])
+    if "=" in argument and not path.exists():
+        raise unknown_name("input", argument.rpartition("=")[0], inputs)
+    arrays = read_arrays(path)
+    if len(arrays) == len(graph.inputs) == 1:
+        return dict(zip([graph.inputs[0].name], arrays.values(), strict=True))
+    if "" in arrays:
+        raise InputError(f"say which input {argument!r} is for, as NAME=FILE")
+    return arrays
+
+
+def _value(text: str, input: Value) -> Any:
+    if Path(text).suffix.lower() in (".npy", ".npz", ".pb"):
+        arrays = read_arrays(Path(text), input.type)
+        if len(arrays) != 1 and input.name not in arrays:
+            raise InputError(f"{text!r} has several arrays, and none is named {input.name!r}")
+        return arrays.get(input.name, next(iter(arrays.values())))
+    try:
+        literal = text if input.dtype == STRING and text[:1] != "[" else ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        raise InputError(f"{text!r} is not an .npy, .npz or .pb file, nor a literal") from None
+    if isinstance(literal, int | float | str):
+        for _ in range(input.rank or 0):
+            literal = [literal]
+    return literal
