@@ -25,7 +25,8 @@ def write_chart(path: Path, ratios: Mapping[str, float]) -> None:
             f'<text x="10" y="{y + 13}">{name}</text>',
             f'<rect x="{_MIDDLE + min(length, 0)}" y="{y}" width="{abs(length)}" height="16"'
             f' fill="{colour}"/>',
-            f'<text x="{_MIDDLE + length + gap}" y="{y + 13}" text-anchor="{side}">{ratio:.2f}</text>',
+            f'<text x="{_MIDDLE + length + gap}" y="{y + 13}" text-anchor="{side}">'
+            f"{ratio:.2f}</text>",
         ]
     parts.append(f'<path d="M{_MIDDLE} 8V{height - 8}" stroke="#28303a"/></svg>\n')
     path.write_text("\n".join(parts))

@@ -6,10 +6,13 @@ operators that PyTorch's exporter uses, BatchNormalization unfolded, so that tor
 
 from __future__ import annotations
 
+import csv
 import itertools
+import json
 import math
 import os
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,7 @@ from safetensors.numpy import load_file
 LIGHT_FOLDER = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 EXPORT_FOLDER = Path(__file__).parents[1] / "build" / "models"
 CASE_FOLDER = Path(os.environ.get("ONNXJIT_CASES", "../shared/cases"), "public")
+_PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
 def minilm() -> onnx.ModelProto:
@@ -29,8 +33,13 @@ def minilm() -> onnx.ModelProto:
 
 
 def piper() -> onnx.ModelProto:
-    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    return onnx.load(hf_hub_download("rhasspy/piper-voices", voice))
+    return onnx.load(hf_hub_download(*_PIPER))
+
+
+@cache
+def piper_phoneme_ids() -> dict[str, list[int]]:
+    settings = Path(hf_hub_download(_PIPER[0], f"{_PIPER[1]}.json")).read_bytes()
+    return json.loads(settings)["phoneme_id_map"]
 
 
 def kokoro() -> onnx.ModelProto:
@@ -38,10 +47,16 @@ def kokoro() -> onnx.ModelProto:
 
 
 def exported(name: str) -> onnx.ModelProto:
-    """What `benchmarks.exports` has left in the build folder, so that PyTorch is not needed here."""
+    """What `benchmarks.exports` has written, so that PyTorch is not needed here."""
     if not (path := EXPORT_FOLDER / f"{name}.onnx").exists():
         raise FileNotFoundError(f"{name} is not exported yet: run `python3 tasks.py export-models`")
     return onnx.load(path)
+
+
+def trained_cases() -> list[str]:
+    index = CASE_FOLDER / "INDEX.tsv"
+    rows = csv.DictReader(index.read_text().splitlines() if index.exists() else (), delimiter="\t")
+    return [row["case"] for row in rows if row["trained"] == "yes"]
 
 
 def case(name: str) -> onnx.ModelProto:

@@ -17,6 +17,11 @@ Feeds: TypeAlias = dict[str, Any]
 Runner: TypeAlias = Callable[[Feeds], list[Any]]
 Task: TypeAlias = Callable[[Runner], list[Any]]
 
+_SPOKEN = (
+    "ɐ kəmpˈaɪlɚ ɹˈiːdz ðə hˈoʊl nˈɛtwɜːk bᵻfˌoːɹ ɪt ɹˈʌnz ˌɛni pˈɑːɹt ʌv ɪt. "  # noqa: RUF001
+    "ɪt θɹˈoʊz ɐwˈeɪ ðə wˈɜːk ðæt nˈoʊbɑːdi nˈiːdz."  # noqa: RUF001
+)
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -46,14 +51,10 @@ def tokens(batch: int, length: int) -> Feeds:
 
 
 def phonemes(count: int) -> Feeds:
-    """For Piper, without noise: random sounds between its marks for start, gap and end."""
-    ids = np.zeros(2 * count + 3, np.int64)
-    ids[[0, -1]], ids[2:-1:2] = (1, 2), np.random.default_rng(count).integers(14, 39, count)
-    return {
-        "input": ids[None],
-        "input_lengths": np.array([ids.size]),
-        "scales": np.float32([0, 1, 0]),
-    }
+    """For Piper, without noise: the start of a text, between its marks for start, gap and end."""
+    codes = networks.piper_phoneme_ids()
+    ids = np.array([[1, 0, *(id for sound in _SPOKEN[:count] for id in (*codes[sound], 0)), 2]])
+    return {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.float32([0, 1, 0])}
 
 
 def decode(run: Runner, count: int = 128) -> list[Any]:
@@ -93,7 +94,7 @@ WORKLOADS = {
     "vit": Workload(_vit, once(images(1))),
     "minilm_int8": Workload(networks.quantized_minilm, once(tokens(1, 128)), tolerance=0.15),
     "distilgpt2": Workload(_gpt, decode, steps=128),
-    "piper": Workload(networks.piper, once(phonemes(50)), tolerance=2e-3),
+    "piper": Workload(networks.piper, lambda run: run(phonemes(72)), tolerance=2e-3),
     "silero": Workload(partial(networks.case, "silero-vad/default_16k"), listen, steps=1000),
     "vit_bf16": Workload(_vit, once(images(1)), tolerance=0.05, precision="bfloat16"),
     "minilm_bf16": Workload(

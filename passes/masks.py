@@ -6,31 +6,15 @@ the index of one that is, so its row is computed twice and written twice, to no 
 
 from __future__ import annotations
 
-import enum
-
 import onnx
 
-from onnxjit.compiler.dims import Dim, Expr
 from onnxjit.compiler.ir import Graph, Node, Value
 from onnxjit.compiler.types import is_float
-from onnxjit.lowering.registry import is_pure, static_operands
 
 from .driver import Rewriter, rebuild, rewrite
-from .inference import ELEMENTWISE
+from .rows import Role, role_of
 
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Identity")
 _INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterND")
-
-
-class _Role(enum.Enum):
-    """How a value depends on the selection. Most have a row for each selected element."""
-
-    SELECTION = enum.auto()  # NonZero's own result, with a column for each
-    ROWS = enum.auto()  # each row follows from its element alone
-    ROW_NUMBERS = enum.auto()
-    OWN_ROW_INDICES = enum.auto()  # ScatterND indices that stay within their row
-    SIZES = enum.auto()  # a shape that has the count in it
-    SHAPE_ONLY = enum.auto()  # nothing is known of its elements
 
 
 def mask_selections(graph: Graph) -> Graph:
@@ -59,88 +43,19 @@ def mask_selections(graph: Graph) -> Graph:
 def _region(graph: Graph, selection: Node) -> list[Node] | None:
     """The nodes that depend on the selection up to where it is written back, if all go by row."""
     count = (selection.output.shape or (0,))[-1]
-    roles, nodes = {selection.output: _Role.SELECTION}, []
+    roles, nodes = {selection.output: Role.SELECTION}, []
     for node in graph.nodes:
         if any(value in roles for value in node.operands):
             given = [roles.get(value) for value in node.operands]
             nodes.append(node)
-            if node.op == "ScatterND" and given == [None, _Role.ROWS, _Role.ROWS]:
+            if node.op == "ScatterND" and given == [None, Role.ROWS, Role.ROWS]:
                 if node.attrs["reduction"] != "none":
                     return None
-            elif (role := _role(node, given, count)) is not None:
+            elif (role := role_of(node, given, count)) is not None:
                 roles.update(dict.fromkeys(node.results, role))
             else:
                 return None
     return nodes if roles.keys().isdisjoint(graph.outputs) else None
-
-
-def _role(node: Node, given: list[_Role | None], count: Dim) -> _Role | None:
-    if not is_pure(node):
-        return None
-    from_sizes = node.op in ("Shape", "Size") or set(given) <= {None, _Role.SIZES}
-    if from_sizes and all(value.type.contents is not None for value in node.results):
-        return _Role.SIZES
-    if not all(_has_rows(value, count) for value in node.results):
-        return None
-    sizing = static_operands(node)
-    roles = [role for value, role in zip(node.operands, given, strict=True) if value not in sizing]
-    match node.op, roles:
-        case "Transpose", [_Role.SELECTION]:
-            return _Role.ROWS
-        case "Range", [] if [value.type.contents for value in node.operands] == [
-            (0,),
-            (count,),
-            (1,),
-        ]:
-            return _Role.ROW_NUMBERS
-        case op, [_Role.ROW_NUMBERS] if op in _RESHAPES and node.input(0).rank:
-            return _Role.ROW_NUMBERS
-        case "Concat", [_Role.ROW_NUMBERS, *rest] if set(rest) == {_Role.ROWS} and _is_last(node):
-            return _Role.OWN_ROW_INDICES
-        case "ScatterND", [_Role.ROWS, _Role.OWN_ROW_INDICES, _Role.ROWS]:
-            return _Role.ROWS
-    return (
-        _Role.ROWS
-        if set(roles) <= {None, _Role.ROWS} and _goes_by_row(node, roles)
-        else _Role.SHAPE_ONLY
-    )
-
-
-def _has_rows(value: Value, count: Dim) -> bool:
-    shape = value.shape or (None,)
-    return shape[0] == count and not any(
-        isinstance(dim, Expr) and dim.anonymous for dim in shape[1:]
-    )
-
-
-def _is_last(concat: Node) -> bool:
-    return concat.attrs["axis"] in (-1, (concat.output.rank or 0) - 1)
-
-
-def _goes_by_row(node: Node, roles: list[_Role | None]) -> bool:
-    """Given that the result has as many rows as the operands."""
-    first = (0, -(node.input(0).rank or 0))
-    match node.op:
-        case op if op in ELEMENTWISE or op in _RESHAPES or op.startswith("Reduce"):
-            return True
-        case "ConstantOfShape" | "Concat":
-            return True
-        case "Softmax" | "LogSoftmax" | "Split" | "GatherElements":
-            return node.attrs["axis"] not in first and None not in roles
-        case "Gather":
-            return roles[0] is None or (roles[1] is None and node.attrs["axis"] not in first)
-        case "GatherND":
-            return roles[0] is None and not node.attrs["batch_dims"]
-        case "CumSum":
-            return (node.input(1).type.contents or first)[0] not in first
-        case "Slice":
-            steps = node.optional(4)
-            return steps is None or (
-                steps.constant is not None and bool((steps.constant > 0).all())
-            )
-        case "Pad":
-            return node.optional(3) is None and (node.input(1).type.contents or (1,))[0] == 0
-    return False
 
 
 def _all_indices(mask: Value, build: Rewriter) -> tuple[Value, Value]:

@@ -32,16 +32,15 @@ from onnxjit.compiler.types import (
 Sizes = dict[Expr, tuple[int, str]]
 
 
-def by_name(
-    inputs: Sequence[Value], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
-    if len(args) > len(inputs):
-        names = ", ".join(repr(value.name) for value in inputs)
-        raise InputError(f"got {len(args)} arguments for {len(inputs)} inputs ({names})")
-    feeds = {value.name: arg for value, arg in zip(inputs, args, strict=False)}
-    if twice := feeds.keys() & kwargs.keys():
+def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    if len(args) > len(names):
+        listed = ", ".join(map(repr, names))
+        raise InputError(f"got {len(args)} arguments for {len(names)} inputs ({listed})")
+    feeds = dict(zip(names, args, strict=False))
+    if kwargs and (twice := feeds.keys() & kwargs.keys()):
         raise InputError(f"input {min(twice)!r} is given both by position and by name")
-    return {**feeds, **kwargs}
+    feeds.update(kwargs)
+    return feeds
 
 
 def unknown_name(kind: str, name: str, known: Collection[str]) -> InputError:

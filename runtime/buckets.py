@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from onnxjit.compiler import dims
 from onnxjit.compiler.dims import Dim, Probe
 from onnxjit.compiler.ir import Graph
-from onnxjit.compiler.types import NDArray, TensorType, static_shape
+from onnxjit.compiler.types import NDArray, TensorType, aligned_bytes, static_shape
 from onnxjit.passes import fold_constants, rebuild
 from onnxjit.passes.cost import compiling_cost, running_cost
 from onnxjit.passes.padding import Unpaddable, pad_graph
@@ -128,6 +129,7 @@ def _near(array: Any) -> Any:
 def padded(array: Any, shape: Any) -> Any:
     if isinstance(array, jax.Array):
         return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
-    result = np.zeros(shape, array.dtype)
+    result = aligned_bytes(math.prod(shape) * array.itemsize).view(array.dtype).reshape(shape)
+    result[...] = 0
     result[tuple(map(slice, array.shape))] = array
     return result

@@ -51,6 +51,8 @@ def on_automatic_axes(function: Callable[..., Any], *arguments: Any) -> Any:
 class Placement:
     """Everything on one device."""
 
+    is_mesh = False
+
     def __init__(self, device: str | Device | None) -> None:
         self._device, self._chosen = find_device(device), device is not None
         self.platform: str = self._device.platform
@@ -75,6 +77,8 @@ class Placement:
 
 class MeshPlacement(Placement):
     """Weights on every device, and one axis of each input split. XLA derives the rest."""
+
+    is_mesh = True
 
     def __init__(self, mesh: Mesh, batch_axis: int) -> None:
         if not isinstance(mesh, Mesh):

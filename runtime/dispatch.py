@@ -12,6 +12,7 @@ from onnxjit.compiler.ir import Graph, Node
 from onnxjit.compiler.types import lives_on_host
 from onnxjit.lowering.staging import knowable_values
 from onnxjit.passes import fold_constants, rebuild
+from onnxjit.passes.cpu.tiles import tile_batch
 from onnxjit.passes.padding import Unpaddable
 from onnxjit.passes.segments import Kind, Segment, is_traceable
 from onnxjit.passes.weights import weights_as_inputs
@@ -71,6 +72,8 @@ class Dispatcher:
     def __init__(self, segment: Segment, target: Target, *, is_last: bool) -> None:
         self._segment, self._target, self._is_last = segment, target, is_last
         self._buckets = target.bucketing and segment.kind is Kind.COMPILED
+        on_one_cpu = target.placement.platform == "cpu" and not target.placement.is_mesh
+        self._tiles = on_one_cpu and target.tuning.optimize and segment.kind is Kind.COMPILED
         self._executables = Recent[Executable | _Tunable | Bucket | _Steered](MOST_EXECUTABLES)
         self._routes = Recent[_Route](_MOST_ROUTES)
         self._histories = Recent[History](MOST_EXECUTABLES)
@@ -152,7 +155,16 @@ class Dispatcher:
         with self._target.lock:
             if (known := self._executables.get(key)) is not None:
                 return known
-            graph = rebuild(self._segment.graph, substitutes=call.substitutes())
+            substitutes = call.substitutes()
+            if (
+                not tunable
+                and self._tiles
+                and (found := tile_batch(self._segment.graph, substitutes))
+            ):
+                tile, tiling = found
+                executable = Executable(self._tuned(tile), self._target, self._entropies, tiling)
+                return self._executables.put(key, executable)
+            graph = rebuild(self._segment.graph, substitutes=substitutes)
             if self._target.tuning.optimize:
                 graph = fold_constants(graph)
             # Static shapes may settle what symbolic ones left open.

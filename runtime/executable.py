@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,14 @@ from onnxjit.compiler.errors import InputError, UnsupportedError
 from onnxjit.compiler.ir import Graph
 from onnxjit.compiler.text import printable
 from onnxjit.compiler.types import NDArray
+from onnxjit.lowering.blocks import in_blocks
 from onnxjit.lowering.interpreter import named_in, trace
 from onnxjit.lowering.interrupts import Interrupts
 from onnxjit.lowering.registry import is_random
+from onnxjit.passes.cpu.tiles import Tiling
 from onnxjit.passes.prologue import split_prologue
 
-from .devices import MeshPlacement, on_automatic_axes
+from .devices import on_automatic_axes
 from .target import Target
 
 # XLA stops at 256-bit vectors by default, even where the CPU has wider ones.
@@ -28,7 +30,14 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_cpu_prefer_vector_w
 
 
 class Executable:
-    def __init__(self, graph: Graph, target: Target, entropies: Iterator[NDArray]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        entropies: Iterator[NDArray],
+        tiling: Tiling | None = None,
+    ) -> None:
+        """With `tiling`, the graph is that of one tile."""
         prologue, body = split_prologue(graph)
         self._weights = target.store.fetch(prologue)
         self._compiled: jax.stages.Compiled | None = None
@@ -38,9 +47,9 @@ class Executable:
         self._draws = any(map(is_random, body.walk()))
         self._interrupts = Interrupts() if any(n.op == "Loop" for n in body.walk()) else None
         self._on_cpu = target.placement.platform == "cpu"
-        self._on_mesh = isinstance(target.placement, MeshPlacement)
+        self._on_mesh = target.placement.is_mesh
 
-        def model(
+        def whole(
             interrupts: Interrupts | None, weights: Any, inputs: Any, entropy: Any
         ) -> tuple[Any, Any]:
             inputs = jax.tree.map(target.placement.spread, inputs)
@@ -50,6 +59,7 @@ class Executable:
             faults[:] = log.messages
             return outputs, log.code
 
+        model = whole if tiling is None else partial(_in_tiles, whole, tiling)
         self._function = partial(model, None if self._on_mesh else self._interrupts)
         # Profiles tell the segments of a model apart by this name.
         checksum = zlib.crc32(ascii([value.name for value in body.outputs]).encode())
@@ -113,6 +123,21 @@ class Executable:
 
     def _shardings(self, inputs: Sequence[Any]) -> Any:
         return jax.tree.map(lambda x: self._target.placement.of_input(x.shape), inputs)
+
+
+def _in_tiles(
+    function: Callable[..., Any], tiling: Tiling, interrupts: Any, weights: Any, inputs: Any, _: Any
+) -> tuple[Any, Any]:
+    def one_tile(start: jax.Array) -> tuple[Any, Any]:
+        pairs = zip(inputs, tiling.batched, strict=True)
+        parts = [
+            jax.lax.dynamic_slice_in_dim(x, start, tiling.rows) if cut else x for x, cut in pairs
+        ]
+        outputs, code = function(interrupts, weights, parts, None)
+        return outputs, None if code is None else code.repeat(tiling.rows)
+
+    outputs, codes = in_blocks(one_tile, tiling.batch, tiling.rows, axis=0)
+    return outputs, None if codes is None else codes.max()
 
 
 def _refusal(action: str, error: Exception) -> UnsupportedError:

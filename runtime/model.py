@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -32,6 +32,8 @@ from .program import Program
 from .report import Report, SegmentReport
 from .target import Target, Watcher
 
+_MOST_ACCEPTED = 4096
+
 
 class Model:
     """A compiled model. XLA compiles it when it is called with shapes that are new."""
@@ -46,6 +48,9 @@ class Model:
         self._weights = {value.name: value for value in marked.captures if value.is_weight}
         self._plain = self._prepare(marked)
         self._programs = {frozenset[str](): self._plain}
+        # The names, shapes and dtypes of calls that have needed no conversion.
+        self._accepted: set[Hashable] = set()
+        self._input_names = [value.name for value in self.inputs]
         self._output_names = [value.name for value in self.outputs]
 
     @property
@@ -68,8 +73,7 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The one output, or a tuple of several. Inputs go by position or by name."""
-        outputs = None if kwargs else self._plain.run_again(args)
-        return _returned(outputs or self._run(by_name(self.inputs, args, kwargs)))
+        return _returned(self._run(by_name(self._input_names, args, kwargs)))
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, in the graph's order."""
@@ -84,7 +88,7 @@ class Model:
         with jax.enable_x64(True):
             weights = self._params | _map_tensors(_detached, self._converted(params))
             entropy = None if rng is None else jax.random.bits(rng, (3,), np.uint32)
-            program, feeds = self._accept(by_name(self.inputs, args, kwargs))
+            program, feeds = self._accept(by_name(self._input_names, args, kwargs))
             return _returned(_traced(program, feeds, Tracing(weights, entropy)))
 
     def save(self, path: str | os.PathLike[str], params: Mapping[str, Any] | None = None) -> None:
@@ -98,7 +102,7 @@ class Model:
         self, /, *args: Any, platforms: Sequence[str] = ("cpu", "cuda", "tpu"), **kwargs: Any
     ) -> jax.export.Exported:
         """An artifact that runs with JAX alone, on inputs like these samples."""
-        feeds = by_name(self.inputs, args, kwargs)
+        feeds = by_name(self._input_names, args, kwargs)
         if other := next((v for v in self.inputs if not isinstance(v.type, TensorType)), None):
             raise UnsupportedError(f"cannot export a model whose input {other} is no tensor")
         with jax.enable_x64(True):
@@ -117,7 +121,7 @@ class Model:
         """Compile for every combination of these sizes of named dims. Other dims are 1."""
         with jax.enable_x64(True), jax.core.eval_context():
             for feeds in blank_feeds(self.inputs, sizes):
-                self._plain.prepare(self._absent | feeds)
+                self._plain.variant(feeds).prepare(self._absent | feeds)
 
     def watch(self, watcher: Watcher) -> None:
         """Have each later compilation reported, with JAX's traced and compiled forms of it."""
@@ -151,12 +155,15 @@ class Model:
         return convert_feeds(self._weights, params, kind="weight")
 
     def _run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        if len(feeds) == len(self.inputs) and (
-            outputs := self._plain.run_again([feeds.get(value.name) for value in self.inputs])
-        ):
+        outline = tuple([type(x) is np.ndarray and (k, x.shape, x.dtype) for k, x in feeds.items()])
+        if outline in self._accepted and (outputs := self._plain.run_again(feeds)):
             return outputs
         with jax.enable_x64(True):
-            program, feeds = self._accept(feeds)
+            given, (program, feeds) = feeds, self._accept(feeds)
+            if all(outline) and self._fits_as_given(given, feeds):
+                self._accepted.add(outline)
+                if len(self._accepted) > _MOST_ACCEPTED:
+                    self._accepted.clear()
             arrays = [x for x in jax.tree.leaves(list(feeds.values())) if isinstance(x, jax.Array)]
             if any(isinstance(array, jax.core.Tracer) for array in arrays):
                 return _traced(program, feeds, Tracing())
@@ -171,7 +178,12 @@ class Model:
         if missing := self._required - feeds.keys():
             wanted = (str(value) for value in self.inputs if value.name in missing)
             raise InputError(f"missing input {', '.join(wanted)}")
-        return self._program(self._overridable.intersection(feeds)), self._absent | feeds
+        program = self._program(self._overridable.intersection(feeds))
+        return program.variant(feeds), self._absent | feeds
+
+    def _fits_as_given(self, given: Mapping[str, Any], converted: Mapping[str, Any]) -> bool:
+        plain = given.keys() == converted.keys() and self._overridable.isdisjoint(given)
+        return plain and all(converted[name] is x for name, x in given.items())
 
     def _placed(self, array: Any, *, moves: bool = True) -> Any:
         if array.dtype == STRING or (isinstance(array, jax.Array) and not moves):

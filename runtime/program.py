@@ -19,15 +19,18 @@ from onnxjit.passes.masks import mask_selections
 from onnxjit.passes.segments import Kind, Segment, split_segments
 from onnxjit.passes.sizes import expose_sizes
 
-from .devices import MeshPlacement, to_host
+from .devices import to_host
 from .dispatch import Dispatcher, Tracing
+from .recent import Recent
 from .signatures import Call
 from .steering import steer
+from .switches import Switches
 from .target import Target
 
 # By name, which is all that a value has in common with its image after a pass.
 Environment = dict[str, Any]
 
+_MOST_VARIANTS = 16
 _NOT_TRACEABLE = (
     "the model cannot be traced whole; call it outside the JAX transformation,"
     " or compile the part before that node with outputs="
@@ -36,7 +39,7 @@ _NOT_TRACEABLE = (
 
 class Program:
     def __init__(self, graph: Graph, target: Target, *, in_loop: bool = False) -> None:
-        self.graph = graph
+        self.graph, self._target = graph, target
         self.masked = mask_selections(graph) if target.tuning.optimize else graph
         self.segments = split_segments(expose_sizes(self.masked), in_loop=in_loop)
         self._dispatchers = {
@@ -51,37 +54,52 @@ class Program:
             for node in segment.graph.nodes
             for subgraph in node.subgraphs.values()
         }
-        self._shortcut = (
-            None if isinstance(target.placement, MeshPlacement) else self._find_shortcut()
-        )
+        self._shortcut = self._find_shortcut()
+        self._switches = Switches.find(graph, self.segments) if target.tuning.optimize else None
+        self._by_setting, self._by_decisions = (Recent[Program](_MOST_VARIANTS) for _ in range(2))
 
-    def _find_shortcut(self) -> tuple[Dispatcher, list[int]] | None:
-        """The one segment that is the whole graph, and the positions of its inputs."""
+    def _find_shortcut(self) -> tuple[Dispatcher, list[str]] | None:
+        """The one segment that is the whole graph, and the names of its inputs."""
         match self.segments:
             case [only] if only.graph in self._dispatchers and not only.static_inputs:
-                names = [value.name for value in self.graph.inputs]
-                own = [value.name for value in only.graph.inputs]
-                whole = sorted(own) == sorted(names) and only.graph.outputs == self.masked.outputs
-                if whole and all(isinstance(v.type, TensorType) for v in only.graph.outputs):
-                    return self._dispatchers[only.graph], list(map(names.index, own))
+                plain = all(isinstance(value.type, TensorType) for value in only.graph.outputs)
+                local = not self._target.placement.is_mesh
+                if plain and local and only.graph.outputs == self.masked.outputs:
+                    return self._dispatchers[only.graph], [v.name for v in only.graph.inputs]
         return None
 
-    def run_again(self, inputs: Sequence[Any]) -> list[Any] | None:
-        """NumPy arrays of a signature that is compiled already need no checks and no conversion."""
-        if self._shortcut is None or len(inputs) != len(self._shortcut[1]):
+    def run_again(self, feeds: Mapping[str, Any]) -> list[Any] | None:
+        """NumPy arrays like those of an earlier call need no checks and no conversion."""
+        if self._switches is not None:
+            variant = self._by_setting.get(self._switches.setting(feeds))
+            return variant.run_again(feeds) if variant else None
+        if self._shortcut is None:
             return None
-        dispatcher, order = self._shortcut
-        ordered = [x for index in order if type(x := inputs[index]) is np.ndarray]
-        executable = dispatcher.compiled_for(tuple([(x.shape, x.dtype) for x in ordered]))
+        dispatcher, names = self._shortcut
+        inputs = [feeds[name] for name in names]
+        executable = dispatcher.compiled_for(tuple([(x.shape, x.dtype) for x in inputs]))
         if executable is None:
             return None
         with jax.enable_x64(True):
-            return [np.array(output) for output in executable(ordered)]
+            return [np.array(output) for output in executable(inputs)]
+
+    def variant(self, feeds: Mapping[str, Any]) -> Program:
+        """The program without the branches that these inputs rule out."""
+        if self._switches is None or (setting := self._switches.setting(feeds)) is None:
+            return self
+        if (known := self._by_setting.get(setting)) is not None:
+            return known
+        with self._target.lock:
+            decisions = self._switches.decide(feeds)
+            program = self._by_decisions.get(decisions) or self._by_decisions.put(
+                decisions, Program(self._switches.graph_for(decisions), self._target)
+            )
+            return self._by_setting.put(setting, program)
 
     def obstacles(self) -> Iterator[str]:
         """What has prevented bucketing."""
         yield from filter(None, (each.obstacle for each in self._dispatchers.values()))
-        for program in self._subprograms.values():
+        for program in (*self._subprograms.values(), *dict(self._by_decisions.items()).values()):
             yield from program.obstacles()
 
     def run(self, feeds: Mapping[str, Any], tracing: Tracing | None = None) -> list[Any]:

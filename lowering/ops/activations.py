@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from ..registry import op
@@ -108,10 +107,7 @@ def gelu(x: Array, *, approximate: str) -> Array:
         return x * lax.logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
     if approximate != "none":
         raise ValueError(f"approximate cannot be {approximate!r}")
-    if x.dtype == np.float64:
-        # JAX cannot lower erfc in 64 bits inside a caller's jit with x64 off.
-        return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
-    return 0.5 * x * lax.erfc(x * -math.sqrt(0.5))
+    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
 
 
 @activation("Shrink")

@@ -11,11 +11,17 @@ import onnx
 from jax import Array, lax
 
 from onnxjit.compiler.protos import read_dtype
+from onnxjit.compiler.types import DType
 
+from ..blocks import in_blocks
 from ..faults import require
 from ..registry import op
 from .common import axis_index, widened
+from .elementwise import materialize
 from .indexing import checked, read_at, write_at
+from .linalg import matmul, matmul_transposed
+
+_MOST_SCORES = 2**25
 
 
 def split_heads(x: Array, heads: int) -> Array:
@@ -28,21 +34,21 @@ def merge_heads(x: Array) -> Array:
     return x.swapaxes(1, 2).reshape(batch, length, heads * size)
 
 
-def _grouped(equation: str, per_query: Array, shared: Array) -> Array:
+def _grouped(multiply: Callable[..., Array], per_query: Array, shared: Array) -> Array:
     """A product in which a head of keys or values serves a group of query heads."""
-    batch, heads, *rest = per_query.shape
-    groups = per_query.reshape(batch, shared.shape[1], heads // shared.shape[1], *rest)
-    product = jnp.einsum(equation, groups, shared.astype(groups.dtype))
-    return product.reshape(batch, heads, *product.shape[3:])
+    batch, heads, length, size = per_query.shape
+    rows = per_query.reshape(batch, shared.shape[1], heads // shared.shape[1] * length, size)
+    product = multiply(rows, shared.astype(rows.dtype))
+    return product.reshape(batch, heads, length, product.shape[-1])
 
 
 def attention_scores(q: Array, k: Array, scale: float | None) -> Array:
     factor = q.shape[-1] ** -0.5 if scale is None else scale
-    return _grouped("bhgqd,bhkd->bhgqk", widened(q) * factor, k)
+    return _grouped(matmul_transposed, widened(q) * factor, k)
 
 
 def attend(weights: Array, v: Array) -> Array:
-    return _grouped("bhgqk,bhkd->bhgqd", weights, v)
+    return _grouped(matmul, weights, v)
 
 
 def masked_softmax(scores: Array) -> Array:
@@ -61,12 +67,11 @@ def within_window(scores: Array, offset: Array | int, left: int, right: int) -> 
     return jnp.where(near, scores, -np.inf)
 
 
-def _masked(scores: Array, mask: Array) -> Array:
+def _as_bias(mask: Array, keys: int, dtype: DType) -> Array:
     """A mask that is short of keys leaves the later ones out."""
-    missing = [(0, 0)] * (mask.ndim - 1) + [(0, scores.shape[-1] - mask.shape[-1])]
-    if mask.dtype == bool:
-        return jnp.where(jnp.pad(mask, missing), scores, -np.inf)
-    return scores + jnp.pad(mask.astype(scores.dtype), missing, constant_values=-np.inf)
+    bias = jnp.where(mask, 0, -np.inf) if mask.dtype == bool else mask
+    missing = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
+    return jnp.pad(bias.astype(dtype), missing, constant_values=-np.inf)
 
 
 @op("Attention")
@@ -79,6 +84,7 @@ def attention(
     past_value: Array | None = None,
     lengths: Array | None = None,
     *,
+    outputs: int,
     is_causal: int,
     left_window_size: int,
     right_window_size: int,
@@ -103,22 +109,50 @@ def attention(
     elif past_key is not None or past_value is not None:
         raise ValueError("past_key and past_value go together")
 
-    raw = attention_scores(q, k, scale)
-    capped = softcap * jnp.tanh(raw / softcap) if softcap > 0 else raw
-    bias = jnp.zeros(raw.shape[-2:], raw.dtype)
-    bias = bias if mask is None else _masked(bias, mask)
-    if lengths is not None:
-        ends = lengths.reshape(-1, 1, 1, 1)
-        bias = jnp.where(jnp.arange(k.shape[2]) < ends, bias, -np.inf)
-        offset = ends - q.shape[2] if past_key is None else offset
-    bias = within_window(bias, offset, left_window_size, 0 if is_causal else right_window_size)
-    scores, hidden = capped + bias, (bias == -np.inf).all(-1, keepdims=True)
-    double = softmax_precision == onnx.TensorProto.DOUBLE
-    visible = jnp.where(hidden, 0, scores).astype(np.float64 if double else raw.dtype)
-    weights = jnp.where(hidden, 0, jax.nn.softmax(visible)).astype(raw.dtype)
-    y = attend(weights, v).astype(q.dtype)
-    shown = (raw, capped, scores, weights)[qk_matmul_output_mode].astype(q.dtype)
+    queries, keys = q.shape[2], k.shape[2]
+    if lengths is not None and past_key is None:
+        offset = lengths.reshape(-1, 1, 1, 1) - queries
+    window = left_window_size, 0 if is_causal else right_window_size
+
+    def block(start: Array | int, count: int) -> tuple[Array, Array]:
+        """The result and the tensor to show, for this run of queries."""
+
+        def own(x: Array) -> Array:
+            whole = count is queries or x.ndim < 2 or x.shape[-2] == 1
+            return x if whole else lax.dynamic_slice_in_dim(x, start, count, -2)
+
+        raw = attention_scores(own(q), k, scale)
+        capped = softcap * jnp.tanh(raw / softcap) if softcap > 0 else raw
+        bias = jnp.zeros(keys, raw.dtype) if mask is None else _as_bias(own(mask), keys, raw.dtype)
+        if lengths is not None:
+            bias = jnp.where(jnp.arange(keys) < lengths.reshape(-1, 1, 1, 1), bias, -np.inf)
+        if max(window) >= 0:
+            bias = within_window(bias + jnp.zeros((count, 1), raw.dtype), offset + start, *window)
+        # With nothing else between the two products and the softmax, XLA makes one kernel of them.
+        hidden = (bias == -np.inf).all(-1, keepdims=True)
+        unmasked = mask is None and lengths is None and max(window) < 0
+        scores = capped if unmasked else capped + materialize(jnp.where(hidden, 0, bias))
+        double = softmax_precision == onnx.TensorProto.DOUBLE
+        weights = jax.nn.softmax(scores.astype(np.float64 if double else raw.dtype))
+        shown = raw, capped, capped + bias, jnp.where(hidden, 0, weights)
+        y = jnp.where(hidden, 0, attend(weights.astype(raw.dtype), v))
+        return y.astype(q.dtype), shown[qk_matmul_output_mode].astype(q.dtype)
+
+    count = _block_length(q, keys) if outputs < 4 else queries
+    if count is queries:
+        y, shown = block(0, queries)
+    else:
+        y = shown = in_blocks(lambda start: block(start, count)[0], queries, count, axis=2)
     return merge_heads(y) if merged else y, k, v, shown
+
+
+def _block_length(q: Array, keys: int) -> int:
+    """How many queries to take at a time, so that memory grows linearly with the length."""
+    batch, heads, queries, _ = q.shape
+    per_query = batch * heads * keys
+    if not isinstance(per_query * queries, int) or per_query * queries <= _MOST_SCORES:
+        return queries
+    return max(_MOST_SCORES // per_query, 1)
 
 
 @op("ai.onnx.preview::FlexAttention")

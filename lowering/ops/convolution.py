@@ -71,12 +71,17 @@ def _add_bias(y: Array, bias: Array | None) -> Array:
 def conv_channels_last(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
     """`x` is (batch, *spatial, in) and `w` is (*kernel, in / group, out)."""
     window, last = Window.of(attrs, w.shape[:-2]), x.ndim - 1
-    image = (0, last, *range(1, last))
+    padding, image = window.padding(x.shape[1:-1]), (0, last, *range(1, last))
+    if x.ndim == 3:
+        # XLA's fast kernel is for images, and wants their rows long.
+        row = {"strides": (1, *window.strides), "dilations": (1, *window.dilations)}
+        pads = 0, padding[0][0], 0, padding[0][1]
+        return conv_channels_last(x[:, None], w[None], group=group, pads=pads, **row)[:, 0]
     return lax.conv_general_dilated(
         x,
         w,
         window.strides,
-        window.padding(x.shape[1:-1]),
+        padding,
         rhs_dilation=window.dilations,
         dimension_numbers=lax.ConvDimensionNumbers(
             image, (last, last - 1, *range(last - 1)), image
@@ -96,5 +101,14 @@ def depthwise_conv(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
 @op(INTERNAL + "PatchConv")
 def patch_conv(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
     """The same without groups, as one matrix product with each window laid out in a row."""
-    patches = jnp.concatenate(list(Window.of(attrs, w.shape[:-2]).taps(x, first=1, fill=0)), -1)
+    window = Window.of(attrs, w.shape[:-2])
+    if x.ndim == 3:
+        # A short signal has fewer windows than its kernel has taps.
+        (count,), (stride,), (extent,) = window.counts(x.shape[1:2]), window.strides, window.extents
+        x = jnp.pad(x, [(0, 0), *window.padding(x.shape[1:2]), (0, 0)])
+        starts = range(0, count * stride, stride)
+        windows = [lax.slice_in_dim(x, at, at + extent, window.dilations[0], 1) for at in starts]
+        patches = jnp.stack(windows, 1).reshape(x.shape[0], count, -1)
+    else:
+        patches = jnp.concatenate(list(window.taps(x, first=1, fill=0)), -1)
     return matmul(patches, w.reshape(-1, w.shape[-1]))

@@ -68,8 +68,8 @@ def divide(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
 @op(INTERNAL + "ExactDiv")
 def exact_divide(a: Array, b: Array) -> Array:
     """Correctly rounded. XLA multiplies by the reciprocal of a divisor that it sees broadcast."""
-    a, b = jnp.broadcast_arrays(a, b)
-    return jnp.divide(a, lax.optimization_barrier(b))
+    # Either choice is b, but the divisor now looks different for each element.
+    return jnp.divide(a, jnp.where(a == a, b, lax.optimization_barrier(b)))
 
 
 @op(INTERNAL + "Materialize")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from onnxjit.compiler.ir import INTERNAL
 
@@ -17,7 +20,20 @@ def matmul(a: Array, b: Array) -> Array:
     """A narrower `b` asks for products in its type, and sums in that of `a`."""
     if b.dtype.itemsize < a.dtype.itemsize:
         return jnp.matmul(a.astype(b.dtype), b, preferred_element_type=a.dtype)
-    return jnp.matmul(a, b)
+    has_vector = min(a.ndim, b.ndim) < 2 or 1 in (a.shape[-2], b.shape[-1])
+    return _product(jnp.matmul, a, b) if has_vector else jnp.matmul(a, b)
+
+
+def matmul_transposed(a: Array, b: Array) -> Array:
+    """`a @ b.mT`. For a single row, XLA would copy all of `b` first."""
+    return matmul(b, a.mT).mT if a.ndim > 1 and a.shape[-2] == 1 else matmul(a, b.mT)
+
+
+def _product(function: Callable[..., Array], *operands: Array) -> Array:
+    """A CPU is exact by default, and XLA makes a product with a vector 40 times slower if told."""
+    on_cpu = partial(function, precision="default")
+    result: Array = lax.platform_dependent(*operands, cpu=on_cpu, default=function)
+    return result
 
 
 @op("Gemm")
@@ -33,7 +49,8 @@ def gemm(
 ) -> Array:
     if b.ndim != 2:
         raise ValueError("B must be a matrix")
-    y = matmul(widened(a.mT if transA and a.ndim > 1 else a), widened(b.T if transB else b))
+    multiply = matmul_transposed if transB else matmul
+    y = multiply(widened(a.mT if transA and a.ndim > 1 else a), widened(b))
     if alpha != 1:
         y = _scaled(y, alpha)
     if c is not None and beta != 0:
@@ -48,7 +65,7 @@ def _scaled(x: Array, factor: float) -> Array:
 
 @op("Einsum")
 def einsum(*operands: Array, equation: str) -> Array:
-    result = jnp.einsum(equation.replace(" ", ""), *operands)
+    result = _product(partial(jnp.einsum, equation.replace(" ", "")), *operands)
     return result.astype(operands[0].dtype)
 
 

@@ -9,10 +9,11 @@ import numpy as np
 import onnx
 from jax import Array
 
+from onnxjit.compiler.ir import INTERNAL
 from onnxjit.compiler.protos import read_dtype
 from onnxjit.compiler.types import DType, is_float
 
-from ..registry import op
+from ..registry import Namespace, Tensor, op
 from .casts import convert
 from .common import along, axis_index, widened
 from .convolution import conv
@@ -107,9 +108,9 @@ def _per_column(parameter: Array) -> Array:
     return parameter.reshape(()) if parameter.size == 1 else parameter
 
 
-def _signed(x: Array, zero: Array | None) -> tuple[Array, Array]:
+def _signed(x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
     """The same numbers as int8 with another zero point. XLA is fast only on int8 by int8."""
-    offset = jnp.int32(0) if zero is None else zero.astype(np.int32)
+    offset = np.zeros((), np.int32) if zero is None else zero.astype(np.int32)
     if x.dtype == np.uint8:
         return (x ^ np.uint8(128)).view(np.int8), offset - 128
     return x, offset
@@ -121,14 +122,27 @@ def integer_matmul(
 ) -> Array:
     if b.ndim == 1:
         return integer_matmul(a, b[:, None], a_zero, b_zero).squeeze(-1)
+    b, b_zero, sums = signed_weight(jnp, b, b_zero)
+    return signed_matmul(a, b, sums, a_zero, b_zero)
+
+
+@op(INTERNAL + "SignedWeight")
+def signed_weight(xp: Namespace, b: Tensor, zero: Tensor = None) -> tuple[Tensor, Tensor, Tensor]:
+    """As int8, with its zero point and the sums of its columns once that is taken off."""
+    b, zero = _signed(b, zero)
+    zero = _per_column(zero)
+    return b, zero, b.sum(-2, np.int32, keepdims=True) - np.int32(b.shape[-2]) * zero
+
+
+@op(INTERNAL + "SignedMatMul")
+def signed_matmul(
+    a: Array, b: Array, sums: Array, a_zero: Array | None = None, b_zero: Array | None = None
+) -> Array:
     if a.ndim == 1:
-        return integer_matmul(a[None], b, a_zero, b_zero).squeeze(-2)
-    (a, a_zero), (b, b_zero) = _signed(a, a_zero), _signed(b, b_zero)
-    a_zero, b_zero = _per_row(a_zero), _per_column(b_zero)
-    row_sums = a.sum(-1, np.int32, keepdims=True) - a.shape[-1] * a_zero
-    column_sums = b.sum(-2, np.int32, keepdims=True)
-    product = jnp.matmul(a, b, preferred_element_type=np.int32)
-    return product - row_sums * b_zero - a_zero * column_sums
+        return signed_matmul(a[None], b, sums, a_zero, b_zero).squeeze(-2)
+    a, a_zero = _signed(a, a_zero)
+    product = jnp.matmul(a, b, preferred_element_type=np.int32) - _per_row(a_zero) * sums
+    return product if b_zero is None else product - a.sum(-1, np.int32, keepdims=True) * b_zero
 
 
 @op("QLinearMatMul")
@@ -147,8 +161,13 @@ def quantized_matmul(
         product = matmul(left, _as_number(b) - _per_column(_as_number(b_zero)))
     else:
         product = integer_matmul(a, b, a_zero, b_zero)
+    return requantize(product, a_scale, b_scale, y_scale, y_zero)
+
+
+@op(INTERNAL + "Requantize")
+def requantize(product: Array, a_scale: Array, b_scale: Array, scale: Array, zero: Array) -> Array:
     scales = _per_row(widened(a_scale)) * _per_column(widened(b_scale))
-    return _requantized(product, scales, y_scale, y_zero)
+    return _requantized(product, scales, scale, zero)
 
 
 def _requantized(product: Array, scales: Array, y_scale: Array, y_zero: Array) -> Array:

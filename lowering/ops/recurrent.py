@@ -16,7 +16,7 @@ from ..faults import require
 from ..registry import op
 from . import activations as formulas
 from .common import widened
-from .linalg import matmul
+from .linalg import matmul_transposed
 from .quantization import integer_matmul, quantize_dynamically
 
 Activation = Callable[[Array], Array]
@@ -69,11 +69,11 @@ class _Weights:
     quantization: tuple[Array, Array] | None = None
 
     def multiply(self, direction: int, x: Array, gates: slice = slice(None)) -> Array:
-        matrix = self.matrices[direction, gates].T
+        matrix = self.matrices[direction, gates]
         if self.quantization is None:
-            return matmul(x, widened(matrix))
+            return matmul_transposed(x, widened(matrix))
         (codes, x_scale, x_zero), (scale, zero) = quantize_dynamically(x), self.quantization
-        product = integer_matmul(codes, matrix, x_zero, zero[direction])
+        product = integer_matmul(codes, matrix.T, x_zero, zero[direction])
         return product.astype(x.dtype) * (x_scale * scale[direction])
 
 

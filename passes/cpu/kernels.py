@@ -6,11 +6,13 @@ import math
 
 import numpy as np
 
+from onnxjit.compiler.dims import Expr
 from onnxjit.compiler.ir import INTERNAL, Node, Value
-from onnxjit.compiler.types import static_shape
+from onnxjit.compiler.types import TensorType, static_shape
 from onnxjit.lowering.windows import Window
 
 from ..driver import Rewriter, rewrite
+from ..simplify.chains import made_by
 from .layout import to_first, to_last
 
 Shapes = list[tuple[int, ...]]
@@ -20,6 +22,8 @@ _MOST_DEPTHWISE_TAPS = 49
 _MOST_PATCH_TAPS = 9
 _FEWEST_WINOGRAD_CHANNELS = 64
 _FEWEST_WINOGRAD_TILES = 36
+# On a larger image with few channels, the transforms leave the cache and cost more than they save.
+_MOST_PIXELS = 128 * 128
 
 
 def _static_shapes(node: Node) -> Shapes | None:
@@ -27,10 +31,18 @@ def _static_shapes(node: Node) -> Shapes | None:
 
     A node that inference has found fault with stays, so that its error is about the original.
     """
-    shapes = [static_shape(value.type) for value in (*node.operands, *node.results)]
+    shapes = [_sizes(value) for value in (*node.operands, *node.results)]
     known = [shape for shape in shapes if shape is not None and 0 not in shape]
     alike = len({value.dtype for value in node.operands}) == 1
     return known if alike and len(known) == len(shapes) and len(node.outputs) == 1 else None
+
+
+def _sizes(value: Value) -> tuple[int, ...] | None:
+    """The batch of an export is symbolic, and counts as 1."""
+    shape = value.shape
+    if value.dtype is not None and shape and isinstance(shape[0], Expr) and shape[0].probe:
+        return static_shape(TensorType(value.dtype, (1, *shape[1:])))
+    return static_shape(value.type)
 
 
 @rewrite("Conv")
@@ -51,7 +63,7 @@ def convolution(node: Node, build: Rewriter) -> Value | None:
     elif build.is_fixed(w) and (tile := _winograd_tile(node, window, shapes)):
         w = build(INTERNAL + "WinogradKernel", w, tile=tile)
         y = build(INTERNAL + "WinogradConv", x, w, tile=tile, **node.attrs)
-    elif group == 1 and taps <= _MOST_PATCH_TAPS and pixels <= filters:
+    elif group == 1 and pixels <= filters and (taps if rank > 3 else pixels) <= _MOST_PATCH_TAPS:
         # With more weights than patches, XLA's matmul streams them faster than its convolution.
         y = build(INTERNAL + "PatchConv", x, w, **node.attrs)
     else:
@@ -68,6 +80,8 @@ def _winograd_tile(node: Node, window: Window, shapes: Shapes) -> int | None:
         return None
     if min(channels, filters) < _FEWEST_WINOGRAD_CHANNELS:
         return None
+    if min(channels, filters) < 2 * _FEWEST_WINOGRAD_CHANNELS and math.prod(sizes) > _MOST_PIXELS:
+        return None
     # The transformed weights are larger, and reading them pays only over enough tiles.
     for tile in (4, 2):
         tiles = batch * math.prod(-(-size // tile) for size in sizes)
@@ -76,12 +90,48 @@ def _winograd_tile(node: Node, window: Window, shapes: Shapes) -> int | None:
     return None
 
 
+@rewrite("ConvTranspose")
+def transposed_convolution(node: Node, build: Rewriter) -> Value | None:
+    """A plain convolution gives, as channels, every pixel of each stride x stride block."""
+    if (shapes := _static_shapes(node)) is None or node.attrs["group"] != 1:
+        return None
+    (_, channels, *sizes), (_, filters, *kernel), *_, (_, _, *wanted) = shapes
+    window, count = Window.of(node.attrs, kernel), len(kernel)
+    strides, starts = list(window.strides), [before for before, _ in window.pads]
+    taps = [side // stride for side, stride in zip(kernel, strides, strict=True)]
+    blocks = [size + tap - 1 for size, tap in zip(sizes, taps, strict=True)]
+    ends, full = np.add(starts, wanted), np.multiply(blocks, strides)
+    explicit = window.auto_pad in ("NOTSET", "VALID") and not node.attrs.get("output_shape")
+    if not explicit or set(window.dilations) != {1} or np.mod(kernel, strides).any():
+        return None
+    if min(starts) < 0 or (ends > full).any():
+        return None
+
+    # From (in, out, tap, phase, ...) to (phases * out, in, taps reversed).
+    evens, spatial = range(2, 2 + 2 * count, 2), list(range(2, 2 + count))
+    w = build("Reshape", node.input(1), [channels, filters, *np.ravel([taps, strides], "F")])
+    w = build("Transpose", w, perm=[*(axis + 1 for axis in evens), 1, 0, *evens])
+    w = build("Reshape", w, [-1, channels, *taps])
+    w = build("Slice", w, [-1] * count, [-(2**62)] * count, spatial, [-1] * count)
+    y = build("Conv", node.input(0), w, pads=[tap - 1 for tap in taps] * 2)
+
+    y = build("Reshape", to_last(y, count + 2, build), [0, *blocks, *strides, filters])
+    interleaved = (axis for first in range(1, count + 1) for axis in (first, first + count))
+    y = build("Transpose", y, perm=[0, *interleaved, 2 * count + 1])
+    y = build("Reshape", y, [0, *full, filters])
+    y, bias = build("Slice", y, starts, ends, list(range(1, count + 1))), node.optional(2)
+    return to_first(y if bias is None else build("Add", y, bias), build)
+
+
 @rewrite("MaxPool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "LRN")
 def pooling(node: Node, build: Rewriter) -> Value | None:
     shapes = _static_shapes(node)
     if shapes is None or len(shapes[0]) < 3:
         return None
     x = to_last(node.input(0), len(shapes[0]), build)
+    if node.op == "GlobalAveragePool":
+        # XLA would fuse the product before it into the sum, and run both at half speed.
+        x = build(INTERNAL + "Materialize", x)
     return to_first(build(INTERNAL + node.op, x, **node.attrs), build)
 
 
@@ -94,4 +144,14 @@ def transposed_weight(node: Node, build: Rewriter) -> Value | None:
     return build("Gemm", node.input(0), weight, node.optional(2), **{**node.attrs, "transB": 0})
 
 
-KERNELS = (convolution, pooling, transposed_weight)
+@rewrite("Attention")
+def broadcast_mask(node: Node, build: Rewriter) -> Value | None:
+    """ONNX wants a row of the mask for each query, but the rule can do with one."""
+    expand = made_by(node.input(3), "Expand") if node.optional(3) else None
+    if expand is None or (expand.input(0).shape or ())[-1:] != (expand.output.shape or (0,))[-1:]:
+        return None
+    inputs = (*node.inputs[:3], expand.input(0), *node.inputs[4:])
+    return build(node.op, *inputs, **node.attrs) if len(node.outputs) == 1 else None
+
+
+KERNELS = (convolution, transposed_convolution, pooling, transposed_weight, broadcast_mask)

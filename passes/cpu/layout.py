@@ -24,7 +24,7 @@ def to_last(value: Value, rank: int, build: Rewriter) -> Value:
     """The value with its channels last, ready to broadcast with tensors of this rank."""
     assert value.shape is not None
     if all(dim == 1 for dim in value.shape):
-        return value
+        return _source(value) or value
     if len(value.shape) < rank:
         value = build("Unsqueeze", value, list(range(rank - len(value.shape))))
     return build("Transpose", value, perm=_last_order(rank))
@@ -127,7 +127,7 @@ def spatial_reduction(node: Node, build: Rewriter) -> Value | None:
         range(2, x.rank)
     ):
         return None
-    y = build(node.op, x, list(range(1, x.rank - 1)), **node.attrs)
+    y = build(node.op, build(INTERNAL + "Materialize", x), list(range(1, x.rank - 1)), **node.attrs)
     return to_first(y, build) if node.attrs["keepdims"] else y
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from functools import reduce
 
+import numpy as np
+
 from onnxjit.compiler import dims
 from onnxjit.compiler.dims import Dim
 from onnxjit.compiler.ir import INTERNAL, Node
-from onnxjit.compiler.types import Shape
+from onnxjit.compiler.types import UNKNOWN, Shape, TensorType, Type
 from onnxjit.lowering.ops.common import axis_index
 from onnxjit.lowering.ops.elementwise import FOLDED, UNARY
 from onnxjit.lowering.ops.reductions import reduced_axes
@@ -21,6 +23,7 @@ from .rules import (
     numbers_in,
     shape_of,
     shape_rule,
+    type_rule,
 )
 
 BROADCASTING = (*FOLDED, "BitShift", "Div", "Mean", "Mod", "Pow", "PRelu", "Where")
@@ -100,3 +103,23 @@ def gemm(node: Node) -> Shape:
     expect(len(b) == 2)
     a = (*a[:-2], *reversed(a[-2:])) if node.attrs["transA"] else a
     return _product(a, b[::-1] if node.attrs["transB"] else b)
+
+
+@type_rule(INTERNAL + "SignedWeight")
+def signed_weight(node: Node) -> list[Type]:
+    shape, int32 = shape_of(node.input(0)), np.dtype(np.int32)
+    zero = shape_of(node.input(1)) if node.optional(1) else ()
+    offsets = TensorType(int32, () if set(zero) <= {1} else zero)
+    return [TensorType(np.dtype(np.int8), shape), offsets, TensorType(int32, (1, shape[1]))]
+
+
+@type_rule(INTERNAL + "SignedMatMul")
+def signed_matmul(node: Node) -> list[Type]:
+    shape = _product(shape_of(node.input(0)), shape_of(node.input(1)))
+    return [TensorType(np.dtype(np.int32), shape)]
+
+
+@type_rule(INTERNAL + "Requantize")
+def requantize(node: Node) -> list[Type]:
+    dtype = node.input(4).dtype
+    return [UNKNOWN if dtype is None else TensorType(dtype, node.input(0).shape)]

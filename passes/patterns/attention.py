@@ -9,7 +9,7 @@ import numpy as np
 from onnxjit.compiler.ir import Node, Value
 
 from ..driver import Rewriter
-from ..matching import Either, Op, number_in, replaces
+from ..matching import Either, Op, is_number, number_in, replaces
 from ..no_ops import permutation
 from ..simplify.chains import made_by
 
@@ -24,7 +24,7 @@ _WEIGHTS = Op("Softmax", Either(_SCORES, Op("Add", _SCORES, "mask")), name="soft
 
 
 # PyTorch zeroes the rows that are wholly masked, and with them any row that has a NaN.
-_GUARDED = Op("Where", Op("IsNaN", _WEIGHTS), 0, _WEIGHTS, name="guard")
+_GUARDED = Op("Where", Op("IsNaN", _WEIGHTS), "zero", _WEIGHTS)
 
 
 @replaces(Op("MatMul", Either(_WEIGHTS, _GUARDED), "v"))
@@ -37,11 +37,13 @@ def attention(
     scaling: Node | None = None,
     factor: Value | None = None,
     mask: Value | None = None,
-    guard: Node | None = None,
+    zero: Value | None = None,
 ) -> Value | None:
     scale = 1.0 if scaling is None or factor is None else _factor(scaling.op, factor)
     (q, of_q), (keys, of_keys) = _unscaled(q, build), _unscaled(keys, build)
     if scale is None or q.dtype != np.float32 or softmax.attrs["axis"] not in (-1, 3):
+        return None
+    if zero is not None and not (is_number(zero, 0) and (zero.rank or 0) <= 4):
         return None
     match q.shape, keys.shape, v.shape:
         case (batch, int(heads), queries, int(size)), (_, _, _, count), (_, _, _, int()) if size:
@@ -59,7 +61,7 @@ def attention(
     k = build("Transpose", keys, perm=[0, 1, 3, 2])
     bias = mask and _as_bias(mask, q, k, build)
     y = build("Attention", q, k, v, bias, scale=scale * of_q * of_keys)
-    if guard is None:
+    if zero is None:
         return y
     # What weights of 0 make of the values: 0, or NaN from one that is not finite.
     return build("Where", build("IsNaN", y), build("ReduceSum", build("Sub", v, v), [2]), y)

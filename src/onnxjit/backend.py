@@ -27,9 +27,8 @@ class BackendRep(base.BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` are a list, a dict by name or one array. The outputs can be indexed by name."""
         if not isinstance(inputs, Mapping):
-            inputs = by_name(
-                self.model.inputs, inputs if isinstance(inputs, Sequence) else [inputs], {}
-            )
+            arrays = inputs if isinstance(inputs, Sequence) else [inputs]
+            inputs = by_name([value.name for value in self.model.inputs], arrays, {})
         outputs, names = self.model.run(inputs), [value.name for value in self.model.outputs]
         record: Callable[..., tuple[Any, ...]] = base.namedtupledict("Outputs", names)
         return record(*map(outputs.get, names))

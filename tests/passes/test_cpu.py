@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.passes.cpu import tune_for_cpu
+from onnxjit.lowering.ops import attention
+from onnxjit.passes.cpu import tiles, tune_for_cpu
 from onnxjit.passes.prologue import split_prologue
 from onnxjit.passes.weights import mark_weights
-from tests.helpers import assert_matches_ort, assert_rewrites, parse, random
+from tests.helpers import assert_close, assert_matches_ort, assert_rewrites, parse, random, run_ort
 
 
 def per_call_ops(model):
@@ -107,6 +108,11 @@ def test_no_transposes_between_layers(nodes):
     assert_matches_ort(model)
 
 
+def test_a_result_of_one_element():
+    text = "g (float[1,4,1] x) => (y) { c = Conv(x, w) y = Sigmoid(c) }"
+    assert_matches_ort(parse(text, w=random(1, 4, 1)))
+
+
 def test_a_channels_last_model_needs_no_transposes():
     model = parse(
         """g (float[2,5,6,4] x) => (float[] y) {
@@ -135,3 +141,116 @@ def test_gemm_weights_are_transposed_once():
     assert [node.op for node in prologue.nodes] == ["Transpose"]
     assert [node.attrs["transB"] for node in body.nodes] == [0]
     assert_matches_ort(model)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "attrs", "is_plain"),
+    [
+        ((2, 3, 9), (3, 4, 8), "strides=[4], pads=[2,2]", True),
+        ((1, 3, 5, 4), (3, 2, 4, 3), "strides=[2,3], pads=[1,0,2,1], output_padding=[1,0]", True),
+        ((1, 3, 5, 4), (3, 2, 2, 2), "strides=[2,2]", True),
+        ((1, 3, 5, 4), (3, 2, 2, 2), "strides=[2,2], output_padding=[1,1]", False),
+        ((1, 3, 5, 4), (3, 2, 3, 3), "strides=[2,2]", False),
+    ],
+)
+def test_transposed_convolution(x, w, attrs, is_plain):
+    text = f"g (float{list(x)} x) => (y) {{ y = ConvTranspose<{attrs}>(x, w, b) }}"
+    model = parse(text, w=random(*w), b=random(w[1]))
+    assert ("ConvTranspose" not in per_call_ops(model)) == is_plain
+    assert_matches_ort(model)
+
+
+@pytest.mark.parametrize("attrs", ["strides=[5], pads=[3,1]", "strides=[4], dilations=[2]"])
+def test_a_short_signal_goes_window_by_window(attrs):
+    model = parse(f"g (float[1,2,30] x) => (y) {{ y = Conv<{attrs}>(x, w) }}", w=random(9, 2, 12))
+    assert "PatchConv" in per_call_ops(model)
+    assert_matches_ort(model)
+
+
+@pytest.mark.parametrize("weight", [np.int8, np.uint8])
+@pytest.mark.parametrize("zero", [0, 3, [1, 0, 2]])
+def test_dequantised_operands_multiply_as_integers(weight, zero):
+    model = parse(
+        """g (float[2,5,512] x) => (y) {
+            q = QuantizeLinear(x, step, middle) a = DequantizeLinear(q, step, middle)
+            b = DequantizeLinear(w, scale, zero) y = MatMul(a, b) }""",
+        step=np.float32(0.02),
+        middle=np.uint8(120),
+        w=(random(512, 3) * 40).astype(int).astype(weight),
+        scale=np.exp(random(*np.shape(zero))) / np.float32(5000),
+        zero=np.array(zero, weight),
+    )
+    assert per_call_ops(model) == ["QuantizeLinear", "SignedMatMul", "Cast", "Mul"]
+    assert_matches_ort(model)
+
+
+LAYER = """g (float[2,6,8] x, float[6,6] mask) => (y) {{
+    n = LayerNormalization(x, gain) q = MatMul(n, w) k = MatMul(x, w)
+    a = Attention<q_num_heads=2, kv_num_heads=2{}>(q, k, n, mask)
+    r = Add(a, x) m = MatMul(r, w) {} }}"""
+
+
+@pytest.mark.parametrize(
+    ("attrs", "ending", "rows"),
+    [
+        ("", "y = Gather<axis=1>(m, last)", [1, 6, 1]),
+        ("", "y = Slice(m, one, three, one)", [2, 6, 2]),
+        (", is_causal=1", "y = Gather<axis=1>(m, last)", [6, 6, 1]),
+        ("", "s = Softmax<axis=1>(m) y = Gather<axis=1>(s, last)", [6, 6, 6]),
+        ("", "g = Gather<axis=1>(m, one) y = Add(g, m)", [6, 6, 6]),
+        ("", "g = Gather<axis=1>(m, one) h = Gather<axis=1>(m, three) y = Add(g, h)", [6, 6, 6]),
+    ],
+)
+def test_only_the_rows_that_are_read_are_computed(attrs, ending, rows):
+    constants = {"last": np.int64(-1), "one": np.int64([1]), "three": np.int64([3])}
+    model = parse(LAYER.format(attrs, ending), 23, gain=random(8), w=random(8, 8) / 3, **constants)
+    graph = tune_for_cpu(mark_weights(onnxjit.load(model)))
+    assert [node.output.shape[1] for node in graph.nodes if node.op == "MatMul"] == rows
+    assert_matches_ort(model)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "is_tiled"),
+    [
+        ("g = Gather(w, ids) m = MatMul(g, w) s = Softmax(m) y = Flatten(s)", True),
+        ("g = Gather(w, ids) s = Shape(g) e = Expand(bias, s) y = Add(g, e)", True),
+        ("g = Gather(w, ids) y = Softmax<axis=0>(g)", False),
+        ("g = Gather(w, ids) m = ReduceMean(g) y = Sub(g, m)", False),
+        ("g = Gather(w, ids) n = Size(g) f = Cast<to=1>(n) y = Div(g, f)", False),
+        ("g = Gather(w, ids) t = Transpose<perm=[1,0,2]>(g) s = Shape(g) y = Reshape(t, s)", False),
+    ],
+)
+def test_a_large_batch_runs_in_tiles_if_its_rows_are_independent(nodes, is_tiled, monkeypatch):
+    monkeypatch.setattr(tiles, "_TILE_BYTES", 600)
+    proto = parse(f"g (int64[n,16] ids, float[4] bias) => (y) {{ {nodes} }}", w=random(4, 4))
+    model, code = onnxjit.compile(proto, device="cpu"), []
+    model.watch(lambda traced, _: code.append(str(traced.jaxpr)))
+    feeds = {"ids": np.random.default_rng(0).integers(0, 4, (7, 16)), "bias": random(4)}
+    assert_close(model.run(feeds).values(), run_ort(proto, feeds))
+    assert ("scan" in code[0]) == is_tiled
+    feeds["ids"][3, 0] = 4
+    with pytest.raises(onnxjit.InputError, match="out of range"):
+        model.run(feeds)
+
+
+@pytest.mark.parametrize(
+    ("other", "nodes"),
+    [
+        ("float[k] v", "y = Add(x, v)"),
+        ("float[k] v", "y = MatMul(x, v)"),
+        ("float[k,8] v", "y = MatMul(x, v)"),
+        ("float[k,8] v", "a = Add(x, v) y = Concat<axis=1>(a, w)"),
+    ],
+)
+def test_an_axis_that_is_only_as_long_as_the_batch_is_not_tiled(other, nodes, monkeypatch):
+    monkeypatch.setattr(tiles, "_TILE_BYTES", 1)
+    proto = parse(f"g (float[n,8] x, {other}) => (y) {{ {nodes} }}", w=random(8, 1))
+    feeds = {"x": random(8, 8), "v": random(*[8] * (1 + other.count(",")), seed=1)}
+    assert_matches_ort(proto, feeds)
+
+
+@pytest.mark.parametrize("attrs", ["", "<is_causal=1>"])
+def test_long_attention_goes_in_blocks(attrs, monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_SCORES", 100)
+    text = f"g (float[1,2,11,4] x, float[11,11] m) => (y) {{ y = Attention{attrs}(x, x, x, m) }}"
+    assert_matches_ort(parse(text, 23))

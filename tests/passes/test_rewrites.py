@@ -106,7 +106,7 @@ CASES = [
         ROWS,
         f"{CENTRED} {DEVIATION} y = Div(c, d)",
         "LayerNormalization",
-        {"im1": "i1", "(q, im1)": "(q, i1)", "eps": "ones", "(x, im1)": "<keepdims=0>(x, im1)"},
+        {"im1": "i1", "(q, im1)": "(q, i1)", "eps": "ones"},
     ),
     (
         normalization.multiplied_out_layer_norm,

@@ -54,3 +54,18 @@ def test_a_branch_that_the_shapes_rule_out_is_not_traced(optimize):
                    else_branch = e () => (float[] q) { q = Neg(x) }> }"""
     model = onnxjit.compile(parse(text), optimize=optimize)
     assert_close([model([4]), model([4, 5])], [np.float32(4), np.float32([-4, -5])])
+
+
+def test_an_input_that_picks_a_branch_leaves_one_function_for_each():
+    model = onnxjit.compile(
+        parse("""g (float[n] x, int64 rate) => (y) <int64 limit = {8000}> {
+            a = Exp(x) high = Greater(rate, limit)
+            b = If(high) <then_branch = t () => (p) { p = Concat<axis=0>(a, x) },
+                          else_branch = e () => (q) { q = Neg(a) }>
+            y = Abs(b) }""")
+    )
+    zero = np.zeros(1, np.float32)
+    results = [model(zero, np.array(rate)).tolist() for rate in (16000, 8000, 16000, 44100, 0)]
+    assert results == [[1, 0], [1], [1, 0], [1, 0], [1]]
+    assert model.report().compilations == 2
+    assert jax.jit(lambda x: model(x, 16000))(zero).tolist() == [1, 0]

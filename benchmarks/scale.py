@@ -1,0 +1,105 @@
+"""Large models, long graphs and long service, on Linux: `python -m benchmarks.scale`."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import onnxjit
+
+from .runtimes import header, row
+
+_SIDE, _LAYERS = 4096, 48
+_COMMAND = """if True:
+    import atexit, sys, onnxjit.cli
+    atexit.register(lambda: print(open("/proc/self/status").read()))
+    onnxjit.cli.main(sys.argv[1:])"""
+
+
+def megabytes(status: str, field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
+
+
+def resident() -> float:
+    return megabytes(Path("/proc/self/status").read_text(), "VmRSS")
+
+
+def parse(text: str) -> onnx.ModelProto:
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> {text}')
+
+
+def write_large_model(path: Path) -> float:
+    """Layers as PyTorch writes them, whose weights the CPU path transposes. Gives their MB."""
+    layers = (f"h{i} = Gemm<transB=1>(t{i}, w{i}) t{i + 1} = Tanh(h{i})" for i in range(_LAYERS))
+    model = parse(f"g (float[n,{_SIDE}] t0) => (t{_LAYERS}) {{ {' '.join(layers)} }}")
+    noise = np.random.default_rng(0).standard_normal((_SIDE, _SIDE), np.float32) / 64
+    with path.with_name("weights").open("wb") as file:
+        for layer in range(_LAYERS):
+            place = {"location": "weights", "offset": file.tell(), "length": noise.nbytes}
+            tensor = model.graph.initializer.add(name=f"w{layer}", data_type=1, dims=noise.shape)
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            tensor.external_data.extend(
+                onnx.StringStringEntryProto(key=key, value=str(x)) for key, x in place.items()
+            )
+            np.roll(noise, layer).tofile(file)
+    onnx.save(model, path)
+    return _LAYERS * noise.nbytes / 2**20
+
+
+def large_model() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        weights = write_large_model(path := Path(folder, "model.onnx"))
+        for words in (["info"], ["dump"], ["run"], ["simplify", "-o", f"{folder}/simple.onnx"]):
+            status = subprocess.check_output(
+                [sys.executable, "-c", _COMMAND, *words, path], text=True
+            )
+            share = megabytes(status, "VmHWM") / weights
+            row(
+                f"peak memory of `{words[0]}` on {weights:,.0f} MB of weights",
+                f"{share:.2f} x those",
+            )
+
+
+def long_graphs() -> None:
+    def seconds(count: int) -> float:
+        ops = ["Tanh", "Identity", "Neg", "Transpose", "Sigmoid"] * (count // 5)
+        nodes = " ".join(f"t{i + 1} = {op}(t{i})" for i, op in enumerate(ops))
+        model, start = parse(f"g (float[n,m] t0) => (t{count}) {{ {nodes} }}"), time.perf_counter()
+        onnxjit.optimize(onnxjit.load(model))
+        return time.perf_counter() - start
+
+    short, long = min(seconds(5000) for _ in range(3)), seconds(50_000)
+    row("load and optimise 50,000 nodes", f"{long:.1f} s, {long / short:.1f} x 5,000 nodes")
+
+
+def long_service() -> None:
+    model, x = onnxjit.compile(parse("g (float[4] x) => (y) { y = Relu(x) }")), np.ones(4, "f")
+    timeit.timeit(lambda: model(x), number=1000)
+    before, times = resident(), timeit.repeat(lambda: model(x), number=10_000, repeat=10)
+    row("a call of a one-node model", f"{min(times) * 100:.0f} µs")
+    row("growth over 100,000 calls", f"{resident() - before:.1f} MB")
+
+    proto = parse("g (float[n,m] x) => (y) { y = Softmax(x) }")
+    model, rng, sizes = onnxjit.compile(proto, bucketing=False), np.random.default_rng(0), []
+    for calls in (300, 2000):
+        for shape in rng.integers(2, 12, (calls, 2)):
+            model(np.ones(shape, np.float32))
+        sizes.append((resident(), model.report().compilations))
+    (before, first), (after, last) = sizes
+    subject = f"growth over 2,000 calls of random sizes with a full cache, {last - first} compiled"
+    row(subject, f"{after - before:.0f} MB, from {before:.0f}")
+
+
+if __name__ == "__main__":
+    header("what", "figure")
+    long_service()
+    long_graphs()
+    large_model()

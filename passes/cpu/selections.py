@@ -1,0 +1,109 @@
+"""Computing only the rows that are used, as when a classifier reads one token of its last layer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnxjit.compiler.builder import Builder, Names
+from onnxjit.compiler.ir import Graph, Node, Value
+from onnxjit.compiler.types import static_shape
+from onnxjit.lowering.ops.common import ints
+from onnxjit.lowering.ops.indexing import slice_range
+
+from ..inference import ELEMENTWISE
+
+
+class _Rows(NamedTuple):
+    # From the end, so that it is the same for operands that broadcast.
+    axis: int
+    start: int
+    stop: int
+
+
+def hoist_selections(graph: Graph) -> Graph:
+    """Move each Slice or Gather of neighbouring rows up through the nodes that go row by row."""
+    wanted: dict[Value, _Rows | None] = dict.fromkeys(graph.outputs)
+    plans: dict[Node, tuple[_Rows, list[bool]]] = {}
+    for node in reversed(graph.nodes):
+        if rows := _selected(node):
+            plans[node] = rows, [True, *[False] * (len(node.inputs) - 1)]
+        elif (rows := wanted.get(node.results[0])) and (follows := _following(node, rows.axis)):
+            plans[node] = rows, follows
+        cut = dict.fromkeys(node.operands) if node not in plans else {}
+        for value, follow in zip(
+            node.inputs, plans[node][1] if node in plans else (), strict=False
+        ):
+            if value is not None:
+                cut[value] = rows if follow and cut.get(value, rows) == rows else None
+        for value, part in cut.items():
+            wanted[value] = part if wanted.get(value, part) == part else None
+    narrowed = {node.output for node in plans if not _selected(node)}
+    return _with_fewer_rows(graph, plans, narrowed) if narrowed else graph
+
+
+def _with_fewer_rows(
+    graph: Graph, plans: dict[Node, tuple[_Rows, list[bool]]], narrowed: set[Value]
+) -> Graph:
+    """The nodes keep their old values; the next rebuild gives those their new types."""
+    build = Builder(Names(value.name for value in graph.values()))
+    for node in graph.nodes:
+        if node not in plans or (_selected(node) and node.input(0) not in narrowed):
+            build.nodes.append(node)
+            continue
+        build.begin(node.name)
+        (axis, start, stop), follows = plans[node]
+        inputs = tuple(
+            build("Slice", x, [start], [stop], [axis]) if follow and x not in narrowed else x
+            for x, follow in zip(node.inputs, follows, strict=True)
+        )
+        if _selected(node):
+            shape = build.constant(list(static_shape(node.output.type) or ()))
+            node = replace(node, op="Reshape", attrs={"allowzero": 0})
+            inputs = inputs[0], shape
+        build.nodes.append(replace(node, inputs=inputs))
+    return replace(graph, nodes=tuple(build.nodes), inferred=False)
+
+
+def _selected(node: Node) -> _Rows | None:
+    if node.op not in ("Gather", "Slice") or not all(static_shape(node.output.type) or (0,)):
+        return None
+    shape, operands = static_shape(node.input(0).type), [v and v.constant for v in node.inputs[1:]]
+    if shape is None or any(data is None or data.size != 1 for data in operands):
+        return None
+    numbers = [ints(data)[0] for data in operands if data is not None]
+    if node.op == "Gather":
+        axis = node.attrs["axis"]
+        index = numbers[0] + shape[axis] * (numbers[0] < 0)
+        taken = range(shape[axis])[index : index + 1] if index >= 0 else range(0)
+    else:
+        start, end, axis, step = *numbers, *(0, 1)[len(numbers) - 2 :]
+        taken = slice_range(shape[axis], start, end, step)
+    whole = taken.step != 1 or len(taken) in (0, shape[axis])
+    return None if whole else _Rows(axis % len(shape) - len(shape), taken.start, taken.stop)
+
+
+def _following(node: Node, axis: int) -> list[bool] | None:
+    """If the node goes row by row along this axis of its result, which inputs have those rows."""
+    shapes = [() if value is None else static_shape(value.type) for value in node.inputs]
+    if len(node.outputs) != 1 or None in shapes or static_shape(node.output.type) is None:
+        return None
+    has_rows = [len(shape or ()) >= -axis and (shape or ())[axis] != 1 for shape in shapes]
+    rank = node.output.rank or 0
+    match node.op:
+        case op if op in ELEMENTWISE:
+            return has_rows
+        case "LayerNormalization" | "RMSNormalization" if axis < node.attrs["axis"] % rank - rank:
+            return has_rows
+        case "MatMul" if axis < -1 and node.input(1).rank == 2:
+            return [True, False]
+        case "Attention" if axis == -2 and len(node.inputs) <= 4 and not _sees_positions(node):
+            return [True, False, False, *has_rows[3:]]
+    return None
+
+
+def _sees_positions(attention: Node) -> bool:
+    attrs = attention.attrs
+    return bool(
+        attrs["is_causal"] or max(attrs["left_window_size"], attrs["right_window_size"]) >= 0
+    )
