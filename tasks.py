@@ -16,6 +16,7 @@ TASKS = {
     "quickstart": ("examples", ["python examples/quickstart.py"]),
     "test": ("test", ["pytest -q -n auto --maxprocesses 8"]),
     "test-exports": ("export", ["pytest -q -m exports tests/models/test_exports.py"]),
+    "export-models": ("export", ["python -m benchmarks.exports"]),
     "bench": ("bench", ["python -m benchmarks"]),
     "lint": ("dev", ["ruff check", "ruff format --check", "lint-imports", "mypy"]),
 }

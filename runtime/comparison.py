@@ -12,6 +12,8 @@ import numpy as np
 from onnxjit.compiler.types import TensorType, is_float
 
 _DEFAULT_SHARE = 1e-4
+# Runtimes approximate Sigmoid and Tanh to about this, however small the result.
+_LEAST_ATOL = 1e-6
 # In 16 bits and fewer, the order of a sum alone moves a result by this many roundings.
 _NARROW_ROUNDINGS = 4
 
@@ -66,6 +68,6 @@ class Tolerance:
             return Difference()
         scale = max(sizes.max(), np.finfo(np.float32).tiny)
         share = max(_DEFAULT_SHARE, _NARROW_ROUNDINGS * float(ml_dtypes.finfo(dtype).eps))
-        limits = (share * scale if self.atol is None else self.atol) + self.rtol * sizes
+        limits = (max(share * scale, _LEAST_ATOL) if self.atol is None else self.atol) + self.rtol * sizes
         allowed = bool((errors <= limits).all())
         return Difference(allowed, errors.mean(), errors.max(), errors.max() / scale)

@@ -72,11 +72,14 @@ def conv_channels_last(x: Array, w: Array, *, group: int, **attrs: Any) -> Array
     """`x` is (batch, *spatial, in) and `w` is (*kernel, in / group, out)."""
     window, last = Window.of(attrs, w.shape[:-2]), x.ndim - 1
     padding, image = window.padding(x.shape[1:-1]), (0, last, *range(1, last))
-    if x.ndim == 3:
+    is_column = x.ndim == 4 and x.shape[2] == w.shape[1] == 1 != x.shape[1] and not any(padding[1])
+    if x.ndim == 3 or is_column:
         # XLA's fast kernel is for images, and wants their rows long.
-        row = {"strides": (1, *window.strides), "dilations": (1, *window.dilations)}
+        row = {"strides": (1, window.strides[0]), "dilations": (1, window.dilations[0])}
         pads = 0, padding[0][0], 0, padding[0][1]
-        return conv_channels_last(x[:, None], w[None], group=group, pads=pads, **row)[:, 0]
+        x, w = (x[:, :, 0], w[:, 0]) if is_column else (x, w)
+        y = conv_channels_last(x[:, None], w[None], group=group, pads=pads, **row)[:, 0]
+        return y[:, :, None] if is_column else y
     return lax.conv_general_dilated(
         x,
         w,
@@ -96,6 +99,15 @@ def depthwise_conv(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
     taps = Window.of(attrs, w.shape[:-2]).taps(widened(x), first=1, fill=0)
     weights = widened(w).reshape(-1, group)
     return reduce(jnp.add, (tap * weights[i] for i, tap in enumerate(taps))).astype(x.dtype)
+
+
+@op(INTERNAL + "UnrolledConv")
+def unrolled_conv(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
+    """The same without groups, for so few taps and channels that one loop can do them all."""
+    taps = Window.of(attrs, w.shape[:-2]).taps(widened(x), first=1, fill=0)
+    planes = (tap[..., channel, None] for tap in taps for channel in range(x.shape[-1]))
+    weights = widened(w).reshape(-1, w.shape[-1])
+    return reduce(jnp.add, (plane * weights[i] for i, plane in enumerate(planes))).astype(x.dtype)
 
 
 @op(INTERNAL + "PatchConv")

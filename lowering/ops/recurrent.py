@@ -16,7 +16,8 @@ from ..faults import require
 from ..registry import op
 from . import activations as formulas
 from .common import widened
-from .linalg import matmul_transposed
+from .elementwise import materialize
+from .linalg import matmul, matmul_transposed
 from .quantization import integer_matmul, quantize_dynamically
 
 Activation = Callable[[Array], Array]
@@ -67,6 +68,13 @@ class _Weights:
 
     matrices: Array
     quantization: tuple[Array, Array] | None = None
+
+    def for_every_step(self, direction: int) -> Callable[[Array, slice], Array]:
+        """XLA would otherwise slice and transpose the matrix anew in each step."""
+        if self.quantization is not None:
+            return partial(self.multiply, direction)
+        matrix = materialize(widened(self.matrices[direction]).T)
+        return lambda x, gates: matmul(x, matrix[:, gates])
 
     def multiply(self, direction: int, x: Array, gates: slice = slice(None)) -> Array:
         matrix = self.matrices[direction, gates]
@@ -125,7 +133,9 @@ def _layer(
     for index, reverse in enumerate(backwards):
         input_bias, recurrence_bias = jnp.split(biases[index], 2)
         own = functions[index * per_cell :][:per_cell]
-        side = _Direction(index, partial(weights[1].multiply, index), recurrence_bias, own, clip)
+        once = partial(weights[1].multiply, index)
+        multiply = once if len(steps) == 1 else weights[1].for_every_step(index)
+        side = _Direction(index, multiply, recurrence_bias, own, clip)
         projected = weights[0].multiply(index, steps) + input_bias
         start = tuple(state[index] for state in states)
         results.append(_unroll(partial(cell, side), projected, start, lengths, reverse))

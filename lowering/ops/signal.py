@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -71,9 +72,16 @@ def stft(
     frames = signal[
         :, jnp.arange(0, x.shape[1] - size + 1, step.item())[:, None] + jnp.arange(size)
     ]
-    if window is not None:
-        frames = frames * widened(window)
-    return _as_parts(_spectrum(frames, size, 2, onesided)).astype(x.dtype)
+
+    def transform(frames: Array, least: type) -> Array:
+        frames = frames.astype(jnp.promote_types(frames.dtype, least))
+        frames = frames if window is None else frames * window.astype(frames.real.dtype)
+        return _as_parts(_spectrum(frames, size, 2, onesided)).astype(x.dtype)
+
+    # In 32 bits, a flat frame has bins of exactly 0 + 0i, whose phase models take as NaN.
+    wide, narrow = (partial(transform, least=dtype) for dtype in (np.float64, np.float32))
+    spectra: Array = lax.platform_dependent(frames, tpu=narrow, default=wide)
+    return spectra
 
 
 def _cosine_window(size: NDArray, periodic: int, dtype: int, *coefficients: float) -> Array:

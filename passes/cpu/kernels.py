@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -19,7 +20,10 @@ Shapes = list[tuple[int, ...]]
 
 # Each tap is an operation to compile.
 _MOST_DEPTHWISE_TAPS = 49
+_MOST_UNROLLED_TERMS, _MOST_UNROLLED_FILTERS = 27, 32
 _MOST_PATCH_TAPS = 9
+_MOST_GROUPS = 8
+_FEWEST_GROUP_CHANNELS = 16
 _FEWEST_WINOGRAD_CHANNELS = 64
 _FEWEST_WINOGRAD_TILES = 36
 # On a larger image with few channels, the transforms leave the cache and cost more than they save.
@@ -46,6 +50,19 @@ def _sizes(value: Value) -> tuple[int, ...] | None:
 
 
 @rewrite("Conv")
+def separate_groups(node: Node, build: Rewriter) -> Value | None:
+    """XLA's grouped convolution is slower than one of the other forms for each group."""
+    shapes, count = _static_shapes(node), node.attrs["group"]
+    if shapes is None or not 1 < count <= _MOST_GROUPS or shapes[1][1] < _FEWEST_GROUP_CHANNELS:
+        return None
+    split = partial(build.several, count, "Split", num_outputs=count)
+    pairs = zip(split(node.input(0), axis=1), split(node.input(1)), strict=True)
+    parts = [build("Conv", x, w, **{**node.attrs, "group": 1}) for x, w in pairs]
+    y, bias = to_last(build("Concat", *parts, axis=1), len(shapes[0]), build), node.optional(2)
+    return to_first(y if bias is None else build("Add", y, bias), build)
+
+
+@rewrite("Conv")
 def convolution(node: Node, build: Rewriter) -> Value | None:
     if (shapes := _static_shapes(node)) is None:
         return None
@@ -60,6 +77,10 @@ def convolution(node: Node, build: Rewriter) -> Value | None:
         y = build("MatMul", x, build("Reshape", w, [channels, filters]))
     elif group == channels == filters and taps <= _MOST_DEPTHWISE_TAPS:
         y = build(INTERNAL + "DepthwiseConv", x, w, **node.attrs)
+    elif (
+        group == 1 and taps * channels <= _MOST_UNROLLED_TERMS and filters <= _MOST_UNROLLED_FILTERS
+    ):
+        y = build(INTERNAL + "UnrolledConv", x, w, **node.attrs)
     elif build.is_fixed(w) and (tile := _winograd_tile(node, window, shapes)):
         w = build(INTERNAL + "WinogradKernel", w, tile=tile)
         y = build(INTERNAL + "WinogradConv", x, w, tile=tile, **node.attrs)
@@ -154,4 +175,11 @@ def broadcast_mask(node: Node, build: Rewriter) -> Value | None:
     return build(node.op, *inputs, **node.attrs) if len(node.outputs) == 1 else None
 
 
-KERNELS = (convolution, transposed_convolution, pooling, transposed_weight, broadcast_mask)
+KERNELS = (
+    separate_groups,
+    convolution,
+    transposed_convolution,
+    pooling,
+    transposed_weight,
+    broadcast_mask,
+)

@@ -47,7 +47,7 @@ def _check_bias(node: Node, filters: Dim) -> None:
         expect(len(bias.shape) == 1 and may_equal(bias.shape[0], filters))
 
 
-@shape_rule("Conv", INTERNAL + "Conv", INTERNAL + "DepthwiseConv", INTERNAL + "PatchConv")
+@shape_rule("Conv", *(f"{INTERNAL}{kind}Conv" for kind in ("", "Depthwise", "Patch", "Unrolled")))
 def conv(node: Node) -> Shape:
     (batch, channels, spatial), group = _image(node), node.attrs["group"]
     if node.op == "Conv":

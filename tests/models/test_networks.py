@@ -1,8 +1,5 @@
 """Whole networks against onnxruntime, within 1e-4 of the largest output."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -63,10 +60,3 @@ def test_light_graph(name):
 @pytest.mark.parametrize("name", [*CLASSICS.split(), "emotion_ferplus", "mnist"])
 def test_classic(name):
     check_seeded(getattr(classics, name)())
-
-
-def test_quickstart(capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/quickstart.py"), run_name="__main__")
-    ranking = capsys.readouterr().out.splitlines()[1:]
-    assert "compiler" in ranking[0]
-    assert len(ranking) == 4

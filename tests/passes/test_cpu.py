@@ -17,18 +17,18 @@ def per_call_ops(model):
 def test_channels_stay_last_between_layers():
     assert_rewrites(
         tune_for_cpu,
-        """g (float[1,3,8,8] x) => (float[] y) {
+        """g (float[1,5,8,8] x) => (float[] y) {
             [conv] c = Conv(x, w)
             [relu] r = Relu(c)
             [pool] y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r) }""",
         """
-        conv/Transpose: f32[1,8,8,3] = Transpose(x, perm=[0,2,3,1])
+        conv/Transpose: f32[1,8,8,5] = Transpose(x, perm=[0,2,3,1])
         conv/Conv: f32[1,6,6,4] = onnxjit::Conv(conv/Transpose, conv/Transpose_1, auto_pad='NOTSET', group=1)
         relu/Relu: f32[1,6,6,4] = Relu(conv/Conv)
         pool/MaxPool: f32[1,3,3,4] = onnxjit::MaxPool(relu/Relu, auto_pad='NOTSET', ceil_mode=0, kernel_shape=[2,2], storage_order=0, strides=[2,2])
         y: f32[1,4,3,3] = onnxjit::ChannelsFirst(pool/MaxPool)
         """,  # noqa: E501
-        w=random(4, 3, 3, 3),
+        w=random(4, 5, 3, 3),
     )
 
 
@@ -37,7 +37,11 @@ def test_channels_stay_last_between_layers():
     [
         ((2, 4, 5, 6), (8, 4, 1, 1), "", ["MatMul"]),
         ((2, 4, 5, 6), (8, 4, 1, 1), "strides=[2,3]", ["Slice", "MatMul"]),
-        ((2, 4, 5, 6), (8, 4, 1, 1), "pads=[1,0,0,0]", ["Conv"]),
+        ((2, 4, 5, 6), (8, 4, 1, 1), "pads=[1,0,0,0]", ["UnrolledConv"]),
+        ((2, 3, 9, 8), (8, 3, 3, 3), "strides=[2,1], pads=[1,0,1,1]", ["UnrolledConv"]),
+        ((2, 8, 40, 1), (8, 8, 5, 1), "strides=[2,1], dilations=[2,1], pads=[3,0,1,0]", ["Conv"]),
+        ((2, 8, 40), (8, 8, 5), "strides=[2], dilations=[2], pads=[3,1]", ["Conv"]),
+        ((2, 32, 5, 6), (6, 16, 1, 1), "group=2", ["Split", "MatMul", "MatMul", "Concat"]),
         ((2, 4, 5, 6), (8, 2, 1, 1), "group=2", ["Conv"]),
         (
             (2, 4, 9, 8),
@@ -162,7 +166,7 @@ def test_transposed_convolution(x, w, attrs, is_plain):
 
 @pytest.mark.parametrize("attrs", ["strides=[5], pads=[3,1]", "strides=[4], dilations=[2]"])
 def test_a_short_signal_goes_window_by_window(attrs):
-    model = parse(f"g (float[1,2,30] x) => (y) {{ y = Conv<{attrs}>(x, w) }}", w=random(9, 2, 12))
+    model = parse(f"g (float[1,3,30] x) => (y) {{ y = Conv<{attrs}>(x, w) }}", w=random(9, 3, 12))
     assert "PatchConv" in per_call_ops(model)
     assert_matches_ort(model)
 

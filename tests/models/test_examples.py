@@ -1,0 +1,65 @@
+import runpy
+import subprocess
+import sys
+import wave
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from benchmarks import networks
+from tests.helpers import assert_close, run_ort
+
+pytestmark = pytest.mark.models
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda name, *arguments: runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](*arguments)
+
+
+def test_quickstart(example, capsys):
+    example("quickstart")
+    ranking = capsys.readouterr().out.splitlines()[1:]
+    assert "compiler" in ranking[0]
+    assert len(ranking) == 4
+
+
+def test_fine_tune(example, capsys):
+    batch, states = example("fine_tune")
+    losses = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()]
+    assert losses[-1] < losses[0] / 2
+    assert_close([np.asarray(states)], run_ort(onnx.load("tuned.onnx"), batch), 0, 1e-4)
+
+
+def test_saliency(example):
+    onnx.save(networks.resnet18(), "classifier.onnx")
+    Image.effect_mandelbrot((300, 240), (-2, -1.2, 1, 1.2), 50).save("photo.png")
+    example("saliency", "classifier.onnx", "photo.png")
+    heat = np.asarray(Image.open("saliency.png"))[:, 224:].sum(axis=2)
+    assert heat[56:168, 56:168].mean() > heat[:30, :30].mean()
+
+
+def test_speak(example):
+    example("speak")
+    with wave.open("speech.wav") as file:
+        assert 2 < file.getnframes() / file.getframerate() < 8
+
+
+def test_data_parallel():
+    printed = subprocess.check_output([sys.executable, EXAMPLES / "data_parallel.py"], text=True)
+    assert printed.startswith("10 embeddings of 384 numbers")
+    assert "on a mesh of" in printed
+
+
+@pytest.mark.skipif(
+    not (networks.EXPORT_FOLDER / "distilgpt2.onnx").exists(), reason="needs tasks.py export-models"
+)
+def test_generate(example, capsys):
+    example("generate")
+    assert capsys.readouterr().out.startswith("The best way to learn a new language is to")
