@@ -68,6 +68,8 @@ class Tolerance:
             return Difference()
         scale = max(sizes.max(), np.finfo(np.float32).tiny)
         share = max(_DEFAULT_SHARE, _NARROW_ROUNDINGS * float(ml_dtypes.finfo(dtype).eps))
-        limits = (max(share * scale, _LEAST_ATOL) if self.atol is None else self.atol) + self.rtol * sizes
+        limits = (
+            max(share * scale, _LEAST_ATOL) if self.atol is None else self.atol
+        ) + self.rtol * sizes
         allowed = bool((errors <= limits).all())
         return Difference(allowed, errors.mean(), errors.max(), errors.max() / scale)

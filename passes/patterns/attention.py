@@ -46,7 +46,7 @@ def attention(
     if zero is not None and not (is_number(zero, 0) and (zero.rank or 0) <= 4):
         return None
     match q.shape, keys.shape, v.shape:
-        case (batch, int(heads), queries, int(size)), (_, _, _, count), (_, _, _, int()) if size:
+        case (batch, int(heads), queries, int(size)), (_, _, _, count), (_, _, _, int()):
             scores = batch, heads, queries, count
         case _:
             return None
@@ -56,7 +56,7 @@ def attention(
         heads,
         count,
     )
-    if not alike or softmax.output.shape != scores:
+    if not (alike and heads and size) or softmax.output.shape != scores:
         return None
     k = build("Transpose", keys, perm=[0, 1, 3, 2])
     bias = mask and _as_bias(mask, q, k, build)

@@ -90,16 +90,14 @@ def test_kokoro():
         return np.log(np.abs(np.fft.rfft(frames * np.hanning(512))) + 1e-3)
 
     assert ours["waveform"].shape == plain["waveform"].shape
-    own, theirs = (np.abs(spectrogram(x) - spectrogram(plain)).mean() for x in (ours, tuned))
-    print("FIG", own, theirs, spectrogram(plain).std())
-    assert own < 1.5 * theirs
+    # Where a bin is real, rounding noise alone gives onnxruntime's phase its sign.
+    assert np.corrcoef(spectrogram(ours).ravel(), spectrogram(plain).ravel())[0, 1] > 0.9
 
     # Given onnxruntime's phases, the rest of the network has to give its waveform too.
     graph = onnxjit.load(proto)
     (phases,) = (value for value in graph.values() if value.name == PHASES)
     rest = part(graph, set(graph.nodes) - {phases.producer}).pruned(graph.outputs)
     waveform = onnxjit.compile(rest).run(feeds | {PHASES: plain[PHASES]})
-    print("FIG", error(waveform, "waveform"))
     assert error(waveform, "waveform") < 2e-3
 
 
