@@ -129,7 +129,7 @@ def check_against_schema(
         raise ModelError(f"{label} lacks its attribute {min(missing)}")
     for name, value in attrs.items():
         if not _is_of_kind(value, kind := schema.attribute_kinds.get(name, 0)):
-            wanted = AttributeProto.AttributeType.Name(kind)  # type: ignore[arg-type]
+            wanted = AttributeProto.AttributeType.Name(kind)
             raise ModelError(f"attribute {name} of {label} must be of type {wanted}")
 
 

@@ -18,6 +18,7 @@ from onnxjit.compiler.types import STRING, TensorType, Type
 
 from .faults import Fault, FaultLog, recording
 from .registry import RULES
+from .settings import computing_now, tracing
 
 
 def evaluate(node: Node, operands: Sequence[Any]) -> list[Any]:
@@ -43,7 +44,7 @@ def _compiled(node: Node, operands: Sequence[Any]) -> list[Any]:
             merged = [traced.get(index, operand) for index, operand in enumerate(operands)]
             return rule.call(node, jnp, merged), log.code
 
-    with jax.core.eval_context(), jax.enable_x64(True), jax.default_matmul_precision("highest"):
+    with computing_now(), tracing(), jax.default_matmul_precision("highest"):
         results: list[Any]
         results, code = jax.jit(compute)({i: x for i, x in enumerate(operands) if i not in known})
         if code is not None and code.item():

@@ -23,6 +23,7 @@ from .faults import FaultLog, current_log, recording
 from .interrupts import Interrupts
 from .randomness import drawing_from
 from .registry import Rules
+from .settings import tracing
 from .staging import trace_time_values
 
 Environment = ChainMap[Value, Any]
@@ -55,7 +56,7 @@ def trace(
     interrupts: Interrupts | None,
 ) -> tuple[tuple[Any, ...], FaultLog]:
     """Trace the graph. Stored tensors that are not among the arguments become literals."""
-    with recording(FaultLog()) as log, drawing_from(entropy):
+    with recording(FaultLog()) as log, drawing_from(entropy), tracing(list(arguments.values())):
         return Interpreter(graph, rules, interrupts).run(graph, ChainMap(dict(arguments))), log
 
 

@@ -81,6 +81,8 @@ class Window:
 
     def covering(self, sizes: Ints) -> Padding:
         """The padding that holds every window: more at the end with ceil_mode."""
+        if not self.ceil_mode:
+            return self.padding(sizes)
         axes = zip(self.padding(sizes), self._spans(sizes), sizes, strict=True)
         return [(before, max(span - size - before, after)) for (before, after), span, size in axes]
 
@@ -90,7 +92,7 @@ class Window:
         return (half, total - half) if self.auto_pad == "SAME_UPPER" else (total - half, half)
 
     def counts(self, sizes: Ints) -> list[int]:
-        return [count for count in self.output_shape(sizes) if isinstance(count, int)]
+        return [count for count in self.output_shape(sizes) if not isinstance(count, dims.Expr)]
 
     def _spans(self, sizes: Ints) -> list[int]:
         axes = zip(self.counts(sizes), self.strides, self.extents, strict=True)

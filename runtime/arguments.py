@@ -62,7 +62,8 @@ def blank_feeds(
     inputs: Sequence[Value], sizes: Mapping[str, Iterable[int]]
 ) -> Iterator[dict[str, Any]]:
     """Inputs of zeros for each combination of sizes."""
-    choices = [[(name, size) for size in options] for name, options in sizes.items()]
+    listed = {name: x if isinstance(x, Iterable) else [x] for name, x in sizes.items()}
+    choices = [[(name, size) for size in options] for name, options in listed.items()]
     check_dims(inputs, itertools.chain(*choices))
     for combination in map(dict, itertools.product(*choices)):
         yield {

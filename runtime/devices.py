@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from onnxjit.compiler.errors import DeviceError, InputError
 from onnxjit.compiler.types import NDArray
+from onnxjit.lowering.settings import computing_now
 
 # jax.Device, which has no type stubs.
 Device: TypeAlias = Any
@@ -19,7 +20,7 @@ Device: TypeAlias = Any
 
 def find_device(device: str | Device | None, index: int = 0) -> Device:
     if device is None:
-        with jax.core.eval_context():
+        with computing_now():
             return jax.device_put(0).device
     if isinstance(device, jax.Device):
         return device
@@ -67,7 +68,7 @@ class Placement:
 
     def hold(self, weight: NDArray) -> jax.Array:
         """Unless the user chose the device, a caller's own computation may move the weight."""
-        with jax.core.eval_context(), jax.enable_x64(True), jax.default_device(self._device):
+        with computing_now(), jax.default_device(self._device):
             held: jax.Array = jax.device_put(weight, self.whole if self._chosen else None)
             return held
 

@@ -19,6 +19,7 @@ from onnxjit.compiler.limits import check_tensor_sizes
 from onnxjit.compiler.saving import staged
 from onnxjit.compiler.types import STRING, OptionalType, TensorType
 from onnxjit.lowering.registry import runs_on_host
+from onnxjit.lowering.settings import computing_now
 from onnxjit.lowering.support import check_supported
 from onnxjit.passes import optimize, rebuild
 from onnxjit.passes.segments import Kind
@@ -69,7 +70,9 @@ class Model:
     @property
     def params(self) -> dict[str, jax.Array]:
         """The weights, named and shaped as in the file."""
-        return dict(self._params)
+        # Arrays of the caller's own, who may donate them to a training step.
+        hold = self._target.placement.hold
+        return {name: hold(v.data) for name, v in self._weights.items() if v.data is not None}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The one output, or a tuple of several. Inputs go by position or by name."""
@@ -86,8 +89,10 @@ class Model:
     ) -> Any:
         """A pure call with these weights in place of the model's own. `rng` is a JAX key."""
         with jax.enable_x64(True):
-            weights = self._params | _map_tensors(_detached, self._converted(params))
-            entropy = None if rng is None else jax.random.bits(rng, (3,), np.uint32)
+            weights = _map_tensors(_detached, self._converted(params))
+            if len(weights) < len(self._weights):
+                weights = self._own_params | weights
+            entropy = None if rng is None else _entropy(rng)
             program, feeds = self._accept(by_name(self._input_names, args, kwargs))
             return _returned(_traced(program, feeds, Tracing(weights, entropy)))
 
@@ -119,7 +124,7 @@ class Model:
 
     def warm(self, sizes: Mapping[str, Iterable[int]]) -> None:
         """Compile for every combination of these sizes of named dims. Other dims are 1."""
-        with jax.enable_x64(True), jax.core.eval_context():
+        with computing_now():
             for feeds in blank_feeds(self.inputs, sizes):
                 self._plain.variant(feeds).prepare(self._absent | feeds)
 
@@ -143,7 +148,7 @@ class Model:
         return f"<onnxjit.Model ({inputs}) -> ({outputs})>"
 
     @cached_property
-    def _params(self) -> dict[str, jax.Array]:
+    def _own_params(self) -> dict[str, jax.Array]:
         weights = Graph("weights", (), tuple(self._weights.values()), ())
         return dict(zip(self._weights, self._target.store.fetch(weights), strict=True))
 
@@ -167,7 +172,7 @@ class Model:
             arrays = [x for x in jax.tree.leaves(list(feeds.values())) if isinstance(x, jax.Array)]
             if any(isinstance(array, jax.core.Tracer) for array in arrays):
                 return _traced(program, feeds, Tracing())
-            with jax.core.eval_context():
+            with computing_now():
                 if not arrays:
                     return [_map_tensors(_own_copy, y) for y in program.run(feeds)]
                 outputs = program.run(_map_tensors(self._placed, feeds))
@@ -212,6 +217,13 @@ class Model:
         graph = optimize(graph) if self._target.tuning.optimize else graph
         check_tensor_sizes(graph)
         return Program(graph, self._target)
+
+
+def _entropy(key: Any) -> jax.Array:
+    try:
+        return jax.random.bits(key, (3,), np.uint32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"rng must be one key from jax.random.key, not {key!r}") from error
 
 
 def _returned(outputs: list[Any]) -> Any:

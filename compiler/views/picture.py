@@ -74,7 +74,11 @@ class _Picture:
 
     def lines(self) -> Iterator[str]:
         yield "digraph model {"
-        effort = "nslimit=2, nslimit1=2, mclimit=0.2, splines=line, " if self._large else ""
+        effort = (
+            "nslimit=2, nslimit1=2, mclimit=0.2, splines=line, outputorder=edgesfirst, "
+            if self._large
+            else ""
+        )
         yield f'graph [{effort}ranksep=0.22, nodesep=0.3, pad=0.2, fontname="Helvetica"]'
         yield 'node [shape=plain, fontname="Helvetica", fontsize=11]'
         yield 'edge [color="#8a94a1", arrowsize=0.6, fontname="Helvetica", fontsize=9]'

@@ -118,7 +118,7 @@ def attention(
         """The result and the tensor to show, for this run of queries."""
 
         def own(x: Array) -> Array:
-            whole = count is queries or x.ndim < 2 or x.shape[-2] == 1
+            whole = isinstance(start, int) or x.ndim < 2 or x.shape[-2] == 1
             return x if whole else lax.dynamic_slice_in_dim(x, start, count, -2)
 
         raw = attention_scores(own(q), k, scale)
@@ -138,20 +138,20 @@ def attention(
         y = jnp.where(hidden, 0, attend(weights.astype(raw.dtype), v))
         return y.astype(q.dtype), shown[qk_matmul_output_mode].astype(q.dtype)
 
-    count = _block_length(q, keys) if outputs < 4 else queries
-    if count is queries:
+    count = _block_length(q, keys) if outputs < 4 else None
+    if count is None:
         y, shown = block(0, queries)
     else:
         y = shown = in_blocks(lambda start: block(start, count)[0], queries, count, axis=2)
     return merge_heads(y) if merged else y, k, v, shown
 
 
-def _block_length(q: Array, keys: int) -> int:
-    """How many queries to take at a time, so that memory grows linearly with the length."""
+def _block_length(q: Array, keys: int) -> int | None:
+    """How many queries to take at a time, if not all, so that memory grows only linearly."""
     batch, heads, queries, _ = q.shape
     per_query = batch * heads * keys
     if not isinstance(per_query * queries, int) or per_query * queries <= _MOST_SCORES:
-        return queries
+        return None
     return max(_MOST_SCORES // per_query, 1)
 
 

@@ -17,6 +17,7 @@ from ..faults import current_log, first_fault, require
 from ..interpreter import Subgraph
 from ..randomness import in_iteration
 from ..registry import Namespace, Tensor, op
+from ..settings import varying
 
 Arrays = tuple[Array, ...]
 
@@ -33,7 +34,7 @@ def branch(
 
     def enter(side: bool) -> Any:
         entered.append(side)
-        return (then_branch if side else else_branch).isolated()
+        return varying((then_branch if side else else_branch).isolated())
 
     log = current_log()
     subject, checks = log.subject, len(log.messages)
@@ -97,7 +98,7 @@ def loop(
 
     checks = len(current_log().messages)
     start = jnp.int64(0), jnp.reshape(going, ()), jnp.int32(0), initial
-    _, _, fault, state = lax.while_loop(goes_on, advance, start)
+    _, _, fault, state = lax.while_loop(goes_on, lambda c: varying(advance(c)), varying(start))
     current_log().merge_since(checks, fault)
     return state
 
@@ -114,11 +115,11 @@ def _scan(
         counter, earlier, state = carry
         with in_iteration(counter):
             (state, outputs), fault = step(counter, state, slices)
-        return (counter + 1, first_fault(earlier, fault), state), outputs
+        return varying((counter + 1, first_fault(earlier, fault), state)), outputs
 
     checks = len(current_log().messages)
     start = jnp.int64(0), jnp.int32(0), initial
-    (_, fault, state), stacked = lax.scan(advance, start, sequences, length)
+    (_, fault, state), stacked = lax.scan(advance, varying(start), sequences, length)
     current_log().merge_since(checks, fault)
     return state, stacked
 

@@ -14,6 +14,7 @@ from onnxjit.compiler.expansions import MICROSOFT
 
 from ..faults import require
 from ..registry import op
+from ..settings import varying
 from . import activations as formulas
 from .common import widened
 from .elementwise import materialize
@@ -127,14 +128,14 @@ def _layer(
     states = [blank if s is None else widened(s.swapaxes(0, layout)) for s in initial]
     biases = jnp.zeros((len(r), 2 * r.shape[1]), steps.dtype) if bias is None else widened(bias)
     if lengths is not None:
-        require((lengths >= 0) & (lengths <= len(steps)), "a sequence length is out of range")
+        require((lengths >= 0) & (lengths <= steps.shape[0]), "a sequence length is out of range")
 
     results = []
     for index, reverse in enumerate(backwards):
         input_bias, recurrence_bias = jnp.split(biases[index], 2)
         own = functions[index * per_cell :][:per_cell]
         once = partial(weights[1].multiply, index)
-        multiply = once if len(steps) == 1 else weights[1].for_every_step(index)
+        multiply = once if steps.shape[0] == 1 else weights[1].for_every_step(index)
         side = _Direction(index, multiply, recurrence_bias, own, clip)
         projected = weights[0].multiply(index, steps) + input_bias
         start = tuple(state[index] for state in states)
@@ -162,7 +163,9 @@ def _unroll(
         kept = tuple(jnp.where(active, *pair) for pair in zip(new, state, strict=True))
         return kept, jnp.where(active, new[0], 0)
 
-    final, hidden = lax.scan(step, start, (jnp.arange(len(inputs)), inputs), reverse=reverse)
+    final, hidden = lax.scan(
+        step, varying(start), (jnp.arange(inputs.shape[0]), inputs), reverse=reverse
+    )
     if lengths is not None:
         final = tuple(jnp.where(lengths[:, None] > 0, state, 0) for state in final)
     return hidden, *final

@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.export import is_symbolic_dim
 
 from onnxjit.compiler.types import NDArray, is_float
 
@@ -97,6 +98,11 @@ def resize(
     chosen = axis_indices(range(x.ndim) if axes is None else axes, x.ndim)
     old = [x.shape[axis] for axis in chosen]
     wanted = None if sizes is None else ints(sizes)
+    # The symbolic batch of an export counts as 1, so long as it stays as it is.
+    if chosen[:1] == (0,) and is_symbolic_dim(old[0]):
+        if (wanted[0] != old[0]) if wanted else (scales is None or scales[0] != 1):
+            raise NotImplementedError("a symbolic size cannot be resized")
+        old[0], wanted = 1, wanted and [1, *wanted[1:]]
     new, factors = resized_sizes(old, scales, wanted, keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     box = roi.reshape(2, -1) if crops and roi is not None else [[0] * len(old), [1] * len(old)]

@@ -68,7 +68,10 @@ def _with_fewer_rows(
 def _selected(node: Node) -> _Rows | None:
     if node.op not in ("Gather", "Slice") or not all(static_shape(node.output.type) or (0,)):
         return None
-    shape, operands = static_shape(node.input(0).type), [v and v.constant for v in node.inputs[1:]]
+    shape, operands = (
+        static_shape(node.input(0).type),
+        [v.constant if v else None for v in node.inputs[1:]],
+    )
     if shape is None or any(data is None or data.size != 1 for data in operands):
         return None
     numbers = [ints(data)[0] for data in operands if data is not None]

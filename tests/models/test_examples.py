@@ -63,3 +63,8 @@ def test_data_parallel():
 def test_generate(example, capsys):
     example("generate")
     assert capsys.readouterr().out.startswith("The best way to learn a new language is to")
+
+
+def test_surgery(example, capsys):
+    example("surgery")
+    assert capsys.readouterr().out == "embedding: f32[batch_size,384], of length 1.000\n"

@@ -12,6 +12,20 @@ from onnxjit.runtime.devices import to_host
 from tests.helpers import assert_close, parse, random, run_ort
 from tests.runtime.test_transformations import LOOKUP, NETWORK
 
+LOOPS = parse(
+    """g (float[n,3,2] x) => (y) <int64 three = {3}, bool go = {1}, float limit = {99}> {
+        t = Transpose<perm=[1,0,2]>(x) all, h = RNN<hidden_size=2>(t, w, w)
+        s = Shape(h) zero = ConstantOfShape(s) top = ReduceMax<keepdims=0>(h) low = Less(top, limit)
+        a = Loop(three, go, zero)
+            <body = b (int64 i, bool c, float[] u) => (c, v) { v = Add(u, h) }>
+        d = Loop(three, low, zero)
+            <body = e (int64 j, bool k, float[] p) => (k, q) { q = Add(p, a) }>
+        f = If(low) <then_branch = l () => (m) { m = Neg(d) },
+                     else_branch = o () => (r) { r = Abs(zero) }>
+        y = Transpose<perm=[1,0,2]>(f) }""",
+    w=random(1, 2, 2),
+)
+
 
 def check_batches(mesh):
     model = onnxjit.compile(NETWORK, mesh=mesh)
@@ -45,6 +59,15 @@ def one_process():
         results += [model.apply(params, x), jax.jit(model.apply)(params, x)]
         results.append(jax.jit(model)(jax.device_put(x, rows)))
     assert_close(map(np.asarray, results), expected * len(results))
+
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        inside = onnxjit.compile(NETWORK)
+        assert_close([inside(x), inside(x), np.asarray(jax.jit(inside)(x))], expected * 3)
+    rows = random(4, 3, 2)
+    looping = jax.shard_map(
+        onnxjit.compile(LOOPS), mesh=mesh, in_specs=P("data"), out_specs=P("data")
+    )
+    assert_close([np.asarray(looping(rows))], run_ort(LOOPS, {"x": rows}))
 
     def gradient(model):
         return jax.jit(jax.grad(lambda p: model.apply(p, x[:7]).sum()))(model.params)["w"]

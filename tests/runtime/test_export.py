@@ -47,8 +47,21 @@ def test_a_dim_that_cannot_be_symbolic_is_pinned_to_the_sample():
         scales=np.float32([1, 1, 1.7]),
     )
     exported = onnxjit.compile(proto).export(random(2, 1, 5))
-    assert exported.in_avals[0].shape[2] == 5
-    assert_exported_matches(exported, proto, random(2, 1, 5))
+    assert list(map(str, exported.in_avals[0].shape)) == ["n", "1", "5"]
+    assert_exported_matches(exported, proto, random(3, 1, 5))
+
+
+@pytest.mark.parametrize(
+    ("type", "nodes", "sizes"),
+    [
+        ("[n,2,h]", "c = Conv(x, w) y = MaxPool<kernel_shape=[2], strides=[2]>(c)", (3, 2, 12)),
+        ("[n,h,2]", 'y = RNN<hidden_size=2, direction="bidirectional">(x, w, w)', (1, 3, 2)),
+    ],
+)
+def test_lengths_stay_symbolic_through_layers(type, nodes, sizes):
+    proto = parse(f"g (float{type} x) => (y) {{ {nodes} }}", w=random(2, 2, 2))
+    sample = random(*(2 if size == 2 else 7 for size in sizes))
+    assert_exported_matches(onnxjit.compile(proto).export(sample), proto, random(*sizes))
 
 
 def test_it_runs_with_jax_alone_and_x64_off(tmp_path):

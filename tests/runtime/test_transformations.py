@@ -209,3 +209,17 @@ def test_float64_inside_a_trace_with_x64_off(op):
     proto = parse(f"g (float[3,3] x) => (y) {{ d = Cast<to=11>(x) y = {op}(d) }}", 22)
     model = onnxjit.compile(proto)
     assert_close(host(jax.jit(model)(random(3, 3))), [model(random(3, 3))], 1e-12, 1e-12)
+
+
+def test_donating_the_params_leaves_the_model_whole():
+    model = onnxjit.compile(NETWORK)
+    expected = model(X)
+    jax.jit(lambda params: jax.tree.map(jnp.negative, params), donate_argnums=0)(model.params)
+    assert_close(
+        [model(X), *host(model.apply(model.params, X), model.apply({}, X))], [expected] * 3
+    )
+
+
+def test_the_callers_stricter_settings_do_not_reach_the_rules():
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.disable_jit():
+        assert_close([onnxjit.compile(NETWORK)(X)], run_ort(NETWORK, {"x": X}))

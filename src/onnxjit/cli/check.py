@@ -84,7 +84,8 @@ def _compare(actual: Tensors, expected: Tensors, tolerance: Tolerance) -> bool:
     rows, agrees = [], True
     for name, wanted in expected.items():
         difference, got = tolerance.compare(actual[name], wanted), actual[name]
-        verdict = "ok" if difference.allowed else f"DIFFERS{difference.remark}"
+        verdict = "same, with NaN or inf" if has_nonfinite(got) else "ok"
+        verdict = verdict if difference.allowed else f"DIFFERS{difference.remark}"
         type = TensorType.of(got) if isinstance(got, np.ndarray) else got.__class__.__name__
         rows.append((name, type, verdict, f"{difference.mean:.1e}", f"{difference.largest:.1e}"))
         agrees &= difference.allowed
