@@ -10,6 +10,7 @@ from jax import Array, lax
 from onnxjit.compiler.types import NDArray
 
 from ..registry import data_sized, op
+from ..settings import varying
 from .selection import true_positions
 
 
@@ -33,7 +34,7 @@ def suppress(boxes: Array, scores: Array, open: Array, most: int, overlap: Array
         return count + 1, picked.at[count].set(order[best]), open
 
     start = jnp.int64(0), jnp.full(most, -1, np.int64), open[order]
-    return lax.while_loop(lambda state: (state[0] < most) & state[2].any(), pick, start)[1]
+    return lax.while_loop(lambda state: (state[0] < most) & state[2].any(), pick, varying(start))[1]
 
 
 @data_sized("NonMaxSuppression", lambda attrs: [0], static="most")
@@ -112,9 +113,8 @@ def detection_output(
         raise NotImplementedError("eta, boxes in pixels and an open keep_top_k are not supported")
     batch, count = len(offsets), priors.shape[2] // 4
     corners, *variances = priors[0].reshape(-1, count, 2, 2)
-    offsets = offsets.reshape(batch, count, 1 if share_location else num_classes, 2, 2).swapaxes(
-        1, 2
-    )
+    sets = 1 if share_location else num_classes
+    offsets = offsets.reshape(batch, count, sets, 2, 2).swapaxes(1, 2)
     boxes = _decoded(
         offsets if variance_encoded_in_target else offsets * variances[0], corners, code_type
     )
@@ -141,6 +141,5 @@ def detection_output(
         jnp.arange(batch), boxes, scores.reshape(batch, count, num_classes)
     )
     total, slots = true_positions(valid.ravel())
-    return jnp.where(jnp.arange(valid.size)[:, None] < total, rows.reshape(-1, 7)[slots], 0)[
-        None, None
-    ]
+    filled = jnp.arange(valid.size)[:, None] < total
+    return jnp.where(filled, rows.reshape(-1, 7)[slots], 0)[None, None]

@@ -16,6 +16,7 @@ from onnxjit.compiler.ir import INTERNAL
 from onnxjit.compiler.types import NDArray
 
 from ..registry import Ints, op
+from ..settings import varying
 from ..windows import Window
 from . import reductions
 from .common import along, ints, lowest, widened
@@ -154,7 +155,6 @@ def columns_to_image(x: Array, image_shape: NDArray, block_shape: NDArray, **att
         return jnp.stack(list(window.taps(image, 2, 0)), 2).reshape(x.shape)
 
     wide = widened(x) if x.dtype.kind not in "biu" else x.astype(np.float64)
-    image: Array = jax.linear_transpose(to_columns, jax.ShapeDtypeStruct(shape, wide.dtype))(wide)[
-        0
-    ]
+    to_image = jax.linear_transpose(to_columns, varying(jnp.zeros(shape, wide.dtype)))
+    image: Array = to_image(varying(wide))[0]
     return image.astype(x.dtype)

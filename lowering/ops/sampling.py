@@ -16,6 +16,7 @@ from jax import Array, lax
 from onnxjit.compiler.types import NDArray
 
 from ..registry import Ints, op
+from ..settings import varying
 from ..windows import Window
 from .common import along, ints, widened
 from .indexing import checked
@@ -169,9 +170,8 @@ def roi_align(
             value = reduce(combine, _terms(images, axes))
             return jnp.where(number == 0, value, combine(total, value))
 
-        total: Array = lax.fori_loop(
-            0, count, add_sample, jnp.zeros((*bins, x.shape[1]), roi.dtype)
-        )
+        blank = varying(jnp.zeros((*bins, x.shape[1]), roi.dtype))
+        total: Array = lax.fori_loop(0, count, add_sample, blank)
         return total / jnp.maximum(count, 1) if mode == "avg" else total
 
     pooled = jax.vmap(pool)(widened(rois), checked(image_indices, len(x)))

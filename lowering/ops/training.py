@@ -54,9 +54,8 @@ def adagrad(
 ) -> Arrays:
     def update(x: Array, gradient: Array, squares: Array) -> Arrays:
         squares = squares + gradient * gradient
-        return x - rate / (1 + time * decay_factor) * gradient / (
-            jnp.sqrt(squares) + epsilon
-        ), squares
+        decayed = rate / (1 + time * decay_factor)
+        return x - decayed * gradient / (jnp.sqrt(squares) + epsilon), squares
 
     return _step(update, tensors, 3, norm_coefficient)
 

@@ -5,6 +5,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from jax.sharding import Mesh, PartitionSpec
 from jax.test_util import check_grads
 
 import onnxjit
@@ -72,6 +73,17 @@ def smallest_of_each_operator():
         if not others and all(sizes) and sizes[0][0] >= 3 and node.op_type not in STEPS:
             chosen.setdefault(node.op_type, []).append((sizes[0][0], name))
     return {op: min(cases)[1] for op, cases in chosen.items()}
+
+
+@pytest.mark.parametrize(("op", "name"), sorted(smallest_of_each_operator().items()))
+def test_under_shard_map(op, name):
+    function, feeds, expected = as_one_function(CASES[name])
+    mesh, split = Mesh(np.array(jax.devices()[:1]), ("i",)), PartitionSpec("i")
+    mapped = jax.shard_map(jax.vmap(function), mesh=mesh, in_specs=split, out_specs=split)
+    rows = {key: x for key, x in feeds.items() if fits_32_bits(x)}
+    stacked = jax.jit(mapped)(jax.tree.map(lambda x: np.asarray(x)[None], rows))
+    results = jax.tree.map(lambda y: np.asarray(y)[0, ...], stacked)
+    assert_close(results, expected, CASES[name].rtol, CASES[name].atol)
 
 
 @pytest.mark.parametrize(("op", "name"), sorted(smallest_of_each_operator().items()))

@@ -6,6 +6,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from skl2onnx import to_onnx
+from sklearn.ensemble import RandomForestRegressor
 
 import onnxjit
 from onnxjit.runtime.devices import to_host
@@ -68,6 +70,12 @@ def one_process():
         onnxjit.compile(LOOPS), mesh=mesh, in_specs=P("data"), out_specs=P("data")
     )
     assert_close([np.asarray(looping(rows))], run_ort(LOOPS, {"x": rows}))
+
+    forest = to_onnx(RandomForestRegressor(3, random_state=0).fit(rows[:, 0], range(4)), rows[:, 0])
+    trees = jax.shard_map(
+        onnxjit.compile(forest), mesh=mesh, in_specs=P("data"), out_specs=P("data")
+    )
+    assert_close([np.asarray(trees(rows[:, 0]))], run_ort(forest, {"X": rows[:, 0]}))
 
     def gradient(model):
         return jax.jit(jax.grad(lambda p: model.apply(p, x[:7]).sum()))(model.params)["w"]

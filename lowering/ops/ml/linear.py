@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from ...registry import Ints, op
+from ...settings import varying
 from ..linalg import matmul
 from . import ML
 from .scores import Floats, best_label, feature_rows, for_both_classes, matrix, transformed
@@ -48,9 +49,8 @@ def linear_classifier(
     scores = _affine(rows, coefficients, intercepts, len(coefficients) // rows.shape[1])
     if scores.shape[1] == 1:
         scores = for_both_classes(scores)
-    return best_label(scores, classlabels_ints), transformed(scores, post_transform).astype(
-        np.float32
-    )
+    labels = best_label(scores, classlabels_ints)
+    return labels, transformed(scores, post_transform).astype(np.float32)
 
 
 def _kernel(rows: Array, vectors: Array, kind: str, parameters: Floats) -> Array:
@@ -120,9 +120,8 @@ def svm_classifier(
             scores = jax.vmap(lambda row: _coupled(row, first, second, classes))(wins)
         elif classes == 2:
             scores = for_both_classes(scores)
-    return best_label(votes, classlabels_ints), transformed(scores, post_transform).astype(
-        np.float32
-    )
+    labels = best_label(votes, classlabels_ints)
+    return labels, transformed(scores, post_transform).astype(np.float32)
 
 
 def _pair_weights(coefficients: Floats, counts: Ints, first: Ints, second: Ints) -> Floats:
@@ -156,7 +155,7 @@ def _coupled(wins: Array, first: Ints, second: Ints, classes: int) -> Array:
         far = jnp.abs(residuals(p)).max() >= _COUPLING_TOLERANCE / classes
         return far & (rounds < _MOST_COUPLING_ROUNDS)
 
-    start = jnp.int32(0), jnp.full(classes, 1 / classes, wins.dtype)
+    start = varying((jnp.int32(0), jnp.full(classes, 1 / classes, wins.dtype)))
     return lax.while_loop(
         unsettled, lambda s: (s[0] + 1, lax.fori_loop(0, classes, adjust, s[1])), start
     )[1]

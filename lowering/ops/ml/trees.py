@@ -13,6 +13,7 @@ from jax import Array, lax
 from onnxjit.compiler.types import NDArray
 
 from ...registry import Ints, op
+from ...settings import varying
 from . import ML
 from .scores import best_label, feature_rows, for_both_classes, transformed
 
@@ -86,7 +87,7 @@ class _Forest:
             )
 
         roots, depth = jnp.asarray(self.roots), self._depth()
-        return lax.fori_loop(0, depth, step, roots) if depth else roots
+        return lax.fori_loop(0, depth, step, varying(roots)) if depth else roots
 
     def _depth(self) -> int:
         level = self.roots
@@ -163,9 +164,8 @@ def tree_classifier(
         margin = scores[:, attrs["class_ids"][0], None]
         is_probability = post_transform == "NONE" and (_numbers(attrs, "class_weights") >= 0).all()
         scores = jnp.hstack([1 - margin, margin]) if is_probability else for_both_classes(margin)
-    return best_label(scores, classlabels_int64s), transformed(scores, post_transform).astype(
-        np.float32
-    )
+    labels = best_label(scores, classlabels_int64s)
+    return labels, transformed(scores, post_transform).astype(np.float32)
 
 
 @op(ML + "TreeEnsemble")
