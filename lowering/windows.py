@@ -81,9 +81,10 @@ class Window:
 
     def covering(self, sizes: Ints) -> Padding:
         """The padding that holds every window: more at the end with ceil_mode."""
+        spans = self._spans(sizes)
         if not self.ceil_mode:
             return self.padding(sizes)
-        axes = zip(self.padding(sizes), self._spans(sizes), sizes, strict=True)
+        axes = zip(self.padding(sizes), spans, sizes, strict=True)
         return [(before, max(span - size - before, after)) for (before, after), span, size in axes]
 
     def split(self, total: int) -> tuple[int, int]:

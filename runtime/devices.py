@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeAlias
 
 import jax
@@ -10,8 +11,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from onnxjit.compiler.errors import DeviceError, InputError
-from onnxjit.compiler.types import NDArray
+from onnxjit.compiler.errors import DeviceError, InputError, UnsupportedError
+from onnxjit.compiler.ir import Graph
+from onnxjit.compiler.types import DType, NDArray
+from onnxjit.lowering.registry import runs_on_host
 from onnxjit.lowering.settings import computing_now
 
 # jax.Device, which has no type stubs.
@@ -49,6 +52,16 @@ def on_automatic_axes(function: Callable[..., Any], *arguments: Any) -> Any:
         return jax.sharding.auto_axes(function, out_sharding=whole)(*arguments)
 
 
+@cache
+def _holds(device: Device, dtype: DType) -> bool:
+    try:
+        with computing_now():
+            jax.device_put(np.zeros(1, dtype), device).block_until_ready()
+    except (jax.errors.JaxRuntimeError, TypeError):
+        return False
+    return True
+
+
 class Placement:
     """Everything on one device."""
 
@@ -65,6 +78,15 @@ class Placement:
 
     def spread(self, traced: Any) -> Any:
         return traced
+
+    def check_types(self, graph: Graph) -> None:
+        """jax 0.10 has no float6, for one."""
+        for node in (node for node in graph.walk() if not runs_on_host(node)):
+            for dtype in (value.dtype for value in (*node.operands, *node.results)):
+                if dtype is not None and not _holds(self._device, dtype):
+                    raise UnsupportedError(
+                        f"{node}: jax {jax.__version__} has no {dtype} on this {self.platform}"
+                    )
 
     def hold(self, weight: NDArray) -> jax.Array:
         """Unless the user chose the device, a caller's own computation may move the weight."""

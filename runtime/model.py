@@ -216,6 +216,7 @@ class Model:
     def _prepare(self, graph: Graph) -> Program:
         graph = optimize(graph) if self._target.tuning.optimize else graph
         check_tensor_sizes(graph)
+        self._target.placement.check_types(graph)
         return Program(graph, self._target)
 
 

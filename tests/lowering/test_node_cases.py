@@ -3,6 +3,7 @@
 import re
 import warnings
 
+import jax
 import numpy as np
 import onnx
 import pytest
@@ -27,11 +28,14 @@ KNOWN_FAILURES = {
     r"attention_.*bf16(_expanded)?|attention_4d_causal_fp16_expanded": (
         "expects Softmax to round to 16 bits after every step; the results are within 2 ulp"
     ),
-    r"dft_inverse(_opset19)?": "expects NumPy's rounding error of 2e-7 where the result is 0",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "counts taps beyond the padding, which onnxruntime and PyTorch do not"
     ),
 }
+if jax.__version_info__ >= (0, 11):
+    KNOWN_FAILURES[r"dft_inverse(_opset19)?"] = (
+        "expects NumPy's rounding error where the result is 0"
+    )
 
 
 def with_marks(name):

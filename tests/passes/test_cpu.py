@@ -41,7 +41,6 @@ def test_channels_stay_last_between_layers():
         ((2, 3, 9, 8), (8, 3, 3, 3), "strides=[2,1], pads=[1,0,1,1]", ["UnrolledConv"]),
         ((2, 8, 40, 1), (8, 8, 5, 1), "strides=[2,1], dilations=[2,1], pads=[3,0,1,0]", ["Conv"]),
         ((2, 8, 40), (8, 8, 5), "strides=[2], dilations=[2], pads=[3,1]", ["Conv"]),
-        ((2, 32, 5, 6), (6, 16, 1, 1), "group=2", ["Split", "MatMul", "MatMul", "Concat"]),
         ((2, 4, 5, 6), (8, 2, 1, 1), "group=2", ["Conv"]),
         (
             (2, 4, 9, 8),
@@ -109,6 +108,13 @@ def test_no_transposes_between_layers(nodes):
     )
     ops = per_call_ops(model)
     assert (ops.count("Transpose"), ops.count("ChannelsFirst")) == (1, 1)
+    assert_matches_ort(model)
+
+
+def test_a_few_large_groups_become_a_product_each():
+    text = "g (float[2,32,5,6] x) => (y) { y = Conv<group=2>(x, w, b) }"
+    model = parse(text, w=random(6, 16, 1, 1), b=random(6))
+    assert per_call_ops(model).count("MatMul") == 2
     assert_matches_ort(model)
 
 

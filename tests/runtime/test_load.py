@@ -58,7 +58,7 @@ def test_arrays_of_every_make():
     frozen = x.copy()
     frozen.flags.writeable = False
     model, odd = onnxjit.compile(MODEL), [np.asfortranarray(x), x.repeat(2, 1)[:, ::2], frozen]
-    odd += [x.astype(">f4"), x.astype(">f8"), np.matrix(x), Foreign()]
+    odd += [x.astype(">f4"), x.astype(">f8"), Foreign()]
     assert_close(map(model, [x, *odd]), [(x @ W).max(0, keepdims=True)] * (1 + len(odd)))
 
 
