@@ -15,6 +15,8 @@ from onnxjit.compiler.types import NDArray
 from ..registry import op
 from .common import axis_index, widened
 
+_LONGEST_DIRECT_FRAME = 64
+
 
 def _as_signal(x: Array) -> Array:
     """The last axis holds the real part, and perhaps the imaginary one."""
@@ -72,15 +74,21 @@ def stft(
     frames = signal[
         :, jnp.arange(0, x.shape[1] - size + 1, step.item())[:, None] + jnp.arange(size)
     ]
+    weights = jnp.ones(size, np.float32) if window is None else widened(window)
+    if size > _LONGEST_DIRECT_FRAME or jnp.iscomplexobj(frames):
+        return _as_parts(_spectrum(frames * weights, size, 2, onesided)).astype(x.dtype)
 
-    def transform(frames: Array, least: type) -> Array:
-        frames = frames.astype(jnp.promote_types(frames.dtype, least))
-        frames = frames if window is None else frames * window.astype(frames.real.dtype)
-        return _as_parts(_spectrum(frames, size, 2, onesided)).astype(x.dtype)
+    def directly(frames: Array, weights: Array, dtype: type) -> Array:
+        angles = np.outer(range(size), range(size // 2 + 1 if onesided else size)) * (
+            2 * np.pi / size
+        )
+        basis = np.stack([np.cos(angles), -np.sin(angles)], -1).astype(dtype)
+        terms = (frames.astype(dtype) * weights.astype(dtype))[..., None, None] * basis
+        return terms.sum(2).astype(x.dtype)
 
-    # In 32 bits, a flat frame has bins of exactly 0 + 0i, whose phase models take as NaN.
-    wide, narrow = (partial(transform, least=dtype) for dtype in (np.float64, np.float32))
-    spectra: Array = lax.platform_dependent(frames, tpu=narrow, default=wide)
+    # An FFT gives a flat frame bins of exactly 0 + 0i, whose phase vocoders compute as NaN.
+    wide, narrow = (partial(directly, dtype=dtype) for dtype in (np.float64, frames.dtype.type))
+    spectra: Array = lax.platform_dependent(frames, weights, tpu=narrow, default=wide)
     return spectra
 
 

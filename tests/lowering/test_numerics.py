@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.helpers import assert_close, assert_matches_ort, parse, run
+from tests.helpers import assert_close, assert_matches_ort, one_node, parse, random, run
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -52,3 +52,10 @@ def test_a_backward_slice_clamps_its_start():
         back=np.int64([-1]),
     )
     assert_close(run(model, {"x": [1, 2, 3]}), [np.float32([1])])
+
+
+def test_a_flat_frame_has_a_phase():
+    window = np.hanning(21)[:-1].astype(np.float32)
+    signal = np.repeat(random(50), 20).reshape(1, -1, 1)
+    (spectra,) = run(*one_node("STFT", signal, np.int64(20), window, stored=[1, 2]))
+    assert spectra.any(axis=-1).all()
