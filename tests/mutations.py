@@ -102,7 +102,6 @@ def main(first, count):
     models, failures = originals(), 0
     for seed in range(first, first + count):
         faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
-        print(seed, end="\r", file=sys.stderr)
         original = (rng := random.Random(seed)).choice(models)
         try:
             exercise(mutant(original, rng), original)

@@ -82,7 +82,7 @@ def stft(
         angles = np.outer(range(size), range(size // 2 + 1 if onesided else size)) * (
             2 * np.pi / size
         )
-        basis = np.stack([np.cos(angles), -np.sin(angles)], -1).astype(dtype)
+        basis: NDArray = np.stack([np.cos(angles), -np.sin(angles)], -1).astype(dtype)
         terms = (frames.astype(dtype) * weights.astype(dtype))[..., None, None] * basis
         return terms.sum(2).astype(x.dtype)
 
