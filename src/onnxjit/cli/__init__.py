@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import signal
 import sys
@@ -16,6 +17,8 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         arguments = sys.argv[1:]
         _behave_in_pipes()
+        # Imports and graphs make many objects and little garbage.
+        gc.set_threshold(100_000)
     try:
         app([word for word in arguments if word != "--debug"], prog_name="onnxjit")
     except Exception as error:
