@@ -148,6 +148,10 @@ class Graph:
         read = (*(value for node in self.nodes for value in node.operands), *self.outputs)
         return tuple(dict.fromkeys(value for value in read if value not in defined))
 
+    def stored_data(self) -> list[NDArray]:
+        """That of the defaults, the constants and the weights."""
+        return [*self.defaults.values(), *(v.data for v in self.captures if v.data is not None)]
+
     def walk(self) -> Iterator[Node]:
         """The nodes at every depth, each after all the nodes that it depends on or holds."""
         for node in self.nodes:

@@ -40,7 +40,7 @@ def replacing(path: Path) -> Iterator[Path]:
 @contextmanager
 def staged(graph: Graph, path: Path, *, external_data: bool = False) -> Iterator[Path]:
     """Save the model aside and yield where. A model of 2 GB has external data in any case."""
-    stored = (*graph.defaults.values(), *(v.data for v in graph.captures if v.data is not None))
+    stored = graph.stored_data()
     with replacing(path) as draft:
         if external_data or sum(data.nbytes for data in stored) > _MOST_INLINE_BYTES:
             with draft.with_name(_free_data_name(path)).open("wb") as file:

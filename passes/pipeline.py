@@ -40,8 +40,7 @@ PASSES: dict[str, Pass] = {
 def optimize(graph: Graph, passes: Iterable[Pass | str] | None = None) -> Graph:
     """Run all the passes until nothing changes, or else the given ones once each, in order."""
     if passes is None:
-        # Every rewriting pass infers shapes and drops dead code by itself.
-        return to_fixed_point(*list(PASSES.values())[2:])(graph)
+        return to_fixed_point(*map(find_pass, _repeated_passes()))(graph)
     for step in passes:
         graph = (find_pass(step) if isinstance(step, str) else step)(graph)
     return graph
@@ -59,7 +58,7 @@ def stages(graph: Graph, names: Iterable[str] | None = None) -> list[tuple[str, 
 
         return step
 
-    steps = list(map(recorded, list(PASSES)[2:] if names is None else names))
+    steps = list(map(recorded, _repeated_passes() if names is None else names))
     optimize(graph, [to_fixed_point(*steps)] if names is None else steps)
     return found
 
@@ -77,6 +76,11 @@ def to_fixed_point(*passes: Pass) -> Pass:
         return graph
 
     return run
+
+
+def _repeated_passes() -> list[str]:
+    """Every rewriting pass infers shapes and drops dead code by itself."""
+    return [name for name, step in PASSES.items() if step not in (infer_shapes, remove_dead_code)]
 
 
 def find_pass(name: str) -> Pass:

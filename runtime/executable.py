@@ -89,10 +89,8 @@ class Executable:
 
     def trace(self, inputs: Sequence[Any], entropy: Any) -> Sequence[Any]:
         """Run as part of the caller's trace, where nothing can raise."""
-        outputs: Sequence[Any] = on_automatic_axes(self._nestable, self._weights, inputs, entropy)[
-            0
-        ]
-        return outputs
+        outputs, _ = on_automatic_axes(self._nestable, self._weights, inputs, entropy)
+        return list(outputs)
 
     def _placed_trace(self, inputs: Sequence[Any]) -> jax.stages.Traced:
         placement = self._target.placement

@@ -53,7 +53,7 @@ def show_info(path: Path, sizes: Mapping[str, int], *, as_json: bool) -> None:
 def _facts(path: Path, sizes: Mapping[str, int]) -> dict[str, Any]:
     file = open_model(path, mapped=True)
     graph = infer_shapes(narrow(read_file(file), sizes, None))
-    stored = [*graph.defaults.values(), *(v.data for v in graph.captures if v.data is not None)]
+    stored = graph.stored_data()
     unsupported = find_unsupported(graph.pruned(), RULES)
     report = None if unsupported else compile(graph).report()
     counts = file.operator_counts()
