@@ -11,6 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 
+def block_starts(length: int, block: int) -> list[int]:
+    """The last block overlaps the one before, so that all have one size."""
+    return [min(start, length - block) for start in range(0, length, block)]
+
+
 def in_blocks(function: Callable[[Array], Any], length: int, block: int, axis: int) -> Any:
     """Join the arrays that `function` gives for the start of each block."""
 
@@ -19,6 +24,4 @@ def in_blocks(function: Callable[[Array], Any], length: int, block: int, axis: i
         last = lax.slice_in_dim(parts[-1], -length % block, block, axis=axis)
         return jnp.concatenate([whole, last], axis)
 
-    # The last block overlaps the one before, so that all have one size.
-    starts = np.minimum(np.arange(0, length, block), length - block)
-    return jax.tree.map(joined, lax.map(function, starts))
+    return jax.tree.map(joined, lax.map(function, np.array(block_starts(length, block))))

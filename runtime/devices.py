@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxlib import xla_client
 
 from onnxjit.compiler.errors import DeviceError, InputError, UnsupportedError
 from onnxjit.compiler.ir import Graph
@@ -79,6 +80,14 @@ class Placement:
     def spread(self, traced: Any) -> Any:
         return traced
 
+    def receive(self, arrays: Any) -> Any:
+        """The inputs in a form that an executable compiled for this placement takes."""
+        return arrays
+
+    def release(self, arrays: Any) -> Any:
+        """Its outputs in a form that any other code takes."""
+        return arrays
+
     def check_types(self, graph: Graph) -> None:
         """jax 0.10 has no float6, for one."""
         for node in (node for node in graph.walk() if not runs_on_host(node)):
@@ -96,6 +105,33 @@ class Placement:
 
     def __str__(self) -> str:
         return str(self._device)
+
+
+class InlinePlacement(Placement):
+    """The CPU, computing in the caller's thread. Waking another takes longer than a brief call.
+
+    JAX has this only as a setting of the whole process, so the device is of a client of our own.
+    Arrays pass between the clients as NumPy views.
+    """
+
+    def __init__(self) -> None:
+        client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+        super().__init__(client.devices()[0])
+
+    def receive(self, arrays: Any) -> Any:
+        return _viewed(arrays)
+
+    def release(self, arrays: Any) -> Any:
+        return _viewed(arrays)
+
+
+inline_placement = cache(InlinePlacement)
+
+
+def _viewed(item: Any) -> Any:
+    if isinstance(item, list | tuple):
+        return [_viewed(part) for part in item]
+    return item if item is None else np.asarray(item)
 
 
 class MeshPlacement(Placement):
@@ -119,6 +155,9 @@ class MeshPlacement(Placement):
     def of_input(self, shape: tuple[int, ...]) -> Any:
         even = len(shape) > self._axis and shape[self._axis] % self._mesh.size == 0
         return self._split if even else self.whole
+
+    def receive(self, arrays: Any) -> Any:
+        return jax.device_put(arrays, jax.tree.map(lambda x: self.of_input(x.shape), arrays))
 
     def spread(self, traced: Any) -> Any:
         """Inside a computation, unlike at its edges, an axis can be split unevenly."""

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, TypeVar, cast
 
 from onnxjit.compiler.ir import Graph, Node
 from onnxjit.compiler.types import lives_on_host
 from onnxjit.lowering.staging import knowable_values
 from onnxjit.passes import fold_constants, rebuild
-from onnxjit.passes.cpu.tiles import tile_batch
+from onnxjit.passes.cost import is_brief
+from onnxjit.passes.cpu.tiles import outgrows_a_tile, tile_batch
 from onnxjit.passes.padding import Unpaddable
 from onnxjit.passes.segments import Kind, Segment, is_traceable
 from onnxjit.passes.weights import weights_as_inputs
@@ -22,6 +23,7 @@ from .executable import Executable
 from .recent import Recent
 from .signatures import Call, History
 from .target import Target
+from .tiled import Tiled
 
 MOST_EXECUTABLES = 48
 _MOST_ROUTES = 4096
@@ -68,13 +70,15 @@ class _Steered:
     """Stands for the executable of a control-flow node that cannot be traced at these shapes."""
 
 
+_Entry: TypeAlias = Executable | Tiled | Bucket | _Tunable | _Steered
+_Made = TypeVar("_Made", bound=_Entry)
+
+
 class Dispatcher:
     def __init__(self, segment: Segment, target: Target, *, is_last: bool) -> None:
         self._segment, self._target, self._is_last = segment, target, is_last
         self._buckets = target.bucketing and segment.kind is Kind.COMPILED
-        on_one_cpu = target.placement.platform == "cpu" and not target.placement.is_mesh
-        self._tiles = on_one_cpu and target.tuning.optimize and segment.kind is Kind.COMPILED
-        self._executables = Recent[Executable | _Tunable | Bucket | _Steered](MOST_EXECUTABLES)
+        self._executables = Recent[_Entry](MOST_EXECUTABLES)
         self._routes = Recent[_Route](_MOST_ROUTES)
         self._histories = Recent[History](MOST_EXECUTABLES)
         self._calls, self._entropies = itertools.count(), target.entropies()
@@ -89,7 +93,7 @@ class Dispatcher:
         """None if the segment has to be steered."""
         inputs = list(call.dynamic.values())
         match self._choose(call, next(self._calls)):
-            case Executable() as executable, _:
+            case (Executable() | Tiled()) as executable, _:
                 return executable(inputs)
             case Bucket() as bucket, Fit() as fit:
                 return bucket(inputs, fit)
@@ -98,17 +102,19 @@ class Dispatcher:
     def trace(self, call: Call, tracing: Tracing) -> Sequence[Any] | None:
         """The caller compiles for each shape in any case, so buckets would gain nothing."""
         inputs = list(call.dynamic.values())
-        match self._exact(call, tunable=tracing.params is not None), tracing.params:
-            case Executable() as executable, _:
-                return executable.trace(inputs, tracing.entropy)
-            case _Tunable(executable, names), Mapping() as params:
-                return executable.trace([*inputs, *map(params.get, names)], tracing.entropy)
-        return None
+        if tracing.params is None:
+            exact = self._exact(call)
+            return None if isinstance(exact, _Steered) else exact.trace(inputs, tracing.entropy)
+        tunable = self._cached((_Tunable, call.signature), lambda: self._build_tunable(call))
+        if not isinstance(tunable, _Tunable):
+            return None
+        weights = map(tracing.params.get, tunable.weights)
+        return tunable.executable.trace([*inputs, *weights], tracing.entropy)
 
     def prepare(self, call: Call) -> None:
         inputs = list(call.dynamic.values())
         match self._choose(call, None):
-            case Executable() as executable, _:
+            case (Executable() | Tiled()) as executable, _:
                 executable.prepare(inputs)
             case Bucket() as bucket, Fit() as fit:
                 bucket.prepare(inputs, fit)
@@ -150,37 +156,49 @@ class Dispatcher:
         self._executables.put(key := object(), bucket)
         return self._routes.put(call.signature, _Route(key, fit))
 
-    def _exact(self, call: Call, *, tunable: bool = False) -> object:
-        key = (_Tunable, call.signature) if tunable else call.signature
+    def _exact(self, call: Call) -> Executable | Tiled | _Steered:
+        return self._cached(call.signature, lambda: self._build_exact(call))
+
+    def _cached(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
         with self._target.lock:
-            if (known := self._executables.get(key)) is not None:
-                return known
-            substitutes = call.substitutes()
-            if (
-                not tunable
-                and self._tiles
-                and (found := tile_batch(self._segment.graph, substitutes))
-            ):
-                tile, tiling = found
-                executable = Executable(self._tuned(tile), self._target, self._entropies, tiling)
-                return self._executables.put(key, executable)
-            graph = rebuild(self._segment.graph, substitutes=substitutes)
-            if self._target.tuning.optimize:
-                graph = fold_constants(graph)
-            # Static shapes may settle what symbolic ones left open.
-            if self._segment.kind is Kind.STEERED and not _is_one_trace(graph):
-                return self._executables.put(key, _Steered())
-            if not tunable:
-                return self._executables.put(key, self._build(graph))
-            graph, names = weights_as_inputs(self._tuned(graph))
-            executable = Executable(graph, self._target, self._entropies)
-            return self._executables.put(key, _Tunable(executable, names))
+            return cast(_Made, self._executables.get(key) or self._executables.put(key, make()))
+
+    def _build_exact(self, call: Call) -> Executable | Tiled | _Steered:
+        if (graph := self._specialized(call)) is None:
+            return _Steered()
+        may_tile = self._target.tunes_one_cpu and self._segment.kind is Kind.COMPILED
+        if may_tile and outgrows_a_tile(graph):
+            match tile_batch(self._segment.graph, call.substitutes()):
+                case tile, tiling:
+                    return Tiled(self._build(tile, packs=True), tiling)
+        return self._build(graph, packs=True)
+
+    def _build_tunable(self, call: Call) -> _Tunable | _Steered:
+        if (graph := self._specialized(call)) is None:
+            return _Steered()
+        graph, names = weights_as_inputs(self._tuned(graph))
+        return _Tunable(Executable(graph, self._target, self._entropies), names)
+
+    def _specialized(self, call: Call) -> Graph | None:
+        """None if even static shapes leave a control-flow node to be steered."""
+        graph = rebuild(self._segment.graph, substitutes=call.substitutes())
+        if self._target.tuning.optimize:
+            graph = fold_constants(graph)
+        return graph if self._segment.kind is not Kind.STEERED or _is_one_trace(graph) else None
 
     def _tuned(self, graph: Graph) -> Graph:
         return self._target.tuning.apply(graph, feeds_sizes=not self._is_last)
 
-    def _build(self, graph: Graph) -> Executable:
-        return Executable(self._tuned(graph), self._target, self._entropies)
+    def _build(self, graph: Graph, *, packs: bool = False) -> Executable:
+        """Buckets are many, and leave the memory for packed weights to the exact executables."""
+        tunes = self._target.tunes_one_cpu
+        return Executable(
+            self._tuned(graph),
+            self._target,
+            self._entropies,
+            inline=tunes and is_brief(graph),
+            packs=tunes and packs,
+        )
 
 
 def _is_one_trace(graph: Graph) -> bool:

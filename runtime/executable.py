@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,13 @@ from onnxjit.compiler.errors import InputError, UnsupportedError
 from onnxjit.compiler.ir import Graph
 from onnxjit.compiler.text import printable
 from onnxjit.compiler.types import NDArray
-from onnxjit.lowering.blocks import in_blocks
 from onnxjit.lowering.interpreter import named_in, trace
 from onnxjit.lowering.interrupts import Interrupts
 from onnxjit.lowering.registry import is_random
-from onnxjit.passes.cpu.tiles import Tiling
 from onnxjit.passes.prologue import split_prologue
 
-from .devices import on_automatic_axes
+from .devices import inline_placement, on_automatic_axes
+from .packing import Packing
 from .target import Target
 
 # XLA stops at 256-bit vectors by default, even where the CPU has wider ones.
@@ -35,11 +34,20 @@ class Executable:
         graph: Graph,
         target: Target,
         entropies: Iterator[NDArray],
-        tiling: Tiling | None = None,
+        *,
+        inline: bool = False,
+        packs: bool = False,
     ) -> None:
-        """With `tiling`, the graph is that of one tile."""
+        """`inline` runs calls in the caller's thread, and `packs` spends memory on speed."""
         prologue, body = split_prologue(graph)
-        self._weights = target.store.fetch(prologue)
+        self._placement = inline_placement() if inline else target.placement
+        self._shared_weights = self._weights = target.store.fetch(prologue)
+        if inline:
+            self._weights = [self._placement.hold(np.asarray(x)) for x in self._weights]
+        self._packing = Packing()
+        if packs:
+            by_value = dict(zip(prologue.outputs, self._weights, strict=True))
+            self._packing = target.packing.grant(body, by_value, target.store.size)
         self._compiled: jax.stages.Compiled | None = None
         self._lock = threading.Lock()
         self._faults = faults = list[str]()
@@ -47,9 +55,8 @@ class Executable:
         self._draws = any(map(is_random, body.walk()))
         self._interrupts = Interrupts() if any(n.op == "Loop" for n in body.walk()) else None
         self._on_cpu = target.placement.platform == "cpu"
-        self._on_mesh = target.placement.is_mesh
 
-        def whole(
+        def model(
             interrupts: Interrupts | None, weights: Any, inputs: Any, entropy: Any
         ) -> tuple[Any, Any]:
             inputs = jax.tree.map(target.placement.spread, inputs)
@@ -59,8 +66,7 @@ class Executable:
             faults[:] = log.messages
             return outputs, log.code
 
-        model = whole if tiling is None else partial(_in_tiles, whole, tiling)
-        self._function = partial(model, None if self._on_mesh else self._interrupts)
+        self._function = partial(model, None if target.placement.is_mesh else self._interrupts)
         # Profiles tell the segments of a model apart by this name.
         checksum = zlib.crc32(ascii([value.name for value in body.outputs]).encode())
         self._function.__name__ = f"segment_{checksum:08x}"  # type: ignore[attr-defined]
@@ -69,34 +75,35 @@ class Executable:
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         compiled = self._compiled or self.prepare(inputs)
         entropy = next(self._entropies) if self._draws else None
-        if self._on_mesh:
-            inputs = jax.device_put(inputs, self._shardings(inputs))
-        outputs: Sequence[Any]
+        inputs = self._placement.receive(inputs)
         try:
-            if self._interrupts is None:
-                outputs, fault = compiled(self._weights, inputs, entropy)
-            else:
-                outputs, fault = self._interrupts.run(compiled, self._weights, inputs, entropy)
-            if self._on_cpu and (arrays := jax.tree.leaves(outputs)):
-                # NumPy would abort the process on reading the result of a run that has failed.
-                arrays[0].block_until_ready()
+            with self._packing.turn:
+                if self._interrupts is None:
+                    outputs, fault = compiled(self._weights, inputs, entropy)
+                else:
+                    outputs, fault = self._interrupts.run(compiled, self._weights, inputs, entropy)
+                if self._on_cpu and (arrays := jax.tree.leaves(outputs)):
+                    # NumPy would abort the process on reading the result of a run that has failed.
+                    arrays[0].block_until_ready()
             code = fault is not None and np.asarray(fault).item()
         except jax.errors.JaxRuntimeError as error:
             raise _refusal("run", error) from error
         if code:
             raise InputError(self._faults[code - 1])
-        return outputs
+        released: Sequence[Any] = self._placement.release(outputs)
+        return released
 
     def trace(self, inputs: Sequence[Any], entropy: Any) -> Sequence[Any]:
         """Run as part of the caller's trace, where nothing can raise."""
-        outputs, _ = on_automatic_axes(self._nestable, self._weights, inputs, entropy)
+        outputs, _ = on_automatic_axes(self._nestable, self._shared_weights, inputs, entropy)
         return list(outputs)
 
     def _placed_trace(self, inputs: Sequence[Any]) -> jax.stages.Traced:
-        placement = self._target.placement
+        placement = self._placement
+        shardings = jax.tree.map(lambda x: placement.of_input(x.shape), inputs)
         placed = jax.jit(
             self._function,
-            in_shardings=(placement.whole, self._shardings(inputs), placement.whole),
+            in_shardings=(placement.whole, shardings, placement.whole),
             out_shardings=(placement.of_outputs, placement.whole),
         )
         # From shapes, since a weakly typed sample would promote differently.
@@ -110,7 +117,8 @@ class Executable:
                 options = _COMPILER_OPTIONS.get(self._target.placement.platform)
                 traced = self._placed_trace(inputs)
                 try:
-                    self._compiled = traced.lower().compile(options)
+                    self._packing.mark(lowered := traced.lower())
+                    self._compiled = lowered.compile(options)
                 except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:
                     raise _refusal("compile", error) from error
                 for watcher in self._target.watchers:
@@ -118,24 +126,6 @@ class Executable:
                 with self._target.lock:
                     self._target.compilations += 1
             return self._compiled
-
-    def _shardings(self, inputs: Sequence[Any]) -> Any:
-        return jax.tree.map(lambda x: self._target.placement.of_input(x.shape), inputs)
-
-
-def _in_tiles(
-    function: Callable[..., Any], tiling: Tiling, interrupts: Any, weights: Any, inputs: Any, _: Any
-) -> tuple[Any, Any]:
-    def one_tile(start: jax.Array) -> tuple[Any, Any]:
-        pairs = zip(inputs, tiling.batched, strict=True)
-        parts = [
-            jax.lax.dynamic_slice_in_dim(x, start, tiling.rows) if cut else x for x, cut in pairs
-        ]
-        outputs, code = function(interrupts, weights, parts, None)
-        return outputs, None if code is None else code.repeat(tiling.rows)
-
-    outputs, codes = in_blocks(one_tile, tiling.batch, tiling.rows, axis=0)
-    return outputs, None if codes is None else codes.max()
 
 
 def _refusal(action: str, error: Exception) -> UnsupportedError:

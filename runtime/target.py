@@ -15,6 +15,7 @@ from onnxjit.lowering.registry import Rules
 from onnxjit.passes.targets import Tuning
 
 from .devices import Placement
+from .packing import PackingBudget
 from .weight_store import WeightStore
 
 Watcher: TypeAlias = Callable[[jax.stages.Traced, jax.stages.Compiled], None]
@@ -29,8 +30,14 @@ class Target:
         self.compilations = 0
         self.watchers: list[Watcher] = []
         self.store = WeightStore(placement)
+        self.packing = PackingBudget()
         self.lock = threading.RLock()
         self._seed = np.random.SeedSequence(seed).generate_state(2)
+
+    @property
+    def tunes_one_cpu(self) -> bool:
+        on_one_cpu = self.placement.platform == "cpu" and not self.placement.is_mesh
+        return on_one_cpu and self.tuning.optimize
 
     def entropies(self) -> Iterator[NDArray]:
         """What the random operators of one segment draw from, run after run."""

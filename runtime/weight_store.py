@@ -25,6 +25,10 @@ class WeightStore:
         # The executables own the arrays, so one that only a dropped executable used is freed.
         self._arrays: WeakValueDictionary[bytes, jax.Array] = WeakValueDictionary()
 
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in self._arrays.values())
+
     def fetch(self, prologue: Graph) -> list[jax.Array]:
         """The prologue's outputs, computing only those that are not yet on the device."""
         keys = _recipes(prologue)

@@ -16,7 +16,7 @@ from ..folding import fold_constants
 from ..rows import Role, role_of
 
 # For a tile's largest tensor. XLA's whole workspace is then small enough for malloc to keep.
-_TILE_BYTES = 7 * 2**20
+_TILE_BYTES = 4 * 2**20
 _BATCH = dims.symbol("rows of a tile")
 
 
@@ -28,11 +28,15 @@ class Tiling:
     batched: tuple[bool, ...]
 
 
+def outgrows_a_tile(graph: Graph) -> bool:
+    return any((byte_size(v.type) or 0) > _TILE_BYTES for n in graph.nodes for v in n.results)
+
+
 def tile_batch(graph: Graph, inputs: Mapping[Value, Value]) -> tuple[Graph, Tiling] | None:
     """The graph of one tile, for these inputs, if the rows are independent and tiles pay."""
     first = next(iter(inputs.values()), None)
     batch = first.shape[0] if first and first.data is None and first.shape else 0
-    if not isinstance(batch, int) or batch < 3:
+    if not isinstance(batch, int) or batch < 2:
         return None
 
     def with_rows(count: Dim) -> Graph:

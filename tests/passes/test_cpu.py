@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -237,7 +238,8 @@ def test_a_large_batch_runs_in_tiles_if_its_rows_are_independent(nodes, is_tiled
     model.watch(lambda traced, _: code.append(str(traced.jaxpr)))
     feeds = {"ids": np.random.default_rng(0).integers(0, 4, (7, 16)), "bias": random(4)}
     assert_close(model.run(feeds).values(), run_ort(proto, feeds))
-    assert ("scan" in code[0]) == is_tiled
+    assert ("[7,16]" not in code[0]) == is_tiled
+    assert_close(jax.jit(model.run)(feeds).values(), run_ort(proto, feeds))
     feeds["ids"][3, 0] = 4
     with pytest.raises(onnxjit.InputError, match="out of range"):
         model.run(feeds)
