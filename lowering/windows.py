@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import Array, lax
 
 from onnxjit.compiler import dims
@@ -123,7 +123,7 @@ class Window:
         counts = self.counts(x.shape[axes])
         padding = [(0, 0, 0)] * x.ndim
         padding[axes] = [(before, after, 0) for before, after in self.covering(x.shape[axes])]
-        padded = lax.pad(x, np.asarray(fill, x.dtype), padding)
+        padded = lax.pad(x, jnp.asarray(fill, x.dtype), padding)
         index = [slice(None)] * x.ndim
         for position in itertools.product(*map(range, self.kernel)):
             index[axes] = [

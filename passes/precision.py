@@ -48,12 +48,6 @@ def narrow_products(graph: Graph, dtype: DType, platform: str | None) -> Graph:
         y = build("MatMul", a, build("Transpose", b, perm=[1, 0]) if attrs["transB"] else b)
         return y if bias is None else build("Add", y, bias)
 
-    @rewrite(INTERNAL + "PatchConv")
-    def patches(node: Node, build: Rewriter) -> Value | None:
-        if not gains(node) or node.input(1).dtype == dtype:
-            return None
-        return build(node.op, node.input(0), narrow(node.input(1), build), **node.attrs)
-
     @rewrite("Conv", "ConvTranspose", "Attention")
     def library_kernel(node: Node, build: Rewriter) -> Value | None:
         """On an accelerator these sum in float32 by themselves."""
@@ -66,4 +60,4 @@ def narrow_products(graph: Graph, dtype: DType, platform: str | None) -> Graph:
         y = build(node.op, *operands, last and narrow(last, build), **node.attrs)
         return build("CastLike", y, node.input(0))
 
-    return rebuild(graph, [matmul, gemm, patches, library_kernel])
+    return rebuild(graph, [matmul, gemm, library_kernel])

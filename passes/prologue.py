@@ -29,6 +29,16 @@ def split_prologue(graph: Graph) -> tuple[Graph, Graph]:
     return Graph("prologue", (), arguments, tuple(once)).pruned(), body
 
 
+def works_on_weights(body: Graph) -> bool:
+    """Whether the body has kept work that is too large to store, such as dequantising."""
+    weights = {value for value in body.captures if not _is_literal(value)}
+    stored = set(body.captures)
+    return any(
+        stored.issuperset(node.operands) and not weights.isdisjoint(node.operands)
+        for node in body.nodes
+    )
+
+
 def _is_worth_keeping(node: Node) -> bool:
     # A target rewrite that enlarges a weight has weighed the cost itself.
     return node.op.startswith(INTERNAL) or is_worth_storing(node)

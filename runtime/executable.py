@@ -18,7 +18,7 @@ from onnxjit.compiler.types import NDArray
 from onnxjit.lowering.interpreter import named_in, trace
 from onnxjit.lowering.interrupts import Interrupts
 from onnxjit.lowering.registry import is_random
-from onnxjit.passes.prologue import split_prologue
+from onnxjit.passes.prologue import split_prologue, works_on_weights
 
 from .devices import inline_placement, on_automatic_axes
 from .packing import Packing
@@ -26,6 +26,8 @@ from .target import Target
 
 # XLA stops at 256-bit vectors by default, even where the CPU has wider ones.
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
+# By default it would expand every quantised weight first, and hold them all at once.
+_LATE_EXPANSION = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class Executable:
@@ -55,6 +57,9 @@ class Executable:
         self._draws = any(map(is_random, body.walk()))
         self._interrupts = Interrupts() if any(n.op == "Loop" for n in body.walk()) else None
         self._on_cpu = target.placement.platform == "cpu"
+        self._options = _COMPILER_OPTIONS.get(target.placement.platform, {})
+        if self._on_cpu and works_on_weights(body):
+            self._options = self._options | _LATE_EXPANSION
 
         def model(
             interrupts: Interrupts | None, weights: Any, inputs: Any, entropy: Any
@@ -114,11 +119,10 @@ class Executable:
     def prepare(self, inputs: Sequence[Any]) -> jax.stages.Compiled:
         with self._lock:
             if self._compiled is None:
-                options = _COMPILER_OPTIONS.get(self._target.placement.platform)
                 traced = self._placed_trace(inputs)
                 try:
                     self._packing.mark(lowered := traced.lower())
-                    self._compiled = lowered.compile(options)
+                    self._compiled = lowered.compile(self._options)
                 except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:
                     raise _refusal("compile", error) from error
                 for watcher in self._target.watchers:

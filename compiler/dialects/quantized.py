@@ -136,14 +136,18 @@ def gemm(
     return y if y_scale is None else _requantized(build, y, y_scale, y_zero, a)
 
 
-def _unpacked(build: Builder, packed: Value, bits: int) -> Value:
-    """The codes in each byte, lowest first, along the last axis."""
+def _codes(build: Builder, packed: Value, axis: int, bits: int) -> Value:
+    """The codes in each byte, lowest first, along a new axis that is counted from the end."""
     if bits not in (2, 4, 8):
         raise NotImplementedError(f"codes have {bits} bits")
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    shifted = build("BitShift", build("Unsqueeze", packed, [-1]), shifts, direction="RIGHT")
+    shifts = np.arange(0, 8, bits, dtype=np.uint8).reshape(-1, *[1] * (-1 - axis))
+    shifted = build("BitShift", build("Unsqueeze", packed, [axis]), shifts, direction="RIGHT")
+    return build("BitwiseAnd", shifted, np.uint8(2**bits - 1))
+
+
+def _unpacked(build: Builder, packed: Value, bits: int) -> Value:
     shape = build("Concat", build("Shape", packed, end=-1), [-1], axis=0)
-    return build("Reshape", build("BitwiseAnd", shifted, np.uint8(2**bits - 1)), shape)
+    return build("Reshape", _codes(build, packed, -1, bits), shape)
 
 
 @expansion(MICROSOFT + "MatMulNBits")
@@ -165,25 +169,27 @@ def matmul_n_bits(
     """`accuracy_level` permits a coarser product, and does not demand it."""
     blocks = -(-K // block_size)
 
-    def rows(x: Value, width: int, in_bytes: bool) -> Value:
-        x = build("Reshape", x, [N, -1])
-        return build("Slice", _unpacked(build, x, bits) if in_bytes else x, [0], [width], [1])
+    def rows(x: Value, count: int, in_bytes: bool) -> Value:
+        # Transposed while it is packed, which is done once. The rest is done in each call.
+        x = build("Transpose", build("Reshape", x, [N, -1]), perm=[1, 0])
+        x = build("Reshape", _codes(build, x, -2, bits), [-1, N]) if in_bytes else x
+        return build("Slice", x, [0], [count], [0])
 
     def per_weight(x: Value) -> Value:
         owners = groups or np.arange(K) // block_size
-        return build("Gather", build("CastLike", x, scales), owners, axis=1)
+        return build("Gather", build("CastLike", x, scales), owners, axis=0)
 
     codes, scales = rows(packed, K, True), rows(scales, blocks, False)
     if zeros is None:
-        zeros = build("Expand", np.uint8(2 ** (bits - 1)), [N, blocks])
+        zeros = build("Expand", np.uint8(2 ** (bits - 1)), [blocks, N])
     else:
         zeros = rows(zeros, blocks, zeros.dtype == np.uint8)
     if groups is None and zeros.dtype == np.uint8:
-        weight = build("DequantizeLinear", codes, scales, zeros, axis=1, block_size=block_size)
+        weight = build("DequantizeLinear", codes, scales, zeros, axis=0, block_size=block_size)
     else:
         centred = build("Sub", build("CastLike", codes, scales), per_weight(zeros))
         weight = build("Mul", centred, per_weight(scales))
-    return plus(build, build("MatMul", a, build("Transpose", weight, perm=[1, 0])), bias)
+    return plus(build, build("MatMul", a, weight), bias)
 
 
 @expansion(MICROSOFT + "GatherBlockQuantized")

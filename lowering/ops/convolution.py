@@ -13,6 +13,7 @@ from onnxjit.compiler.ir import INTERNAL
 from ..registry import op
 from ..windows import Window
 from .common import along, widened
+from .elementwise import materialize
 from .linalg import matmul
 
 
@@ -110,17 +111,34 @@ def unrolled_conv(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
     return reduce(jnp.add, (plane * weights[i] for i, plane in enumerate(planes))).astype(x.dtype)
 
 
-@op(INTERNAL + "PatchConv")
-def patch_conv(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
-    """The same without groups, as one matrix product with each window laid out in a row."""
-    window = Window.of(attrs, w.shape[:-2])
-    if x.ndim == 3:
-        # A short signal has fewer windows than its kernel has taps.
-        (count,), (stride,), (extent,) = window.counts(x.shape[1:2]), window.strides, window.extents
-        x = jnp.pad(x, [(0, 0), *window.padding(x.shape[1:2]), (0, 0)])
-        starts = range(0, count * stride, stride)
-        windows = [lax.slice_in_dim(x, at, at + extent, window.dilations[0], 1) for at in starts]
-        patches = jnp.stack(windows, 1).reshape(x.shape[0], count, -1)
-    else:
-        patches = jnp.concatenate(list(window.taps(x, first=1, fill=0)), -1)
-    return matmul(patches, w.reshape(-1, w.shape[-1]))
+@op(INTERNAL + "IntegerDepthwiseConv")
+def integer_depthwise_conv(x: Array, w: Array, zero: Array, *, group: int, **attrs: Any) -> Array:
+    """Depthwise on bytes with this zero point, which stay bytes until they are multiplied."""
+    taps, weights = Window.of(attrs, w.shape[:-2]).taps(x, 1, zero), w.reshape(-1, group)
+    sums = reduce(jnp.add, (tap * weights[i] for i, tap in enumerate(taps)))
+    return sums - zero * reduce(jnp.add, weights)
+
+
+@op(INTERNAL + "Patches")
+def patches(x: Array, fill: Array | int = 0, **attrs: Any) -> Array:
+    """Each window laid out in a row, which makes a convolution one matrix product."""
+    window = Window.of(attrs)
+    if x.ndim > 3 or (count := window.counts(x.shape[1:2])[0]) >= window.kernel[0]:
+        return jnp.concatenate(list(window.taps(x, 1, fill)), -1)
+    # A short signal has fewer windows than its kernel has taps.
+    (stride,), (extent,) = window.strides, window.extents
+    x = jnp.pad(x, [(0, 0), *window.padding(x.shape[1:2]), (0, 0)], constant_values=fill)
+    starts = range(0, count * stride, stride)
+    windows = [lax.slice_in_dim(x, at, at + extent, window.dilations[0], 1) for at in starts]
+    return jnp.stack(windows, 1).reshape(x.shape[0], count, -1)
+
+
+@op(INTERNAL + "GroupedConv")
+def grouped_conv(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
+    """Many small groups, as a batch of matrix products over patches."""
+    x = jnp.moveaxis(x.reshape(*x.shape[:-1], group, -1), -2, 0)
+    taps = Window.of(attrs, w.shape[:-2]).taps(materialize(x), 2, 0)
+    rows = jnp.concatenate(list(taps), -1)
+    matrices = w.reshape(rows.shape[-1], group, -1).swapaxes(0, 1)
+    y = matmul(rows.reshape(group, -1, rows.shape[-1]), matrices)
+    return y.swapaxes(0, 1).reshape(*rows.shape[1:-1], w.shape[-1])

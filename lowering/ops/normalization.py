@@ -14,6 +14,7 @@ from onnxjit.compiler.protos import read_dtype
 
 from ..registry import Ints, op
 from .common import along, axis_index, widened
+from .elementwise import materialize
 
 
 def _standardized(x: Array, axes: Ints, epsilon: float) -> tuple[Array, Array, Array]:
@@ -76,6 +77,21 @@ def group_norm(
     )
     y, _, _ = _standardized(groups, tuple(range(2, groups.ndim)), epsilon)
     return _affine(y.reshape(x.shape), scale, bias).astype(x.dtype)
+
+
+@op(INTERNAL + "GroupNormalization")
+def group_norm_channels_last(
+    x: Array, scale: Array, bias: Array, *, epsilon: float, num_groups: int
+) -> Array:
+    def group_mean(terms: Array) -> Array:
+        means = terms.mean(tuple(range(1, x.ndim - 1)), keepdims=True)
+        groups = means.reshape(*means.shape[:-1], num_groups, x.shape[-1] // num_groups)
+        return jnp.broadcast_to(groups.mean(-1, keepdims=True), groups.shape).reshape(means.shape)
+
+    wide = materialize(widened(x))
+    centred = wide - materialize(group_mean(wide))
+    factor = materialize(lax.rsqrt(group_mean(centred * centred) + epsilon) * widened(scale))
+    return (centred * factor + widened(bias)).astype(x.dtype)
 
 
 @op("LayerNormalization")

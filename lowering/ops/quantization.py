@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
-from jax import Array
+from jax import Array, lax
 
 from onnxjit.compiler.ir import INTERNAL
 from onnxjit.compiler.protos import read_dtype
 from onnxjit.compiler.types import DType, is_float
 
+from ..mixed_product import mixed_product
 from ..registry import Namespace, Tensor, op
 from .casts import convert
 from .common import along, axis_index, widened
 from .convolution import conv
-from .elementwise import exact_divide
+from .elementwise import exact_divide, materialize
 from .linalg import matmul
+
+# Sums of this many products of bytes are exact in float32.
+MOST_FLOAT_TERMS = 2**24 // 255**2
+# Floats near this one are 1 apart, so a whole number added to it shows in the lowest bits.
+_UNIT_STEPS = np.float32(1.5 * 2**23)
 
 
 def _spread(parameter: Array, x: Array, axis: int, block_size: int) -> Array:
@@ -46,6 +54,9 @@ def _saturated(scaled: Array, zero: Array | None, dtype: DType, saturate: int = 
         scaled = scaled + zero.astype(scaled.dtype)
     if not is_float(dtype):
         scaled = jnp.clip(scaled, jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    if dtype in (np.int8, np.uint8) and scaled.dtype == np.float32:
+        # XLA's CPU code converts floats to integers one at a time.
+        return (scaled + _UNIT_STEPS).view(np.int32).astype(dtype)
     converted: Array = convert(jnp, scaled, dtype, saturate=saturate)
     return converted
 
@@ -83,16 +94,41 @@ def dequantize(
     block_size: int,
     output_dtype: int,
 ) -> Array:
-    centred = _as_number(x)
-    if zero is not None:
-        centred = centred - _spread(_as_number(zero), x, axis, block_size)
-    y = centred.astype(np.float32) * _spread(widened(scale), x, axis, block_size)
+    shape, spread = x.shape, partial(_spread, x=x, axis=axis, block_size=block_size)
+    if block_size and scale.size > 1 and not shape[axis := axis_index(axis, x.ndim)] % block_size:
+        # XLA does not vectorise a loop that has to divide its index by the block size.
+        x = materialize(x).reshape(
+            *shape[:axis], shape[axis] // block_size, block_size, *shape[axis + 1 :]
+        )
+        spread = partial(jnp.expand_dims, axis=axis + 1)
+    centred = _as_number(x) if zero is None else _as_number(x) - spread(_as_number(zero))
+    y = centred.astype(np.float32) * spread(widened(scale))
+    y = y if y.shape == shape else materialize(y).reshape(shape)
     return y.astype(read_dtype(output_dtype) if output_dtype else scale.dtype)
+
+
+@jax.custom_jvp
+def _extremes(x: Array) -> tuple[Array, Array]:
+    """The least and the greatest of the elements and 0, in one pass that XLA vectorises.
+
+    As signed bits the largest positive float is greatest, and as unsigned the largest negative.
+    """
+    x = materialize(x).ravel()
+    low, high = lax.reduce(
+        (x.view(np.uint32), x.view(np.int32)),
+        (np.uint32(2**31), np.int32(0)),
+        lambda a, b: tuple(map(lax.max, a, b)),
+        (0,),
+    )
+    return low.view(np.float32), high.view(np.float32)
+
+
+_extremes.defjvp(partial(jax.jvp, lambda x: (x.min(initial=0), x.max(initial=0))))
 
 
 @op("DynamicQuantizeLinear")
 def quantize_dynamically(x: Array) -> tuple[Array, Array, Array]:
-    low, high, byte = x.min(initial=0), x.max(initial=0), np.dtype(np.uint8)
+    (low, high), byte = _extremes(x), np.dtype(np.uint8)
     scale = jnp.where(low == high, 1, exact_divide(high - low, jnp.float32(255)))
     zero = _saturated(-low / scale, None, byte)
     return _saturated(exact_divide(x, scale), zero, byte), scale, zero
@@ -109,7 +145,7 @@ def _per_column(parameter: Array) -> Array:
 
 
 def _signed(x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
-    """The same numbers as int8 with another zero point. XLA is fast only on int8 by int8."""
+    """The same numbers as int8 with another zero point. XLA is fast on int8 everywhere."""
     offset = np.zeros((), np.int32) if zero is None else zero.astype(np.int32)
     if x.dtype == np.uint8:
         return (x ^ np.uint8(128)).view(np.int8), offset - 128
@@ -136,12 +172,23 @@ def signed_weight(xp: Namespace, b: Tensor, zero: Tensor = None) -> tuple[Tensor
 
 @op(INTERNAL + "SignedMatMul")
 def signed_matmul(
-    a: Array, b: Array, sums: Array, a_zero: Array | None = None, b_zero: Array | None = None
+    a: Array,
+    b: Array,
+    sums: Array,
+    a_zero: Array | None = None,
+    b_zero: Array | None = None,
+    *,
+    mixed: int = 0,
 ) -> Array:
+    """`mixed` multiplies a uint8 `a` as it is."""
     if a.ndim == 1:
         return signed_matmul(a[None], b, sums, a_zero, b_zero).squeeze(-2)
-    a, a_zero = _signed(a, a_zero)
-    product = jnp.matmul(a, b, preferred_element_type=np.int32) - _per_row(a_zero) * sums
+    if mixed:
+        product, a_zero = mixed_product(a, b), jnp.int32(0 if a_zero is None else a_zero)
+    else:
+        a, a_zero = _signed(a, a_zero)
+        product = jnp.matmul(a, b, preferred_element_type=np.int32)
+    product -= _per_row(a_zero) * sums
     return product if b_zero is None else product - a.sum(-1, np.int32, keepdims=True) * b_zero
 
 
@@ -179,8 +226,8 @@ def _requantized(product: Array, scales: Array, y_scale: Array, y_zero: Array) -
 def integer_conv(
     x: Array, w: Array, x_zero: Array | None = None, w_zero: Array | None = None, **attrs: Any
 ) -> Array:
-    # XLA has no fast integer convolution. These sums of whole numbers are exact as floats.
-    exact = np.float32 if w[:1].size * 255**2 <= 2**24 else np.float64
+    # Not every device has an integer convolution. These sums of whole numbers are exact as floats.
+    exact = np.float32 if w[:1].size <= MOST_FLOAT_TERMS else np.float64
 
     def centred(tensor: Array, zero: Array | None, axis: int) -> Array:
         return tensor.astype(exact) - (

@@ -156,7 +156,8 @@ def _unroll(
 
     def step(state: State, item: tuple[Array, Array]) -> tuple[State, Array]:
         time, projected = item
-        new = cell(projected, state)
+        # XLA does not vectorise a loop that has the slicing of this step fused into it.
+        new = cell(materialize(projected), state)
         if lengths is None:
             return new, new[0]
         active = (time < lengths)[:, None]

@@ -8,7 +8,8 @@ from ..driver import rebuild
 from ..folding import FOLDS
 from ..no_ops import NO_OPS
 from .fusion import reuse_residuals
-from .integers import INTEGERS
+from .integer_kernels import INTEGER_KERNELS, dequantized_convolution
+from .integers import DEQUANTIZED, INTEGERS
 from .kernels import KERNELS
 from .layout import LAYOUT
 from .selections import hoist_selections
@@ -16,5 +17,8 @@ from .selections import hoist_selections
 
 def tune_for_cpu(graph: Graph) -> Graph:
     """Run convolution and pooling channels-last, and keep the nodes between them that way."""
-    rewrites = [*FOLDS, *NO_OPS, *KERNELS, *INTEGERS, *LAYOUT]
-    return reuse_residuals(rebuild(hoist_selections(graph), rewrites))
+    graph = hoist_selections(graph)
+    if any(node.op == "DequantizeLinear" for node in graph.walk()):
+        graph = rebuild(graph, [*DEQUANTIZED, dequantized_convolution])
+    rewrites = [*FOLDS, *NO_OPS, *KERNELS, *INTEGER_KERNELS, *INTEGERS, *LAYOUT]
+    return reuse_residuals(rebuild(graph, rewrites))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from onnxjit.compiler.types import DType
 
-# XLA has CPU kernels for bfloat16 alone; it widens float16 again, which only costs time.
-_FLAGS = {"bfloat16": {"avx512_bf16", "amx_bf16"}}
+# What XLA has kernels for. It widens float16 again, which only costs time.
+_FLAGS = {"bfloat16": {"avx512_bf16", "amx_bf16"}, "uint8": {"avx512_vnni", "avx_vnni"}}
 
 
 @cache

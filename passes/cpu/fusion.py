@@ -8,7 +8,7 @@ from onnxjit.compiler.types import byte_size
 from ..driver import Rewriter, rebuild, rewrite
 from ..inference import ELEMENTWISE
 
-_PRODUCTS = {"MatMul", "Gemm", *(f"{INTERNAL}{kind}Conv" for kind in ("", "Patch", "Winograd"))}
+_PRODUCTS = {"MatMul", "Gemm", *(INTERNAL + op for op in ("Conv", "Patches", "WinogradConv"))}
 _FEWEST_BYTES = 32 * 1024
 
 

@@ -1,17 +1,22 @@
-"""Quantised products as int8 by int8, with all that depends on the weight alone done once."""
+"""Quantised products as products of bytes, with all that depends on the weight alone done once."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
 
 from onnxjit.compiler.ir import INTERNAL, Node, Value
+from onnxjit.compiler.types import Shape
 
 from ..driver import Rewriter, rewrite
+from ..no_ops import permutation
 from ..simplify.chains import made_by
+from .features import multiplies_natively
 
 _FLOAT = onnx.TensorProto.FLOAT
-_BYTES = (np.int8, np.uint8)
+BYTES = (np.int8, np.uint8)
 
 
 @rewrite("MatMulInteger")
@@ -23,36 +28,81 @@ def fixed_integer_weight(node: Node, build: Rewriter) -> Value | None:
         b_zero = None
     signed, offset, sums = build.several(3, INTERNAL + "SignedWeight", b, b_zero)
     centred = b_zero is None and b.dtype == np.int8
-    return build(INTERNAL + "SignedMatMul", a, signed, sums, a_zero, None if centred else offset)
+    mixed = a.dtype == np.uint8 and multiplies_natively(np.dtype(np.uint8))
+    operands = a, signed, sums, a_zero, None if centred else offset
+    return build(INTERNAL + "SignedMatMul", *operands, mixed=int(mixed))
 
 
 @rewrite("QLinearMatMul")
 def requantized_product(node: Node, build: Rewriter) -> Value | None:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = node.operands
-    if a.dtype not in _BYTES or b.dtype not in _BYTES or b.rank != 2 or not build.is_fixed(b):
+    if a.dtype not in BYTES or b.dtype not in BYTES or b.rank != 2 or not build.is_fixed(b):
         return None
     product = build("MatMulInteger", a, b, a_zero, b_zero)
     return build(INTERNAL + "Requantize", product, a_scale, b_scale, scale, zero)
 
 
+@dataclass(frozen=True)
+class Dequantized:
+    """The bytes behind a float32 tensor, whose scale and zero point broadcast along one axis."""
+
+    codes: Value
+    scale: Value
+    zero: Value | None
+
+    @staticmethod
+    def of(value: Value, axis: int | None = None) -> Dequantized | None:
+        """The scale may vary along `axis` alone."""
+        if (node := made_by(value, "DequantizeLinear")) is None or not (shape := value.shape):
+            return None
+        (codes, scale), zero = node.operands[:2], node.optional(2)
+        shapes: list[Shape] = [(), (1,)]
+        if axis is not None and node.attrs["axis"] in (axis, axis - len(shape)):
+            shapes.append(shape[axis : axis + 1])
+        fits = all(x.shape in shapes for x in node.operands[1:]) and not node.attrs["block_size"]
+        usual = codes.dtype in BYTES and value.dtype == scale.dtype == np.float32
+        return Dequantized(codes, scale, zero) if fits and usual else None
+
+
 @rewrite("MatMul")
 def dequantized_product(node: Node, build: Rewriter) -> Value | None:
     """The product of two dequantised tensors is that of their codes, scaled."""
-    left, right = (made_by(value, "DequantizeLinear") for value in node.operands)
-    if left is None or right is None or node.output.dtype != np.float32:
+    a, b = Dequantized.of(node.input(0)), Dequantized.of(node.input(1), 1)
+    if a is None or b is None or not build.is_fixed(b.codes):
         return None
-    (a, a_scale), (b, b_scale) = left.operands[:2], right.operands[:2]
-    per_column = b_scale.rank == 1 and right.attrs["axis"] in (1, -1)
-    scaled_alike = a_scale.rank == 0 and (b_scale.rank == 0 or per_column)
-    if a.dtype not in _BYTES or b.dtype not in _BYTES or b.rank != 2 or not scaled_alike:
-        return None
-    depth = (b.shape or (0,))[0]
-    if not isinstance(depth, int) or depth * 255**2 >= 2**31 or not build.is_fixed(b):
-        return None
-    if a_scale.dtype != np.float32 or b_scale.dtype != np.float32:
-        return None
-    product = build("MatMulInteger", a, b, left.optional(2), right.optional(2))
-    return build("Mul", build("Cast", product, to=_FLOAT), build("Mul", a_scale, b_scale))
+    match b.codes.shape:
+        case int(depth), _ if depth * 255**2 < 2**31:
+            sums = build("MatMulInteger", a.codes, b.codes, a.zero, b.zero)
+            return build("Mul", build("Cast", sums, to=_FLOAT), build("Mul", a.scale, b.scale))
+    return None
 
 
-INTEGERS = (fixed_integer_weight, requantized_product, dequantized_product)
+@rewrite("Gemm")
+def dequantized_gemm(node: Node, build: Rewriter) -> Value | None:
+    (a, b), bias, attrs = node.operands[:2], node.optional(2), node.attrs
+    plain = not attrs["transA"] and attrs["alpha"] == attrs["beta"] == 1 and a.rank == b.rank == 2
+    if not (plain and Dequantized.of(a) and Dequantized.of(b, 0 if attrs["transB"] else 1)):
+        return None
+    if bias is not None and bias.shape != (node.output.shape or ())[1:]:
+        return None
+    y = build("MatMul", a, build("Transpose", b, perm=[1, 0]) if attrs["transB"] else b)
+    return y if bias is None else build("Add", y, bias)
+
+
+@rewrite("Transpose")
+def transposed_codes(node: Node, build: Rewriter) -> Value | None:
+    """A weight is dequantised in every call, to save memory. Its codes are transposed once."""
+    source, perm = made_by(node.input(0), "DequantizeLinear"), permutation(node)
+    if source is None or perm is None or not build.is_fixed(node.input(0)):
+        return None
+    axis = source.attrs["axis"]
+    if not -len(perm) <= axis < len(perm):
+        return None
+    operands = (
+        build("Transpose", x, perm=perm) if x and x.rank == len(perm) else x for x in source.inputs
+    )
+    return build(source.op, *operands, **{**source.attrs, "axis": perm.index(axis % len(perm))})
+
+
+DEQUANTIZED = (dequantized_product, dequantized_gemm, transposed_codes)
+INTEGERS = (fixed_integer_weight, requantized_product, transposed_codes)

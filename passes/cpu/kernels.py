@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from onnxjit.compiler.builder import Results
 from onnxjit.compiler.dims import Expr
 from onnxjit.compiler.ir import INTERNAL, Node, Value
 from onnxjit.compiler.types import TensorType, static_shape
@@ -19,15 +20,15 @@ from .layout import to_first, to_last
 Shapes = list[tuple[int, ...]]
 
 # Each tap is an operation to compile.
-_MOST_DEPTHWISE_TAPS = 49
+MOST_UNROLLED_TAPS = 49
 _MOST_UNROLLED_TERMS, _MOST_UNROLLED_FILTERS = 27, 32
 _MOST_PATCH_TAPS = 9
-_MOST_GROUPS = 8
+MOST_GROUPS = 8
 _FEWEST_GROUP_CHANNELS = 16
-_FEWEST_WINOGRAD_CHANNELS = 64
+_FEWEST_WINOGRAD_WEIGHTS = 64 * 64
 _FEWEST_WINOGRAD_TILES = 36
-# On a larger image with few channels, the transforms leave the cache and cost more than they save.
-_MOST_PIXELS = 128 * 128
+# By channels. On a larger image the transforms leave the cache, and cost more than they save.
+_WINOGRAD_PIXELS = {32: 64 * 64, 64: 128 * 128, 128: math.inf}
 
 
 def _static_shapes(node: Node) -> Shapes | None:
@@ -35,13 +36,13 @@ def _static_shapes(node: Node) -> Shapes | None:
 
     A node that inference has found fault with stays, so that its error is about the original.
     """
-    shapes = [_sizes(value) for value in (*node.operands, *node.results)]
+    shapes = [sizes_of(value) for value in (*node.operands, *node.results)]
     known = [shape for shape in shapes if shape is not None and 0 not in shape]
     alike = len({value.dtype for value in node.operands}) == 1
     return known if alike and len(known) == len(shapes) and len(node.outputs) == 1 else None
 
 
-def _sizes(value: Value) -> tuple[int, ...] | None:
+def sizes_of(value: Value) -> tuple[int, ...] | None:
     """The batch of an export is symbolic, and counts as 1."""
     shape = value.shape
     if value.dtype is not None and shape and isinstance(shape[0], Expr) and shape[0].probe:
@@ -53,12 +54,47 @@ def _sizes(value: Value) -> tuple[int, ...] | None:
 def separate_groups(node: Node, build: Rewriter) -> Value | None:
     """XLA's grouped convolution is slower than one of the other forms for each group."""
     shapes, count = _static_shapes(node), node.attrs["group"]
-    if shapes is None or not 1 < count <= _MOST_GROUPS or shapes[1][1] < _FEWEST_GROUP_CHANNELS:
+    if shapes is None or not 1 < count <= MOST_GROUPS or shapes[1][1] < _FEWEST_GROUP_CHANNELS:
         return None
     split = partial(build.several, count, "Split", num_outputs=count)
     pairs = zip(split(node.input(0), axis=1), split(node.input(1)), strict=True)
     parts = [build("Conv", x, w, **{**node.attrs, "group": 1}) for x, w in pairs]
-    y, bias = to_last(build("Concat", *parts, axis=1), len(shapes[0]), build), node.optional(2)
+    return _biased(to_last(build("Concat", *parts, axis=1), len(shapes[0]), build), node, build)
+
+
+@rewrite("Conv")
+def stack_depth(node: Node, build: Rewriter) -> Value | None:
+    """XLA is fast on images alone. A volume is a batch of those, with neighbours as channels."""
+    shapes = _static_shapes(node)
+    if shapes is None or len(shapes[0]) != 5 or node.attrs["group"] != 1:
+        return None
+    (_, channels, *sizes), (filters, _, *kernel), *_, (_, _, *wanted) = shapes
+    window = Window.of(node.attrs, kernel)
+    starts, ends = zip(*window.padding(sizes), strict=True)
+    x = build(
+        INTERNAL + "Patches",
+        to_last(node.input(0), 5, build),
+        kernel_shape=[kernel[0], 1, 1],
+        strides=[window.strides[0], 1, 1],
+        dilations=[window.dilations[0], 1, 1],
+        pads=[starts[0], 0, 0, ends[0], 0, 0],
+    )
+    x = to_first(build("Reshape", x, [-1, *sizes[1:], kernel[0] * channels]), build)
+    w = build("Transpose", node.input(1), perm=[0, 2, 1, 3, 4])
+    y = build(
+        "Conv",
+        x,
+        build("Reshape", w, [filters, -1, *kernel[1:]]),
+        strides=window.strides[1:],
+        dilations=window.dilations[1:],
+        pads=[*starts[1:], *ends[1:]],
+    )
+    return _biased(build("Reshape", to_last(y, 4, build), [-1, *wanted, filters]), node, build)
+
+
+def _biased(y: Value, node: Node, build: Rewriter) -> Value:
+    """The node's result, from its channels-last sums."""
+    bias = node.optional(2)
     return to_first(y if bias is None else build("Add", y, bias), build)
 
 
@@ -75,22 +111,24 @@ def convolution(node: Node, build: Rewriter) -> Value | None:
     if group == 1 and taps == 1 and not any(map(any, window.padding(sizes))):
         x = build("Slice", x, [0] * len(sizes), sizes, list(range(1, rank - 1)), window.strides)
         y = build("MatMul", x, build("Reshape", w, [channels, filters]))
-    elif group == channels == filters and taps <= _MOST_DEPTHWISE_TAPS:
+    elif group == channels == filters and taps <= MOST_UNROLLED_TAPS:
         y = build(INTERNAL + "DepthwiseConv", x, w, **node.attrs)
     elif (
         group == 1 and taps * channels <= _MOST_UNROLLED_TERMS and filters <= _MOST_UNROLLED_FILTERS
     ):
         y = build(INTERNAL + "UnrolledConv", x, w, **node.attrs)
+    elif MOST_GROUPS < group < channels and taps <= _MOST_PATCH_TAPS:
+        y = build(INTERNAL + "GroupedConv", x, w, **node.attrs)
     elif build.is_fixed(w) and (tile := _winograd_tile(node, window, shapes)):
         w = build(INTERNAL + "WinogradKernel", w, tile=tile)
         y = build(INTERNAL + "WinogradConv", x, w, tile=tile, **node.attrs)
     elif group == 1 and pixels <= filters and (taps if rank > 3 else pixels) <= _MOST_PATCH_TAPS:
         # With more weights than patches, XLA's matmul streams them faster than its convolution.
-        y = build(INTERNAL + "PatchConv", x, w, **node.attrs)
+        patches = build(INTERNAL + "Patches", x, **{**node.attrs, "kernel_shape": kernel})
+        y = build("MatMul", patches, build("Reshape", w, [-1, filters]))
     else:
         y = build(INTERNAL + "Conv", x, w, **node.attrs)
-    bias = node.optional(2)
-    return to_first(y if bias is None else build("Add", y, bias), build)
+    return _biased(y, node, build)
 
 
 def _winograd_tile(node: Node, window: Window, shapes: Shapes) -> int | None:
@@ -99,9 +137,10 @@ def _winograd_tile(node: Node, window: Window, shapes: Shapes) -> int | None:
     plain = node.attrs["group"] == 1 and {*window.strides, *window.dilations} == {1}
     if not plain or window.kernel != (3, 3) or node.output.dtype != np.dtype(np.float32):
         return None
-    if min(channels, filters) < _FEWEST_WINOGRAD_CHANNELS:
-        return None
-    if min(channels, filters) < 2 * _FEWEST_WINOGRAD_CHANNELS and math.prod(sizes) > _MOST_PIXELS:
+    fewest, pixels = min(channels, filters), math.prod(sizes)
+    if channels * filters < _FEWEST_WINOGRAD_WEIGHTS or not any(
+        fewest >= least and pixels <= most for least, most in _WINOGRAD_PIXELS.items()
+    ):
         return None
     # The transformed weights are larger, and reading them pays only over enough tiles.
     for tile in (4, 2):
@@ -140,8 +179,7 @@ def transposed_convolution(node: Node, build: Rewriter) -> Value | None:
     interleaved = (axis for first in range(1, count + 1) for axis in (first, first + count))
     y = build("Transpose", y, perm=[0, *interleaved, 2 * count + 1])
     y = build("Reshape", y, [0, *full, filters])
-    y, bias = build("Slice", y, starts, ends, list(range(1, count + 1))), node.optional(2)
-    return to_first(y if bias is None else build("Add", y, bias), build)
+    return _biased(build("Slice", y, starts, ends, list(range(1, count + 1))), node, build)
 
 
 @rewrite("MaxPool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "LRN")
@@ -154,6 +192,17 @@ def pooling(node: Node, build: Rewriter) -> Value | None:
         # XLA would fuse the product before it into the sum, and run both at half speed.
         x = build(INTERNAL + "Materialize", x)
     return to_first(build(INTERNAL + node.op, x, **node.attrs), build)
+
+
+@rewrite("LayerNormalization")
+def stored_operand(node: Node, build: Rewriter) -> Results | None:
+    """XLA would compute a convolution's loop anew for each of the three passes over it."""
+    x = node.input(0)
+    biased = made_by(x, "Add")
+    if not made_by(biased.input(0) if biased else x, INTERNAL + "DepthwiseConv"):
+        return None
+    x = build(INTERNAL + "Materialize", x)
+    return build.several(len(node.outputs), node.op, x, *node.inputs[1:], **node.attrs)
 
 
 @rewrite("Gemm")
@@ -177,9 +226,11 @@ def broadcast_mask(node: Node, build: Rewriter) -> Value | None:
 
 KERNELS = (
     separate_groups,
+    stack_depth,
     convolution,
     transposed_convolution,
     pooling,
+    stored_operand,
     transposed_weight,
     broadcast_mask,
 )

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import onnx
+
 from onnxjit.compiler.builder import Results
 from onnxjit.compiler.ir import INTERNAL, Node, Value
 from onnxjit.lowering.ops.common import axis_indices, ints
@@ -72,6 +74,21 @@ def elementwise(node: Node, build: Rewriter) -> Value | None:
     return to_first(build(node.op, *operands, **node.attrs), build)
 
 
+@rewrite("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+def quantization(node: Node, build: Rewriter) -> Results | None:
+    """With one scale for the whole tensor."""
+    x, *parameters = node.inputs
+    if x is None or _rank_if_movable(node, [x]) is None or node.attrs.get("block_size"):
+        return None
+    if any(value and value.shape not in ((), (1,)) for value in parameters):
+        return None
+    y, *others = build.several(len(node.outputs), node.op, _source(x), *parameters, **node.attrs)
+    if node.op != "DequantizeLinear":
+        # With a reshape or padding fused in, XLA would store the quotients as floats first.
+        y = build(INTERNAL + "Materialize", y)
+    return [to_first(y, build), *others]
+
+
 @rewrite("Concat")
 def concat(node: Node, build: Rewriter) -> Value | None:
     if (rank := _rank_if_movable(node, node.operands)) is None:
@@ -87,6 +104,20 @@ def batch_norm(node: Node, build: Rewriter) -> Value | None:
         return None
     scale, shift = scale_and_shift(node, None, build)
     return to_first(build("Add", build("Mul", x, scale), shift), build)
+
+
+@rewrite("InstanceNormalization", "GroupNormalization")
+def group_norm(node: Node, build: Rewriter) -> Value | None:
+    (x, scale, bias), attrs = node.operands, node.attrs
+    last = _source(x)
+    if last is None or not last.shape or not isinstance(channels := last.shape[-1], int):
+        return None
+    groups = attrs.get("num_groups", channels)
+    fits = scale.shape == bias.shape == (channels,) and groups > 0 and channels % groups == 0
+    if not fits or attrs.get("stash_type") == onnx.TensorProto.DOUBLE:
+        return None
+    options = {"num_groups": groups, "epsilon": attrs["epsilon"]}
+    return to_first(build(INTERNAL + "GroupNormalization", last, scale, bias, **options), build)
 
 
 @rewrite("Split", "Resize")
@@ -134,8 +165,10 @@ def spatial_reduction(node: Node, build: Rewriter) -> Value | None:
 LAYOUT = (
     transpose_from_last,
     elementwise,
+    quantization,
     concat,
     batch_norm,
+    group_norm,
     axes_in_attributes,
     axes_in_operand,
     spatial_reduction,

@@ -56,6 +56,7 @@ def broadcasting(node: Node) -> Shape:
 @shape_rule(*_POINTWISE, "CastLike", "Dropout", "Softmax", "LogSoftmax", "Hardmax", "CumSum")
 @shape_rule("CumProd", "BitCast", "LpNormalization", "RMSNormalization", "ReverseSequence")
 @shape_rule("InstanceNormalization", "GroupNormalization", "LRN", INTERNAL + "LRN")
+@shape_rule(INTERNAL + "GroupNormalization")
 @shape_rule("ScatterElements", "ScatterND", "Trilu", INTERNAL + "Materialize")
 @shape_rule(INTERNAL + "Place", INTERNAL + "CheckedIndex", "RotaryEmbedding")
 def like_first_operand(node: Node) -> Shape:

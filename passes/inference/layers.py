@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from onnxjit.compiler import dims
 from onnxjit.compiler.dims import Dim
 from onnxjit.compiler.ir import INTERNAL, Node
-from onnxjit.compiler.types import Shape
+from onnxjit.compiler.types import Shape, TensorType, Type
 from onnxjit.lowering.ops.common import axis_index, axis_indices
 from onnxjit.lowering.ops.resize import resized_sizes
 from onnxjit.lowering.windows import Window
@@ -21,6 +23,7 @@ from .rules import (
     shape_of,
     shape_rule,
     sizes_in,
+    type_rule,
 )
 
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
@@ -47,7 +50,7 @@ def _check_bias(node: Node, filters: Dim) -> None:
         expect(len(bias.shape) == 1 and may_equal(bias.shape[0], filters))
 
 
-@shape_rule("Conv", *(f"{INTERNAL}{kind}Conv" for kind in ("", "Depthwise", "Patch", "Unrolled")))
+@shape_rule("Conv", *(f"{INTERNAL}{kind}Conv" for kind in ("", "Depthwise", "Grouped", "Unrolled")))
 def conv(node: Node) -> Shape:
     (batch, channels, spatial), group = _image(node), node.attrs["group"]
     if node.op == "Conv":
@@ -59,6 +62,19 @@ def conv(node: Node) -> Shape:
     return _as_image(
         node, batch, filters, Window.of(node.attrs, numbers(kernel)).output_shape(spatial)
     )
+
+
+@type_rule(INTERNAL + "IntegerDepthwiseConv")
+def integer_depthwise_conv(node: Node) -> list[Type]:
+    batch, channels, spatial = _image(node)
+    window = Window.of(node.attrs, numbers(shape_of(node.input(1))[:-2]))
+    return [TensorType(np.dtype(np.int32), (batch, *window.output_shape(spatial), channels))]
+
+
+@shape_rule(INTERNAL + "Patches")
+def patches(node: Node) -> Shape:
+    (batch, channels, spatial), window = _image(node), Window.of(node.attrs)
+    return batch, *window.output_shape(spatial), channels * dims.product(window.kernel)
 
 
 @shape_rule(INTERNAL + "WinogradKernel")

@@ -117,19 +117,24 @@ def absorb_bias(
     return given and build(norm.op, norm.input(0), scale, given, **norm.attrs)
 
 
-_GROUPS = Op("InstanceNormalization", Op("Reshape", "x", "rows"), "ones", "zeros", name="norm")
+_GROUPS = Op("InstanceNormalization", Op("Reshape", "x", "rows"), "scale", "bias", name="norm")
 
 
 @replaces(Op("Reshape", _GROUPS, "shape", name="root"))
 def group_norm(
-    build: Rewriter, x: Value, ones: Value, zeros: Value, norm: Node, root: Node
+    build: Rewriter, x: Value, scale: Value, bias: Value, norm: Node, root: Node
 ) -> Value | None:
     """PyTorch writes it as an InstanceNormalization of each group's elements in a row."""
     match x.shape, norm.output.shape:
         case (batch, int(channels), _, *_), (same, int(groups), *_) if batch == same and groups:
             restored = root.output.shape == x.shape or root.input(1).type.contents == x.shape
-            if restored and channels % groups == 0 and _is_filled(ones, 1) and _is_filled(zeros, 0):
-                scale, bias = (build.constant_like(np.full(channels, fill), x) for fill in (1, 0))
+            if (
+                restored
+                and channels % groups == 0
+                and all(build.is_fixed(v) and v.shape == (groups,) for v in (scale, bias))
+            ):
+                owners = np.arange(groups).repeat(channels // groups)
+                scale, bias = (build("Gather", each, owners) for each in (scale, bias))
                 return build("GroupNormalization", x, scale, bias, num_groups=groups, **norm.attrs)
     return None
 

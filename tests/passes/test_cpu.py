@@ -51,7 +51,7 @@ def test_channels_stay_last_between_layers():
         ),
         ((2, 4, 9), (4, 1, 4), 'group=4, auto_pad="SAME_LOWER"', ["DepthwiseConv"]),
         ((2, 4, 9, 8), (8, 1, 3, 3), "group=4", ["Conv"]),
-        ((1, 4, 7, 6), (32, 4, 3, 3), "strides=[2,1], pads=[1,1,1,1]", ["PatchConv"]),
+        ((1, 4, 7, 6), (32, 4, 3, 3), "strides=[2,1], pads=[1,1,1,1]", ["Patches", "MatMul"]),
         ((1, 64, 25, 22), (64, 64, 3, 3), "pads=[1,1,1,1]", ["WinogradConv"]),
         ((2, 64, 29, 18), (80, 64, 3, 3), "pads=[0,2,1,0]", ["WinogradConv"]),
         ((1, 64, 13, 14), (64, 64, 3, 3), 'auto_pad="SAME_UPPER"', ["WinogradConv"]),
@@ -174,7 +174,7 @@ def test_transposed_convolution(x, w, attrs, is_plain):
 @pytest.mark.parametrize("attrs", ["strides=[5], pads=[3,1]", "strides=[4], dilations=[2]"])
 def test_a_short_signal_goes_window_by_window(attrs):
     model = parse(f"g (float[1,3,30] x) => (y) {{ y = Conv<{attrs}>(x, w) }}", w=random(9, 3, 12))
-    assert "PatchConv" in per_call_ops(model)
+    assert "Patches" in per_call_ops(model)
     assert_matches_ort(model)
 
 

@@ -143,7 +143,7 @@ CASES = [
         "r = Reshape(x, groups) i = InstanceNormalization(r, ones2, zeros2) s = Shape(x)"
         " y = Reshape(i, s)",
         "GroupNormalization",
-        {"zeros2": "ones2", "(i, s)": "(i, shuffled)"},
+        {"(i, s)": "(i, shuffled)"},
     ),
     (
         normalization.euclidean_norm,
