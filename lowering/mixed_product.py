@@ -48,7 +48,8 @@ def _lower_for_cpu(context: mlir.LoweringRuleContext, a: Any, b: Any) -> Any:
     *rows, _ = a.type.shape
     result = ir.RankedTensorType.get([*rows, b.type.shape[1]], ir.IntegerType.get_signless(32))
     numbers = stablehlo.DotDimensionNumbers.get([], [], [len(rows)], [0])
-    return [stablehlo.dot_general(result, a, b, numbers)]
+    operations: Any = stablehlo
+    return [operations.dot_general(result, a, b, numbers)]
 
 
 _PRODUCT.def_impl(_portable)

@@ -14,7 +14,6 @@ _PER_ELEMENT_MOVED = 12
 _PER_CALL = 10**7
 _PER_NODE_COMPILED = 10**8
 _PER_COMPILATION = 3 * 10**9
-_BRIEF = 3 * 10**8
 
 
 def running_cost(graph: Graph) -> Dim:
@@ -29,11 +28,11 @@ def running_cost(graph: Graph) -> Dim:
     return _PER_CALL + sum(dims.product(shape) * weight for shape, weight in weights.items())
 
 
-def is_brief(graph: Graph) -> bool:
-    """Whether a call surely takes no more than a few milliseconds."""
+def costs_at_most(graph: Graph, limit: int) -> bool:
+    """Whether that is sure, which it is not with a loop."""
     cost = running_cost(graph)
     repeats = any(node.subgraphs and node.op != "If" for node in graph.walk())
-    return isinstance(cost, int) and cost <= _BRIEF and not repeats
+    return isinstance(cost, int) and cost <= limit and not repeats
 
 
 def compiling_cost(graph: Graph) -> int:

@@ -130,6 +130,7 @@ def padded(array: Any, shape: Any) -> Any:
     if isinstance(array, jax.Array):
         return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
     result = aligned_bytes(math.prod(shape) * array.itemsize).view(array.dtype).reshape(shape)
-    result[...] = 0
+    for axis, size in enumerate(array.shape):
+        result[(*[slice(None)] * axis, slice(size, None))] = 0
     result[tuple(map(slice, array.shape))] = array
     return result

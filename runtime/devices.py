@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxlib import xla_client
 
 from onnxjit.compiler.errors import DeviceError, InputError, UnsupportedError
 from onnxjit.compiler.ir import Graph
@@ -105,33 +104,6 @@ class Placement:
 
     def __str__(self) -> str:
         return str(self._device)
-
-
-class InlinePlacement(Placement):
-    """The CPU, computing in the caller's thread. Waking another takes longer than a brief call.
-
-    JAX has this only as a setting of the whole process, so the device is of a client of our own.
-    Arrays pass between the clients as NumPy views.
-    """
-
-    def __init__(self) -> None:
-        client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
-        super().__init__(client.devices()[0])
-
-    def receive(self, arrays: Any) -> Any:
-        return _viewed(arrays)
-
-    def release(self, arrays: Any) -> Any:
-        return _viewed(arrays)
-
-
-inline_placement = cache(InlinePlacement)
-
-
-def _viewed(item: Any) -> Any:
-    if isinstance(item, list | tuple):
-        return [_viewed(part) for part in item]
-    return item if item is None else np.asarray(item)
 
 
 class MeshPlacement(Placement):

@@ -12,7 +12,6 @@ from onnxjit.compiler.ir import Graph, Node
 from onnxjit.compiler.types import lives_on_host
 from onnxjit.lowering.staging import knowable_values
 from onnxjit.passes import fold_constants, rebuild
-from onnxjit.passes.cost import is_brief
 from onnxjit.passes.cpu.tiles import outgrows_a_tile, tile_batch
 from onnxjit.passes.padding import Unpaddable
 from onnxjit.passes.segments import Kind, Segment, is_traceable
@@ -20,6 +19,7 @@ from onnxjit.passes.weights import weights_as_inputs
 
 from .buckets import Bucket, Fit
 from .executable import Executable
+from .inline import inline_placement
 from .recent import Recent
 from .signatures import Call, History
 from .target import Target
@@ -196,7 +196,7 @@ class Dispatcher:
             self._tuned(graph),
             self._target,
             self._entropies,
-            inline=tunes and is_brief(graph),
+            placement=inline_placement(graph) if tunes else None,
             packs=tunes and packs,
         )
 

@@ -20,7 +20,8 @@ from onnxjit.lowering.interrupts import Interrupts
 from onnxjit.lowering.registry import is_random
 from onnxjit.passes.prologue import split_prologue, works_on_weights
 
-from .devices import inline_placement, on_automatic_axes
+from .bundles import Bundles
+from .devices import Placement, on_automatic_axes
 from .packing import Packing
 from .target import Target
 
@@ -37,18 +38,20 @@ class Executable:
         target: Target,
         entropies: Iterator[NDArray],
         *,
-        inline: bool = False,
+        placement: Placement | None = None,
         packs: bool = False,
     ) -> None:
-        """`inline` runs calls in the caller's thread, and `packs` spends memory on speed."""
+        """`placement` is for calls, in place of the target's. `packs` spends memory on speed."""
         prologue, body = split_prologue(graph)
-        self._placement = inline_placement() if inline else target.placement
-        self._shared_weights = self._weights = target.store.fetch(prologue)
-        if inline:
-            self._weights = [self._placement.hold(np.asarray(x)) for x in self._weights]
+        self._placement = placement or target.placement
+        self._shared_weights = weights = target.store.fetch(prologue)
+        if placement is not None:
+            weights = [placement.hold(np.asarray(weight)) for weight in weights]
+        bundles = Bundles(weights, enabled=target.tunes_one_cpu)
+        self._weights = bundles.pack(self._placement.hold)
         self._packing = Packing()
         if packs:
-            by_value = dict(zip(prologue.outputs, self._weights, strict=True))
+            by_value = dict(zip(prologue.outputs, weights, strict=True))
             self._packing = target.packing.grant(body, by_value, target.store.size)
         self._compiled: jax.stages.Compiled | None = None
         self._lock = threading.Lock()
@@ -71,11 +74,15 @@ class Executable:
             faults[:] = log.messages
             return outputs, log.code
 
-        self._function = partial(model, None if target.placement.is_mesh else self._interrupts)
+        interrupts = None if target.placement.is_mesh else self._interrupts
+
+        def called(weights: Any, inputs: Any, entropy: Any) -> tuple[Any, Any]:
+            return model(interrupts, bundles.unpack(weights), inputs, entropy)
+
         # Profiles tell the segments of a model apart by this name.
         checksum = zlib.crc32(ascii([value.name for value in body.outputs]).encode())
-        self._function.__name__ = f"segment_{checksum:08x}"  # type: ignore[attr-defined]
-        self._nestable = jax.jit(partial(model, None))
+        called.__name__ = f"segment_{checksum:08x}"
+        self._function, self._nestable = called, jax.jit(partial(model, None))
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         compiled = self._compiled or self.prepare(inputs)

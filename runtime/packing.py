@@ -35,7 +35,7 @@ class Packing:
         )
 
     def mark(self, lowered: jax.stages.Lowered) -> None:
-        """Tell XLA that these arguments never change. The XLA of jax 0.10 takes no notice."""
+        """Tell XLA that these arguments never change."""
         if not self._indices:
             return
         module: Any = lowered.compiler_ir()

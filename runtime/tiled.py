@@ -14,6 +14,7 @@ from onnxjit.lowering.settings import computing_now
 from onnxjit.passes.cpu.tiles import Tiling
 
 from .executable import Executable
+from .inline import viewed
 
 # One tile's kernels fill the gaps in which the other's leave a core idle.
 _AT_ONCE = 2
@@ -26,11 +27,11 @@ class Tiled:
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         """The loop is on the host, since inside one of its own XLA packs no weight ahead."""
-        (batch, rows), inputs = (self._tiling.batch, self._tiling.rows), _on_host(inputs)
+        (batch, rows), inputs = (self._tiling.batch, self._tiling.rows), viewed(inputs)
 
-        def run(start: int) -> Sequence[Any]:
+        def run(start: int) -> Any:
             with computing_now():
-                return _on_host(self._executable(self._tile(inputs, start)))
+                return viewed(self._executable(self._tile(inputs, start)))
 
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             outputs = zip(*pool.map(run, self._starts), strict=True)
@@ -43,7 +44,7 @@ class Tiled:
         return list(in_blocks(run, self._tiling.batch, self._tiling.rows, axis=0))
 
     def prepare(self, inputs: Sequence[Any]) -> None:
-        self._executable.prepare(self._tile(_on_host(inputs), 0))
+        self._executable.prepare(self._tile(viewed(inputs), 0))
 
     def _tile(self, inputs: Sequence[Any], start: int | jax.Array) -> list[Any]:
         def cut(x: Any) -> Any:
@@ -53,8 +54,3 @@ class Tiled:
 
         pairs = zip(inputs, self._tiling.batched, strict=True)
         return [cut(x) if is_batched else x for x, is_batched in pairs]
-
-
-def _on_host(arrays: Sequence[Any]) -> Sequence[Any]:
-    views: Sequence[Any] = jax.tree.map(np.asarray, arrays)
-    return views

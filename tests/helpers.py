@@ -13,6 +13,9 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 import onnxjit
 from onnxjit.compiler.dims import substitute
 from onnxjit.passes import infer_shapes, verify
+from onnxjit.passes.cpu import tune_for_cpu
+from onnxjit.passes.prologue import split_prologue
+from onnxjit.passes.weights import mark_weights
 
 # How onnxruntime turns down a model or its inputs.
 REFUSALS = (
@@ -58,6 +61,11 @@ def random(*shape, seed=None):
     """Float32 noise. Tensors of different shapes get different values."""
     rng = np.random.default_rng([len(shape), *shape] if seed is None else seed)
     return np.asarray(rng.standard_normal(shape), np.float32)
+
+
+def codes(*shape, dtype=np.uint8, seed=0):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng([seed, *shape]).integers(limits.min, limits.max + 1, shape, dtype)
 
 
 def sample_inputs(model):
@@ -149,6 +157,12 @@ def assert_network_matches_ort(proto, *calls, tolerance=1e-4):
         results.append(outputs[0])
     assert (len(model.report().segments), model.report().host_nodes) == (1, ())
     return results
+
+
+def per_call_ops(model):
+    """The operators that the CPU path runs in each call."""
+    _, calls = split_prologue(tune_for_cpu(mark_weights(onnxjit.load(model))))
+    return [node.op.removeprefix("onnxjit::") for node in calls.nodes]
 
 
 def body(graph):

@@ -13,6 +13,7 @@ from .integers import DEQUANTIZED, INTEGERS
 from .kernels import KERNELS
 from .layout import LAYOUT
 from .selections import hoist_selections
+from .siblings import merge_siblings
 
 
 def tune_for_cpu(graph: Graph) -> Graph:
@@ -21,4 +22,4 @@ def tune_for_cpu(graph: Graph) -> Graph:
     if any(node.op == "DequantizeLinear" for node in graph.walk()):
         graph = rebuild(graph, [*DEQUANTIZED, dequantized_convolution])
     rewrites = [*FOLDS, *NO_OPS, *KERNELS, *INTEGER_KERNELS, *INTEGERS, *LAYOUT]
-    return reuse_residuals(rebuild(graph, rewrites))
+    return reuse_residuals(rebuild(merge_siblings(graph), rewrites))

@@ -6,15 +6,10 @@ from onnx.reference import ReferenceEvaluator
 
 import onnxjit
 from onnxjit.lowering.ops.gguf import FORMATS
-from tests.helpers import assert_close, assert_matches_ort, one_node, random, run, run_ort
+from tests.helpers import assert_close, assert_matches_ort, codes, one_node, random, run, run_ort
 
 MS = "com.microsoft::"
 F = np.float32
-
-
-def codes(*shape, dtype=np.uint8, seed=0):
-    limits = np.iinfo(dtype)
-    return np.random.default_rng([seed, *shape]).integers(limits.min, limits.max + 1, shape, dtype)
 
 
 @pytest.mark.parametrize("left", [np.uint8, np.int8])

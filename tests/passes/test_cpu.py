@@ -7,12 +7,15 @@ from onnxjit.lowering.ops import attention
 from onnxjit.passes.cpu import tiles, tune_for_cpu
 from onnxjit.passes.prologue import split_prologue
 from onnxjit.passes.weights import mark_weights
-from tests.helpers import assert_close, assert_matches_ort, assert_rewrites, parse, random, run_ort
-
-
-def per_call_ops(model):
-    _, body = split_prologue(tune_for_cpu(mark_weights(onnxjit.load(model))))
-    return [node.op.removeprefix("onnxjit::") for node in body.nodes]
+from tests.helpers import (
+    assert_close,
+    assert_matches_ort,
+    assert_rewrites,
+    parse,
+    per_call_ops,
+    random,
+    run_ort,
+)
 
 
 def test_channels_stay_last_between_layers():
@@ -51,6 +54,8 @@ def test_channels_stay_last_between_layers():
         ),
         ((2, 4, 9), (4, 1, 4), 'group=4, auto_pad="SAME_LOWER"', ["DepthwiseConv"]),
         ((2, 4, 9, 8), (8, 1, 3, 3), "group=4", ["Conv"]),
+        ((2, 20, 9, 8), (30, 2, 3, 2), "group=10, strides=[2,1], pads=[1,0,2,1]", ["GroupedConv"]),
+        ((1, 128, 25, 22), (32, 128, 3, 3), "pads=[1,1,1,1]", ["WinogradConv"]),
         ((1, 4, 7, 6), (32, 4, 3, 3), "strides=[2,1], pads=[1,1,1,1]", ["Patches", "MatMul"]),
         ((1, 64, 25, 22), (64, 64, 3, 3), "pads=[1,1,1,1]", ["WinogradConv"]),
         ((2, 64, 29, 18), (80, 64, 3, 3), "pads=[0,2,1,0]", ["WinogradConv"]),
@@ -178,21 +183,38 @@ def test_a_short_signal_goes_window_by_window(attrs):
     assert_matches_ort(model)
 
 
-@pytest.mark.parametrize("weight", [np.int8, np.uint8])
-@pytest.mark.parametrize("zero", [0, 3, [1, 0, 2]])
-def test_dequantised_operands_multiply_as_integers(weight, zero):
-    model = parse(
-        """g (float[2,5,512] x) => (y) {
-            q = QuantizeLinear(x, step, middle) a = DequantizeLinear(q, step, middle)
-            b = DequantizeLinear(w, scale, zero) y = MatMul(a, b) }""",
-        step=np.float32(0.02),
-        middle=np.uint8(120),
-        w=(random(512, 3) * 40).astype(int).astype(weight),
-        scale=np.exp(random(*np.shape(zero))) / np.float32(5000),
-        zero=np.array(zero, weight),
-    )
-    assert per_call_ops(model) == ["QuantizeLinear", "SignedMatMul", "Cast", "Mul"]
+@pytest.mark.parametrize(
+    ("w", "attrs"),
+    [
+        ((4, 3, 3, 2, 3), "strides=[2,1,3], dilations=[1,2,1], pads=[1,0,2,0,1,1]"),
+        ((4, 3, 2, 3, 3), 'auto_pad="SAME_LOWER", strides=[2,2,1]'),
+        ((4, 3, 1, 1, 1), "strides=[1,1,1]"),
+        ((4, 3, 2, 1, 1), "dilations=[3,1,1]"),
+    ],
+)
+def test_a_volume_is_convolved_as_images(w, attrs):
+    text = f"g (float[2,3,5,6,7] x) => (y) {{ y = Conv<{attrs}>(x, w, b) }}"
+    model = parse(text, w=random(*w), b=random(4))
+    assert per_call_ops(model)[1] == "Patches"
     assert_matches_ort(model)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = InstanceNormalization<epsilon=0.1>(c, six, six)",
+        "y = GroupNormalization<num_groups=2>(c, six, six)",
+        "r = Reshape(c, rows) i = InstanceNormalization(r, two, two) y = Reshape(i, shape)",
+    ],
+)
+def test_groups_are_normalised_channels_last(nodes):
+    arrays = {"six": random(6), "two": random(2), "rows": np.int64([0, 2, -1])}
+    arrays["shape"] = np.int64([3, 6, 5, 7])
+    text = f"g (float[3,4,5,7] x) => (y) {{ c = Conv(x, w, far) {nodes} }}"
+    model = parse(text, 21, w=random(6, 4, 1, 1), far=random(6) + 9, **arrays)
+    graph = onnxjit.compile(model).graph
+    assert per_call_ops(graph)[-2:] == ["GroupNormalization", "ChannelsFirst"]
+    assert_matches_ort(model, atol=1e-4)
 
 
 LAYER = """g (float[2,6,8] x, float[6,6] mask) => (y) {{

@@ -1,0 +1,183 @@
+"""Quantised models on the CPU path."""
+
+import jax
+import numpy as np
+import pytest
+
+import onnxjit
+from onnxjit.lowering.mixed_product import mixed_product
+from onnxjit.passes.cpu import integers
+from tests.helpers import (
+    assert_close,
+    assert_matches_ort,
+    codes,
+    parse,
+    per_call_ops,
+    random,
+    run_ort,
+)
+
+GEOMETRIES = [
+    ((2, 8, 5, 6), (4, 8, 1, 1), "strides=[2,1]", "SignedMatMul"),
+    ((2, 8, 5, 6), (4, 8, 1, 1), "pads=[1,0,0,2]", "SignedMatMul"),
+    ((1, 64, 7, 6), (4, 64, 3, 2), "pads=[1,0,2,1], dilations=[1,2]", "SignedMatMul"),
+    ((1, 16, 7, 6), (6, 8, 3, 3), 'group=2, auto_pad="SAME_LOWER", strides=[2,2]', "SignedMatMul"),
+    ((1, 8, 9), (4, 8, 7), "strides=[4], pads=[3,2]", "SignedMatMul"),
+    ((1, 8, 3, 4, 4), (4, 8, 2, 2, 2), "pads=[1,0,0,0,1,0]", "SignedMatMul"),
+    ((2, 4, 7, 6), (4, 1, 3, 3), "group=4, pads=[1,1,1,1], strides=[2,1]", "IntegerDepthwiseConv"),
+    ((1, 3, 9, 8), (4, 3, 3, 3), "pads=[1,1,1,1]", "UnrolledConv"),
+    ((1, 8, 9, 8), (4, 8, 7, 7), "pads=[3,3,3,3]", "ConvInteger"),
+]
+
+
+@pytest.fixture(params=[True, False], ids=["mixed", "signed"])
+def either_cpu(request, monkeypatch):
+    monkeypatch.setattr(integers, "multiplies_natively", lambda _: request.param)
+
+
+def assert_equals_plain(model, feeds):
+    """The rules as they are, which other tests hold against onnxruntime, have no overflow."""
+    tuned, plain = (onnxjit.compile(model, optimize=flag).run(feeds) for flag in (True, False))
+    assert_close(tuned.values(), plain.values())
+
+
+@pytest.mark.usefixtures("either_cpu")
+@pytest.mark.parametrize(("image", "weight"), [(np.uint8, np.int8), (np.int8, np.uint8)])
+@pytest.mark.parametrize(("x", "w", "attrs", "kernel"), GEOMETRIES)
+def test_integer_convolution(x, w, attrs, kernel, image, weight):
+    model = parse(
+        f"g ({image.__name__}{list(x)} x, {image.__name__} z) => (y)"
+        f"{{ y = ConvInteger<{attrs}>(x, w, z, zeros) }}",
+        w=codes(*w, dtype=weight),
+        zeros=codes(w[0], seed=1, dtype=weight),
+    )
+    assert kernel in per_call_ops(model)
+    assert_equals_plain(model, {"x": codes(*x, dtype=image), "z": image(77)})
+
+
+@pytest.mark.parametrize(("x", "w", "attrs", "kernel"), GEOMETRIES)
+def test_requantised_convolution(x, w, attrs, kernel):
+    model = parse(
+        f"g (uint8{list(x)} x) => (y) {{ y = QLinearConv<{attrs}>(x, s, z, w, ws, wz, s, z, b) }}",
+        s=np.float32(0.5),
+        z=np.uint8(110),
+        w=codes(*w),
+        ws=np.exp(random(w[0])) / np.float32(2000),
+        wz=codes(w[0], seed=1),
+        b=codes(w[0], dtype=np.int16).astype(np.int32),
+    )
+    assert {kernel, "Requantize"} <= set(per_call_ops(model))
+    assert_matches_ort(model, {"x": codes(*x)})
+
+
+@pytest.mark.parametrize(("axis", "is_fused"), [(0, True), (-4, True), (1, False)])
+def test_dequantised_layers_stay_bytes_and_channels_last(axis, is_fused):
+    model = parse(
+        f"""g (float[2,8,5,6] x) => (y) {{
+            q = QuantizeLinear(x, step, middle) a = DequantizeLinear(q, step, middle)
+            k = DequantizeLinear<axis={axis}>(w, scales) c = Conv<pads=[1,1,1,1]>(a, k, b)
+            r = QuantizeLinear(c, step, middle) d = DequantizeLinear(r, step, middle)
+            y = Conv(d, k) }}""",
+        # Powers of two make every sum exact, so that no code can differ.
+        step=np.float32(2**-5),
+        middle=np.uint8(120),
+        w=codes(8, 8, 3, 3, dtype=np.int8),
+        scales=np.float32(2.0 ** -np.arange(9, 11)).repeat(4),
+        b=codes(8, dtype=np.int8).astype(np.float32) / 64,
+    )
+    ops = per_call_ops(model)
+    assert (ops.count("SignedMatMul"), ops.count("ChannelsFirst")) == (2 * is_fused, 1)
+    assert_matches_ort(model)
+
+
+@pytest.mark.usefixtures("either_cpu")
+@pytest.mark.parametrize("weight", [np.int8, np.uint8])
+@pytest.mark.parametrize("zero", [0, 3, [1, 0, 2]])
+def test_dequantised_operands_multiply_as_integers(weight, zero):
+    model = parse(
+        """g (float[2,5,512] x) => (y) {
+            q = QuantizeLinear(x, step, middle) a = DequantizeLinear(q, step, middle)
+            b = DequantizeLinear(w, scale, zero) y = MatMul(a, b) }""",
+        step=np.float32(0.02),
+        middle=np.uint8(120),
+        w=(random(512, 3) * 40).astype(int).astype(weight),
+        scale=np.exp(random(*np.shape(zero))) / np.float32(5000),
+        zero=np.array(zero, weight),
+    )
+    assert per_call_ops(model) == ["QuantizeLinear", "SignedMatMul", "Cast", "Mul"]
+    assert_matches_ort(model)
+
+
+@pytest.mark.parametrize(
+    ("operand", "attrs", "scales", "product"),
+    [
+        ("a", "axis=0", (3,), "SignedMatMul"),
+        ("x", "axis=0", (3,), "Gemm"),
+        ("a", "axis=1", (8,), "Gemm"),
+        ("a", "axis=-1, block_size=4", (3, 2), "Gemm"),
+        ("a", "axis=1, block_size=3", (3, 3), "Gemm"),
+    ],
+)
+def test_a_quantised_weight_is_never_transposed_in_a_call(operand, attrs, scales, product):
+    model = parse(
+        f"""g (float[2,8] x) => (y) {{
+            q = QuantizeLinear(x, step) a = DequantizeLinear(q, step)
+            k = DequantizeLinear<{attrs}>(w, scales) y = Gemm<transB=1>({operand}, k, b) }}""",
+        21,
+        step=np.float32(0.02),
+        w=codes(3, 8, dtype=np.int8),
+        scales=np.exp(random(*scales)) / np.float32(100),
+        b=random(3),
+    )
+    assert {product, "Transpose"} & set(per_call_ops(model)) == {product}
+    assert_matches_ort(model)
+
+
+def test_products_of_one_operand_are_merged():
+    model = parse(
+        """g (float[2,5,16] x) => (a, b, c, d) {
+            q, s, z = DynamicQuantizeLinear(x)
+            a = MatMulInteger(q, u, z) b = MatMulInteger(q, v, z, zeros)
+            c = MatMulInteger(q, u, z, zero) d = MatMulInteger(q, v) }""",
+        u=codes(16, 4),
+        v=codes(16, 3),
+        zeros=codes(3),
+        zero=np.uint8(9),
+    )
+    assert per_call_ops(model).count("SignedMatMul") == 2
+    assert_matches_ort(model)
+
+
+def test_weights_are_dequantised_one_at_a_time():
+    layers = (f"k{i} = DequantizeLinear(w{i}, s) t{i + 1} = MatMul(t{i}, k{i})" for i in range(8))
+    weights = {f"w{i}": codes(512, 512, seed=i, dtype=np.int8) for i in range(8)}
+    text = f"g (float[4,512] t0) => (t8) {{ {' '.join(layers)} }}"
+    model, sizes = onnxjit.compile(parse(text, s=np.float32(0.01), **weights), device="cpu"), []
+    model.watch(lambda _, compiled: sizes.append(compiled.memory_analysis().temp_size_in_bytes))
+    model(random(4, 512))
+    assert sizes[0] < 3 * 512 * 512 * 4
+
+
+def test_the_mixed_product_under_transformations():
+    a, b = codes(3, 5, 600), codes(3, 600, 7, dtype=np.int8)
+    a[0], b[0] = 255, -128
+    expected = (a.astype(np.int32) @ b).astype(np.int32)
+    exported = jax.export.export(jax.jit(mixed_product), platforms=("cpu", "tpu"))(a, b[0])
+    assert_close([jax.vmap(mixed_product)(a, b)], [expected])
+    for function in (mixed_product, jax.jit(mixed_product), exported.call):
+        assert_close([function(a, b[0])], [a.astype(np.int32) @ b[0]])
+
+
+@pytest.mark.usefixtures("either_cpu")
+def test_a_dynamically_quantised_layer_differentiates_and_exports():
+    proto = parse(
+        """g (float[n,16] x) => (y) { q, s, z = DynamicQuantizeLinear(x)
+            m = MatMulInteger(q, w, z) f = Cast<to=1>(m) y = Mul(f, s) }""",
+        w=codes(16, 3),
+    )
+    model, x = onnxjit.compile(proto), random(2, 16)
+    (y,) = run_ort(proto, {"x": x})
+    assert_close([model.export(x, platforms="cpu").call(x)], [y])
+    # The codes are piecewise constant, so only the two ends of the range have a gradient.
+    expected = ((x == x.max()) * 1 - (x == x.min())) * y.sum() / np.ptp(x)
+    assert_close([jax.grad(lambda x: model(x).sum())(x)], [expected.astype(np.float32)])
