@@ -23,10 +23,10 @@ from .runtimes import header, row
 from .workloads import WORKLOADS, Runner, Workload
 
 _PEAK = """if True:
-    import pickle, re, sys, onnxjit
+    import pickle, sys, onnxjit
     feeds, precision = pickle.load(sys.stdin.buffer)
     onnxjit.compile(sys.argv[1], device="cpu", precision=precision).run(feeds)
-    print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])"""
+    print(open("/proc/self/status").read())"""
 
 
 def peak_megabytes(path: Path, feeds: object, precision: str | None) -> str:
@@ -34,7 +34,8 @@ def peak_megabytes(path: Path, feeds: object, precision: str | None) -> str:
     if sys.platform != "linux":
         return ""
     command, given = [sys.executable, "-c", _PEAK, path], pickle.dumps((feeds, precision))
-    return f"{int(subprocess.check_output(command, input=given)) / 1024:.0f}"
+    status = subprocess.check_output(command, input=given).decode()
+    return f"{runtimes.megabytes(status, 'VmHWM'):.0f}"
 
 
 def measure(name: str, workload: Workload, path: Path, options: argparse.Namespace) -> float:

@@ -12,8 +12,9 @@ import json
 import math
 import os
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ import onnx
 from huggingface_hub import hf_hub_download
 from onnx import helper, numpy_helper
 from safetensors.numpy import load_file
+
+import onnxjit
 
 LIGHT_FOLDER = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 EXPORT_FOLDER = Path(__file__).parents[1] / "build" / "models"
@@ -70,6 +73,25 @@ def quantized_minilm() -> onnx.ModelProto:
     with tempfile.TemporaryDirectory() as folder:
         quantize_dynamic(minilm(), Path(folder, "model.onnx"))
         return onnx.load(Path(folder, "model.onnx"))
+
+
+def quantized(model: onnx.ModelProto, feeds: dict[str, Any], form: str) -> onnx.ModelProto:
+    """With scales that are calibrated on these inputs. `form` is "QDQ" or "QOperator"."""
+    from onnxruntime import quantization as ort
+
+    with tempfile.TemporaryDirectory() as folder:
+        # The quantiser would leave each BatchNormalization between the layers.
+        path = Path(folder, "model.onnx")
+        onnx.save(onnxjit.optimize(onnxjit.load(model)).to_onnx(), path)
+        ort.quantize_static(
+            path,
+            path,
+            SimpleNamespace(get_next=partial(next, iter([feeds]), None)),
+            quant_format=ort.QuantFormat[form],
+            activation_type=ort.QuantType.QUInt8,
+            per_channel=True,
+        )
+        return onnx.load(path)
 
 
 def fused_minilm() -> onnx.ModelProto:

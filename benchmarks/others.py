@@ -1,4 +1,4 @@
-"""Networks that no rewrite was tuned on, beside ONNX Runtime: `python -m benchmarks.others`."""
+"""Further networks beside ONNX Runtime: `python -m benchmarks.others`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnxjit.runtime.samples import seeded_feeds
 
 from . import classics, networks, runtimes
 from .runtimes import header, row
-from .workloads import Feeds, once
+from .workloads import Feeds, images, once
 
 _LIGHT = "bvlc_alexnet densenet121 inception_v1 inception_v2 shufflenet squeezenet zfnet512"
 _SHORTEST_SECONDS = 1e-3
@@ -28,6 +28,9 @@ def models() -> Iterator[tuple[str, onnx.ModelProto, Feeds]]:
     for name in (*_LIGHT.split(), "tiny_yolov2", "arcface", "emotion_ferplus"):
         proto = networks.light(name) if name in _LIGHT else getattr(classics, name)()
         yield name, proto, seeded_feeds(onnxjit.load(proto).inputs, {}, other_size=224)
+    for network in (networks.resnet50, networks.mobilenet_v2):
+        proto = networks.quantized(network(), images(1), "QOperator")
+        yield f"quantised {network.__name__}", proto, images(1)
 
 
 def main() -> None:

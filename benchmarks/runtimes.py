@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import statistics
 from collections.abc import Sequence
 from functools import partial
@@ -48,6 +49,11 @@ def checked_error(name: str, actual: list[Any], expected: list[Any], tolerance: 
 
 def medians(task: Task, runners: Sequence[Runner], seconds: float) -> list[float]:
     return list(map(statistics.median, interleaved([partial(task, r) for r in runners], seconds)))
+
+
+def megabytes(status: str, field: str) -> float:
+    """From the text of Linux's /proc/self/status."""
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
 
 
 def row(*cells: object) -> None:

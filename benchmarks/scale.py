@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import subprocess
 import sys
 import tempfile
@@ -15,17 +14,13 @@ import onnx
 
 import onnxjit
 
-from .runtimes import header, row
+from .runtimes import header, megabytes, row
 
 _SIDE, _LAYERS = 4096, 48
 _COMMAND = """if True:
     import atexit, sys, onnxjit.cli
     atexit.register(lambda: print(open("/proc/self/status").read()))
     onnxjit.cli.main(sys.argv[1:])"""
-
-
-def megabytes(status: str, field: str) -> float:
-    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
 
 
 def resident() -> float:
@@ -98,8 +93,19 @@ def long_service() -> None:
     row(subject, f"{after - before:.0f} MB, from {before:.0f}")
 
 
+def refusal() -> None:
+    text = "g () => (y) <int64[2] s = {9999999, 9999999}> { y = ConstantOfShape(s) }"
+    data, start = parse(text).SerializeToString(), time.perf_counter()
+    try:
+        onnxjit.compile(data)
+    except onnxjit.UnsupportedError:
+        subject = f"refusing a model of {len(data)} bytes that asks for 400 TB"
+        row(subject, f"{time.perf_counter() - start:.2f} s")
+
+
 if __name__ == "__main__":
     header("what", "figure")
+    refusal()
     long_service()
     long_graphs()
     large_model()

@@ -47,6 +47,10 @@ Bindings: TypeAlias = Mapping[Op | str, Value]
 Replacement: TypeAlias = Callable[..., Value | None]
 
 
+def made_by(value: Value, *ops: str) -> Node | None:
+    return value.producer if value.producer is not None and value.producer.op in ops else None
+
+
 def replaces(root: Op | Either) -> Callable[[Replacement], Rewrite]:
     """Declare a rewrite. It fires only where nothing else reads the pattern's inner values."""
 

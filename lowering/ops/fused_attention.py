@@ -23,8 +23,8 @@ from .attention import (
     split_heads,
     within_window,
 )
+from .integer_products import integer_matmul
 from .linalg import matmul
-from .quantization import integer_matmul
 
 
 def _refuse(**features: Any) -> None:

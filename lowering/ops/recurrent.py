@@ -18,8 +18,9 @@ from ..settings import varying
 from . import activations as formulas
 from .common import widened
 from .elementwise import materialize
+from .integer_products import integer_matmul
 from .linalg import matmul, matmul_transposed
-from .quantization import integer_matmul, quantize_dynamically
+from .quantization import quantize_dynamically
 
 Activation = Callable[[Array], Array]
 State = tuple[Array, ...]

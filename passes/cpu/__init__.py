@@ -7,8 +7,9 @@ from onnxjit.compiler.ir import Graph
 from ..driver import rebuild
 from ..folding import FOLDS
 from ..no_ops import NO_OPS
+from .convolutions import CONVOLUTIONS
 from .fusion import reuse_residuals
-from .integer_kernels import INTEGER_KERNELS, dequantized_convolution
+from .integer_convolutions import INTEGER_CONVOLUTIONS, dequantized_convolution
 from .integers import DEQUANTIZED, INTEGERS
 from .kernels import KERNELS
 from .layout import LAYOUT
@@ -21,5 +22,5 @@ def tune_for_cpu(graph: Graph) -> Graph:
     graph = hoist_selections(graph)
     if any(node.op == "DequantizeLinear" for node in graph.walk()):
         graph = rebuild(graph, [*DEQUANTIZED, dequantized_convolution])
-    rewrites = [*FOLDS, *NO_OPS, *KERNELS, *INTEGER_KERNELS, *INTEGERS, *LAYOUT]
+    rewrites = [*FOLDS, *NO_OPS, *CONVOLUTIONS, *KERNELS, *INTEGER_CONVOLUTIONS, *INTEGERS, *LAYOUT]
     return reuse_residuals(rebuild(merge_siblings(graph), rewrites))

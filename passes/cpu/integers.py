@@ -11,8 +11,8 @@ from onnxjit.compiler.ir import INTERNAL, Node, Value
 from onnxjit.compiler.types import Shape
 
 from ..driver import Rewriter, rewrite
+from ..matching import made_by
 from ..no_ops import permutation
-from ..simplify.chains import made_by
 from .features import multiplies_natively
 
 _FLOAT = onnx.TensorProto.FLOAT

@@ -9,9 +9,8 @@ import numpy as np
 from onnxjit.compiler.ir import Node, Value
 
 from ..driver import Rewriter
-from ..matching import Either, Op, is_number, number_in, replaces
+from ..matching import Either, Op, is_number, made_by, number_in, replaces
 from ..no_ops import permutation
-from ..simplify.chains import made_by
 
 _HEADS_FIRST = [0, 2, 1, 3]
 _PRODUCT = Op("MatMul", "q", "keys")

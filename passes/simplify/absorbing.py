@@ -11,8 +11,7 @@ from onnxjit.lowering.ops.padding import pads_by_axis
 
 from ..batch_norm import adjustable_layer, bias_of, scaled_weight
 from ..driver import Rewriter, rewrite
-from ..matching import number_in
-from .chains import made_by
+from ..matching import made_by, number_in
 
 
 @rewrite("Conv", "AveragePool", "MaxPool")

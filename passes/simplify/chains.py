@@ -15,13 +15,10 @@ from ..driver import Rewriter, rewrite
 from ..inference import BROADCASTING
 from ..inference.broadcasting import broadcast_shapes
 from ..inference.rules import NOT_INFERABLE, shape_of
+from ..matching import made_by
 from ..no_ops import permutation
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-
-
-def made_by(value: Value, *ops: str) -> Node | None:
-    return value.producer if value.producer is not None and value.producer.op in ops else None
 
 
 def _keeps_order(node: Node) -> bool:

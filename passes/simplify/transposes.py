@@ -6,8 +6,8 @@ from onnxjit.compiler.ir import Node, Value
 
 from ..driver import Rewriter, rewrite
 from ..inference import ELEMENTWISE
+from ..matching import made_by
 from ..no_ops import permutation
-from .chains import made_by
 
 _DEEPEST = 16
 

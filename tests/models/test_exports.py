@@ -8,7 +8,7 @@ import pytest
 
 import onnxjit
 from benchmarks.workloads import images
-from tests.helpers import assert_network_matches_ort, random
+from tests.helpers import assert_close, assert_network_matches_ort, parse, random
 
 pytestmark = pytest.mark.exports
 
@@ -71,3 +71,10 @@ def test_gradients_match_pytorch(exports, kind, tmp_path):
     pairs = [(of_x, x), *((of_params[name], p) for name, p in module.named_parameters())]
     for ours, theirs in pairs:
         np.testing.assert_allclose(ours, theirs.grad, 0, 1e-3 * float(theirs.grad.abs().max()))
+
+
+def test_pytorch_tensors_are_inputs(exports):
+    model, x = onnxjit.compile(parse("g (float[n,m] x) => (y) { y = Neg(x) }")), random(2, 3)
+    tensor = exports.torch.tensor(x, requires_grad=True)
+    given = tensor, tensor.detach(), tensor.T.contiguous().T, tensor.double()
+    assert_close(map(model, given), [-x] * len(given))

@@ -45,6 +45,13 @@ def test_image_classifier(network):
     check(network(), images(1), images(3))
 
 
+@pytest.mark.parametrize(("form", "tolerance"), [("QOperator", 1e-4), ("QDQ", 0.1)])
+def test_quantized_classifier(form, tolerance):
+    """QDQ leaves the order of float sums open, and one flipped rounding spreads."""
+    proto = networks.quantized(networks.mobilenet_v2(), images(1), form)
+    check(proto, images(1), tolerance=tolerance)
+
+
 def check_seeded(proto):
     (image,) = onnxjit.load(proto).inputs
     shape = [dim if isinstance(dim, int) else 1 for dim in image.shape]

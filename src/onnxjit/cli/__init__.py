@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import io
 import signal
@@ -18,7 +19,8 @@ def main(arguments: list[str] | None = None) -> None:
         arguments = sys.argv[1:]
         _behave_in_pipes()
         # Imports and graphs make many objects and little garbage.
-        gc.set_threshold(100_000)
+        gc.set_threshold(1_000_000)
+        atexit.register(gc.freeze)
     try:
         app([word for word in arguments if word != "--debug"], prog_name="onnxjit")
     except Exception as error:

@@ -8,12 +8,13 @@ from functools import partial
 import onnx
 
 from onnxjit.compiler.ir import INTERNAL, Node, Value
-from onnxjit.lowering.ops.quantization import MOST_FLOAT_TERMS
+from onnxjit.lowering.ops.integer_products import MOST_FLOAT_TERMS
 
 from ..driver import Rewriter, rewrite
+from .convolutions import MOST_GROUPS, MOST_UNROLLED_TAPS
 from .integers import BYTES, Dequantized
-from .kernels import MOST_GROUPS, MOST_UNROLLED_TAPS, sizes_of
 from .layout import to_first, to_last
+from .shapes import sizes_of
 
 _FLOAT, _INT32 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32
 # Fewer bytes than this are slow to copy into patches.
@@ -110,4 +111,4 @@ def integer_convolution(node: Node, build: Rewriter) -> Value | None:
     return to_first(y, build)
 
 
-INTEGER_KERNELS = (requantized_convolution, integer_convolution)
+INTEGER_CONVOLUTIONS = (requantized_convolution, integer_convolution)

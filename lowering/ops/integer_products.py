@@ -1,0 +1,147 @@
+"""Products and convolutions of quantised tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from onnxjit.compiler.ir import INTERNAL
+from onnxjit.compiler.types import is_float
+
+from ..mixed_product import mixed_product
+from ..registry import Namespace, Tensor, op
+from .common import along, widened
+from .convolution import conv
+from .elementwise import exact_divide
+from .linalg import matmul
+from .quantization import as_number, broadcastable, saturated
+
+# Sums of this many products of bytes are exact in float32.
+MOST_FLOAT_TERMS = 2**24 // 255**2
+
+
+def _per_row(parameter: Array) -> Array:
+    return (
+        parameter[:, None] if parameter.ndim == 1 and parameter.size > 1 else _per_column(parameter)
+    )
+
+
+def _per_column(parameter: Array) -> Array:
+    return parameter.reshape(()) if parameter.size == 1 else parameter
+
+
+def _signed(x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
+    """The same numbers as int8 with another zero point. XLA is fast on int8 everywhere."""
+    offset = np.zeros((), np.int32) if zero is None else zero.astype(np.int32)
+    if x.dtype == np.uint8:
+        return (x ^ np.uint8(128)).view(np.int8), offset - 128
+    return x, offset
+
+
+@op("MatMulInteger")
+def integer_matmul(
+    a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None
+) -> Array:
+    if b.ndim == 1:
+        return integer_matmul(a, b[:, None], a_zero, b_zero).squeeze(-1)
+    b, b_zero, sums = signed_weight(jnp, b, b_zero)
+    return signed_matmul(a, b, sums, a_zero, b_zero)
+
+
+@op(INTERNAL + "SignedWeight")
+def signed_weight(xp: Namespace, b: Tensor, zero: Tensor = None) -> tuple[Tensor, Tensor, Tensor]:
+    """As int8, with its zero point and the sums of its columns once that is taken off."""
+    b, zero = _signed(b, zero)
+    zero = _per_column(zero)
+    return b, zero, b.sum(-2, np.int32, keepdims=True) - np.int32(b.shape[-2]) * zero
+
+
+@op(INTERNAL + "SignedMatMul")
+def signed_matmul(
+    a: Array,
+    b: Array,
+    sums: Array,
+    a_zero: Array | None = None,
+    b_zero: Array | None = None,
+    *,
+    mixed: int = 0,
+) -> Array:
+    """`mixed` multiplies a uint8 `a` as it is."""
+    if a.ndim == 1:
+        return signed_matmul(a[None], b, sums, a_zero, b_zero).squeeze(-2)
+    if mixed:
+        product, a_zero = mixed_product(a, b), jnp.int32(0 if a_zero is None else a_zero)
+    else:
+        a, a_zero = _signed(a, a_zero)
+        product = jnp.matmul(a, b, preferred_element_type=np.int32)
+    product -= _per_row(a_zero) * sums
+    return product if b_zero is None else product - a.sum(-1, np.int32, keepdims=True) * b_zero
+
+
+@op("QLinearMatMul")
+def quantized_matmul(
+    a: Array,
+    a_scale: Array,
+    a_zero: Array,
+    b: Array,
+    b_scale: Array,
+    b_zero: Array,
+    y_scale: Array,
+    y_zero: Array,
+) -> Array:
+    if is_float(a.dtype) or is_float(b.dtype):
+        left = as_number(a) - _per_row(as_number(a_zero))
+        product = matmul(left, as_number(b) - _per_column(as_number(b_zero)))
+    else:
+        product = integer_matmul(a, b, a_zero, b_zero)
+    return requantize(product, a_scale, b_scale, y_scale, y_zero)
+
+
+@op(INTERNAL + "Requantize")
+def requantize(product: Array, a_scale: Array, b_scale: Array, scale: Array, zero: Array) -> Array:
+    scales = _per_row(widened(a_scale)) * _per_column(widened(b_scale))
+    return _requantized(product, scales, scale, zero)
+
+
+def _requantized(product: Array, scales: Array, y_scale: Array, y_zero: Array) -> Array:
+    factor = exact_divide(scales, _per_row(widened(y_scale)))
+    return saturated(product.astype(np.float32) * factor, _per_row(y_zero), y_zero.dtype)
+
+
+@op("ConvInteger")
+def integer_conv(
+    x: Array, w: Array, x_zero: Array | None = None, w_zero: Array | None = None, **attrs: Any
+) -> Array:
+    # Not every device has an integer convolution. These sums of whole numbers are exact as floats.
+    exact = np.float32 if w[:1].size <= MOST_FLOAT_TERMS else np.float64
+
+    def centred(tensor: Array, zero: Array | None, axis: int) -> Array:
+        return tensor.astype(exact) - (
+            0 if zero is None else broadcastable(zero, tensor, axis, 0).astype(exact)
+        )
+
+    return jnp.rint(conv(centred(x, x_zero, 1), centred(w, w_zero, 0), **attrs)).astype(np.int32)
+
+
+@op("QLinearConv")
+def quantized_conv(
+    x: Array,
+    x_scale: Array,
+    x_zero: Array,
+    w: Array,
+    w_scale: Array,
+    w_zero: Array,
+    y_scale: Array,
+    y_zero: Array,
+    bias: Array | None = None,
+    **attrs: Any,
+) -> Array:
+    sums = integer_conv(x, w, x_zero, w_zero, **attrs)
+    if bias is not None:
+        sums = sums + along(bias, 1, sums.ndim)
+    return _requantized(
+        sums, x_scale.reshape(()) * broadcastable(w_scale, sums, 1, 0), y_scale, y_zero
+    )

@@ -1,0 +1,28 @@
+"""The static shapes that kernels are chosen by."""
+
+from __future__ import annotations
+
+from onnxjit.compiler.dims import Expr
+from onnxjit.compiler.ir import Node, Value
+from onnxjit.compiler.types import TensorType, static_shape
+
+Shapes = list[tuple[int, ...]]
+
+
+def static_shapes(node: Node) -> Shapes | None:
+    """The shapes of the operands and the one result, if all are static and not empty.
+
+    A node that inference has found fault with stays, so that its error is about the original.
+    """
+    shapes = [sizes_of(value) for value in (*node.operands, *node.results)]
+    known = [shape for shape in shapes if shape is not None and 0 not in shape]
+    alike = len({value.dtype for value in node.operands}) == 1
+    return known if alike and len(known) == len(shapes) and len(node.outputs) == 1 else None
+
+
+def sizes_of(value: Value) -> tuple[int, ...] | None:
+    """The batch of an export is symbolic, and counts as 1."""
+    shape = value.shape
+    if value.dtype is not None and shape and isinstance(shape[0], Expr) and shape[0].probe:
+        return static_shape(TensorType(value.dtype, (1, *shape[1:])))
+    return static_shape(value.type)
