@@ -50,6 +50,19 @@ class Window:
         pairs = list(zip(pads[:rank], pads[rank:], strict=True))
         return Window(kernel, strides, dilations, pairs, auto_pad, bool(attrs.get("ceil_mode")))
 
+    def along(self, axis: int) -> Window:
+        """The window that slides along this axis alone."""
+
+        def only(values: Sequence[Any], neutral: Any) -> list[Any]:
+            return [value if index == axis else neutral for index, value in enumerate(values)]
+
+        kernel, strides, dilations = (
+            only(x, 1) for x in (self.kernel, self.strides, self.dilations)
+        )
+        return Window(
+            kernel, strides, dilations, only(self.pads, (0, 0)), self.auto_pad, self.ceil_mode
+        )
+
     @property
     def extents(self) -> list[int]:
         return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from onnxjit.compiler.ir import INTERNAL, Graph, Node, Value
 from onnxjit.lowering.registry import is_pure
 from onnxjit.lowering.staging import trace_time_values
@@ -30,10 +32,13 @@ def split_prologue(graph: Graph) -> tuple[Graph, Graph]:
 
 
 def works_on_weights(body: Graph) -> bool:
-    """Whether the body has kept work that is too large to store, such as dequantising."""
+    """Whether the body has kept work that is too large to store, such as dequantising.
+
+    XLA adds such work itself to every product of float16 on a CPU.
+    """
     weights = {value for value in body.captures if not _is_literal(value)}
     stored = set(body.captures)
-    return any(
+    return any(value.dtype == np.float16 for value in weights) or any(
         stored.issuperset(node.operands) and not weights.isdisjoint(node.operands)
         for node in body.nodes
     )

@@ -9,6 +9,7 @@ from onnxjit.compiler.ir import Graph
 from onnxjit.compiler.limits import check_tensor_sizes
 
 from .cpu import tune_for_cpu
+from .cpu.halves import widen_halves
 from .precision import NARROW_TYPES, narrow_products
 from .rounding import protect_divisions
 
@@ -36,7 +37,7 @@ class Tuning:
         check_tensor_sizes(graph)
         graph = protect_divisions(graph, outputs=feeds_sizes)
         if self.optimize and self.platform == "cpu":
-            graph = tune_for_cpu(graph)
+            graph = tune_for_cpu(graph if self.precision in NARROW_TYPES else widen_halves(graph))
         if self.precision in NARROW_TYPES:
             graph = narrow_products(graph, NARROW_TYPES[self.precision], self.platform)
         return graph

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from onnxjit.compiler.ir import INTERNAL
 from onnxjit.compiler.protos import read_dtype
 from onnxjit.compiler.types import STRING, DType, NDArray, is_float, is_integer
 
@@ -98,3 +99,9 @@ def _reinterpreted(xp: Namespace, x: Tensor, dtype: DType) -> Tensor:
     if xp is np or "b" in (x.dtype.kind, dtype.kind) or "c" in (x.dtype.kind, dtype.kind):
         return x.reshape(*x.shape, 1).view(dtype).reshape(x.shape)
     return lax.bitcast_convert_type(x, dtype)
+
+
+@op(INTERNAL + "Widen")
+def widen(xp: Namespace, weight: Tensor) -> Tensor:
+    """A Cast to float32 that the prologue runs, though it takes more memory."""
+    return weight.astype(np.float32)

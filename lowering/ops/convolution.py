@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from onnxjit.compiler.ir import INTERNAL
@@ -15,6 +16,9 @@ from ..windows import Window
 from .common import along, widened
 from .elementwise import materialize
 from .linalg import matmul
+
+# Each tap is an operation to compile.
+MOST_UNROLLED_TAPS, _TAPS_PER_STEP = 49, 16
 
 
 @op("Conv")
@@ -96,10 +100,32 @@ def conv_channels_last(x: Array, w: Array, *, group: int, **attrs: Any) -> Array
 
 @op(INTERNAL + "DepthwiseConv")
 def depthwise_conv(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
-    """The same with one filter per channel, as a weighted sum of shifted slices."""
-    taps = Window.of(attrs, w.shape[:-2]).taps(widened(x), first=1, fill=0)
-    weights = widened(w).reshape(-1, group)
+    """The same with one channel in each group, as a weighted sum of shifted slices."""
+    window, weights = Window.of(attrs, w.shape[:-2]), widened(w).reshape(-1, w.shape[-1])
+    image = widened(x)
+    if (copies := w.shape[-1] // group) > 1:
+        image = materialize(jnp.repeat(materialize(image), copies, -1))
+    if len(weights) > MOST_UNROLLED_TAPS:
+        return _looped_depthwise(image, weights, window).astype(x.dtype)
+    taps = window.taps(image, first=1, fill=0)
     return reduce(jnp.add, (tap * weights[i] for i, tap in enumerate(taps))).astype(x.dtype)
+
+
+def _looped_depthwise(x: Array, weights: Array, window: Window) -> Array:
+    (batch, *sizes, channels), counts = x.shape, window.counts(x.shape[1:-1])
+    padded = jnp.pad(x, [(0, 0), *window.padding(sizes), (0, 0)])
+    spans = [(count - 1) * step + 1 for count, step in zip(counts, window.strides, strict=True)]
+    offsets = np.multiply(list(np.ndindex(*window.kernel)), window.dilations, dtype=np.int32)
+
+    def add_tap(sums: Array, tap: Any) -> tuple[Array, None]:
+        (offset, weight), zero = tap, np.int32(0)
+        seen = lax.dynamic_slice(padded, (zero, *offset, zero), (batch, *spans, channels))
+        return sums + lax.slice(
+            seen, (0,) * x.ndim, seen.shape, (1, *window.strides, 1)
+        ) * weight, None
+
+    sums = jnp.zeros_like(x, shape=(batch, *counts, channels))
+    return lax.scan(add_tap, sums, (offsets, weights), unroll=_TAPS_PER_STEP)[0]
 
 
 @op(INTERNAL + "UnrolledConv")

@@ -20,10 +20,11 @@ from ..settings import varying
 from ..windows import Window
 from . import reductions
 from .common import along, ints, lowest, widened
+from .elementwise import materialize
 from .indexing import checked, write_at
 
-# Beyond this many taps, shifted slices take longer to compile than they save.
-_MOST_SLICES = 27
+# A larger window goes axis by axis. Along a longer one, slices take too long to compile.
+_MOST_JOINT_TAPS, _LONGEST_SIDE = 16, 64
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,8 +44,12 @@ def _reduce_windows(
     x: Array, window: Window, first: int, combine: Callable[..., Array], identity: Any
 ) -> Array:
     channels_last = first == 1
-    if channels_last and math.prod(window.kernel) <= _MOST_SLICES:
+    if channels_last and math.prod(window.kernel) <= _MOST_JOINT_TAPS:
         return reduce(combine, window.taps(x, first, identity))
+    if channels_last and max(window.kernel) <= _LONGEST_SIDE:
+        for axis in range(len(window.kernel)):
+            x = materialize(reduce(combine, window.along(axis).taps(x, first, identity)))
+        return x
 
     def on_all_axes(spatial: Any, other: Any) -> list[Any]:
         return [*[other] * first, *spatial, *[other] * channels_last]

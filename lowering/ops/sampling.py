@@ -19,6 +19,7 @@ from ..registry import Ints, op
 from ..settings import varying
 from ..windows import Window
 from .common import along, ints, widened
+from .elementwise import materialize
 from .indexing import checked
 
 # Along one axis: the pixels that a sample reads, each with its weight.
@@ -47,13 +48,15 @@ def _terms(image: Array, axes: Sequence[Taps]) -> Iterator[Array]:
     for corner in itertools.product(*axes):
         pairs = zip(corner, image.shape, strict=False)
         inside = reduce(jnp.logical_and, ((at >= 0) & (at < size) for (at, _), size in pairs))
-        pixels = image.at[tuple(at.astype(np.int32) for at, _ in corner)].get(mode="clip")
-        weight = reduce(jnp.multiply, (weight for _, weight in corner))
+        # Fused, XLA would work out each position and weight anew for every channel.
+        index = tuple(materialize(at.astype(np.int32)) for at, _ in corner)
+        weight = materialize(reduce(jnp.multiply, (weight for _, weight in corner)))
+        inside, pixels = materialize(inside), image.at[index].get(mode="clip")
         yield jnp.where(inside[..., None], pixels * weight[..., None], 0)
 
 
 def _interpolated(image: Array, axes: Sequence[Taps]) -> Array:
-    return reduce(jnp.add, _terms(image, axes))
+    return materialize(reduce(jnp.add, _terms(materialize(image), axes)))
 
 
 def _mirrored(pixel: Array, size: int, align_corners: int) -> Array:

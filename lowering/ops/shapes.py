@@ -16,6 +16,7 @@ from onnxjit.compiler.types import NDArray, is_float
 
 from ..registry import Ints, Namespace, Tensor, op
 from .common import axis_index, axis_indices, ints
+from .elementwise import materialize
 
 
 @op("Identity")
@@ -175,4 +176,5 @@ def eye_like(x: Array, *, k: int, dtype: int = 0) -> Array:
 
 @op(INTERNAL + "ChannelsFirst")
 def channels_first(xp: Namespace, x: Tensor) -> Tensor:
-    return xp.moveaxis(x, -1, 1)
+    # Fused with the transposition, the loop before it would not be vectorised.
+    return xp.moveaxis(x if xp is np else materialize(x), -1, 1)

@@ -8,14 +8,13 @@ from functools import partial
 import numpy as np
 
 from onnxjit.compiler.ir import INTERNAL, Node, Value
+from onnxjit.lowering.ops.convolution import MOST_UNROLLED_TAPS
 from onnxjit.lowering.windows import Window
 
 from ..driver import Rewriter, rewrite
 from .layout import to_first, to_last
 from .shapes import Shapes, static_shapes
 
-# Each tap is an operation to compile.
-MOST_UNROLLED_TAPS = 49
 _MOST_UNROLLED_TERMS, _MOST_UNROLLED_FILTERS = 27, 32
 _MOST_PATCH_TAPS = 9
 MOST_GROUPS = 8
@@ -87,7 +86,7 @@ def convolution(node: Node, build: Rewriter) -> Value | None:
     if group == 1 and taps == 1 and not any(map(any, window.padding(sizes))):
         x = build("Slice", x, [0] * len(sizes), sizes, list(range(1, rank - 1)), window.strides)
         y = build("MatMul", x, build("Reshape", w, [channels, filters]))
-    elif group == channels == filters and taps <= MOST_UNROLLED_TAPS:
+    elif group == channels and (group > 1 or (filters == 1 and taps <= MOST_UNROLLED_TAPS)):
         y = build(INTERNAL + "DepthwiseConv", x, w, **node.attrs)
     elif (
         group == 1 and taps * channels <= _MOST_UNROLLED_TERMS and filters <= _MOST_UNROLLED_FILTERS
@@ -129,9 +128,10 @@ def _winograd_tile(node: Node, window: Window, shapes: Shapes) -> int | None:
 @rewrite("ConvTranspose")
 def transposed_convolution(node: Node, build: Rewriter) -> Value | None:
     """A plain convolution gives, as channels, every pixel of each stride x stride block."""
-    if (shapes := static_shapes(node)) is None or node.attrs["group"] != 1:
+    if (shapes := static_shapes(node)) is None:
         return None
     (_, channels, *sizes), (_, filters, *kernel), *_, (_, _, *wanted) = shapes
+    groups = node.attrs["group"]
     window, count = Window.of(node.attrs, kernel), len(kernel)
     strides, starts = list(window.strides), [before for before, _ in window.pads]
     taps = [side // stride for side, stride in zip(kernel, strides, strict=True)]
@@ -143,18 +143,18 @@ def transposed_convolution(node: Node, build: Rewriter) -> Value | None:
     if min(starts) < 0 or (ends > full).any():
         return None
 
-    # From (in, out, tap, phase, ...) to (phases * out, in, taps reversed).
-    evens, spatial = range(2, 2 + 2 * count, 2), list(range(2, 2 + count))
-    w = build("Reshape", node.input(1), [channels, filters, *np.ravel([taps, strides], "F")])
-    w = build("Transpose", w, perm=[*(axis + 1 for axis in evens), 1, 0, *evens])
-    w = build("Reshape", w, [-1, channels, *taps])
+    # From (group, in, out, tap, phase, ...) to (groups * phases * out, in, taps reversed).
+    odds, spatial = range(3, 3 + 2 * count, 2), list(range(2, 2 + count))
+    w = build("Reshape", node.input(1), [groups, -1, filters, *np.ravel([taps, strides], "F")])
+    w = build("Transpose", w, perm=[0, *(axis + 1 for axis in odds), 2, 1, *odds])
+    w = build("Reshape", w, [-1, channels // groups, *taps])
     w = build("Slice", w, [-1] * count, [-(2**62)] * count, spatial, [-1] * count)
-    y = build("Conv", node.input(0), w, pads=[tap - 1 for tap in taps] * 2)
+    y = build("Conv", node.input(0), w, pads=[tap - 1 for tap in taps] * 2, group=groups)
 
-    y = build("Reshape", to_last(y, count + 2, build), [0, *blocks, *strides, filters])
-    interleaved = (axis for first in range(1, count + 1) for axis in (first, first + count))
-    y = build("Transpose", y, perm=[0, *interleaved, 2 * count + 1])
-    y = build("Reshape", y, [0, *full, filters])
+    y = build("Reshape", to_last(y, count + 2, build), [0, *blocks, groups, *strides, filters])
+    interleaved = (axis for first in range(1, count + 1) for axis in (first, first + count + 1))
+    y = build("Transpose", y, perm=[0, *interleaved, count + 1, 2 * count + 2])
+    y = build("Reshape", y, [0, *full, groups * filters])
     return _biased(build("Slice", y, starts, ends, list(range(1, count + 1))), node, build)
 
 

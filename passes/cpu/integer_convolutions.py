@@ -8,10 +8,11 @@ from functools import partial
 import onnx
 
 from onnxjit.compiler.ir import INTERNAL, Node, Value
+from onnxjit.lowering.ops.convolution import MOST_UNROLLED_TAPS
 from onnxjit.lowering.ops.integer_products import MOST_FLOAT_TERMS
 
 from ..driver import Rewriter, rewrite
-from .convolutions import MOST_GROUPS, MOST_UNROLLED_TAPS
+from .convolutions import MOST_GROUPS
 from .integers import BYTES, Dequantized
 from .layout import to_first, to_last
 from .shapes import sizes_of

@@ -124,3 +124,8 @@ def signed_matmul(node: Node) -> list[Type]:
 def requantize(node: Node) -> list[Type]:
     dtype = node.input(4).dtype
     return [UNKNOWN if dtype is None else TensorType(dtype, node.input(0).shape)]
+
+
+@type_rule(INTERNAL + "Widen")
+def widen(node: Node) -> list[Type]:
+    return [TensorType(np.dtype(np.float32), node.input(0).shape)]

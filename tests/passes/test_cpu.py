@@ -53,7 +53,14 @@ def test_channels_stay_last_between_layers():
             ["DepthwiseConv"],
         ),
         ((2, 4, 9), (4, 1, 4), 'group=4, auto_pad="SAME_LOWER"', ["DepthwiseConv"]),
-        ((2, 4, 9, 8), (8, 1, 3, 3), "group=4", ["Conv"]),
+        ((2, 4, 9, 8), (8, 1, 3, 3), "group=4", ["DepthwiseConv"]),
+        (
+            (2, 3, 20, 19),
+            (3, 1, 9, 7),
+            "group=3, strides=[2,3], dilations=[1,2], pads=[4,0,1,3]",
+            ["DepthwiseConv"],
+        ),
+        ((2, 3, 80), (6, 1, 63), 'group=3, auto_pad="SAME_UPPER"', ["DepthwiseConv"]),
         ((2, 20, 9, 8), (30, 2, 3, 2), "group=10, strides=[2,1], pads=[1,0,2,1]", ["GroupedConv"]),
         ((1, 128, 25, 22), (32, 128, 3, 3), "pads=[1,1,1,1]", ["WinogradConv"]),
         ((1, 4, 7, 6), (32, 4, 3, 3), "strides=[2,1], pads=[1,1,1,1]", ["Patches", "MatMul"]),
@@ -165,13 +172,15 @@ def test_gemm_weights_are_transposed_once():
         ((2, 3, 9), (3, 4, 8), "strides=[4], pads=[2,2]", True),
         ((1, 3, 5, 4), (3, 2, 4, 3), "strides=[2,3], pads=[1,0,2,1], output_padding=[1,0]", True),
         ((1, 3, 5, 4), (3, 2, 2, 2), "strides=[2,2]", True),
+        ((2, 3, 5, 4), (3, 1, 4, 4), "strides=[2,2], pads=[1,1,1,1], group=3", True),
+        ((2, 6, 5, 4), (6, 2, 4, 3), "strides=[2,3], pads=[1,0,1,1], group=3", True),
         ((1, 3, 5, 4), (3, 2, 2, 2), "strides=[2,2], output_padding=[1,1]", False),
         ((1, 3, 5, 4), (3, 2, 3, 3), "strides=[2,2]", False),
     ],
 )
 def test_transposed_convolution(x, w, attrs, is_plain):
     text = f"g (float{list(x)} x) => (y) {{ y = ConvTranspose<{attrs}>(x, w, b) }}"
-    model = parse(text, w=random(*w), b=random(w[1]))
+    model = parse(text, w=random(*w), b=random(w[1] * (3 if "group" in attrs else 1)))
     assert ("ConvTranspose" not in per_call_ops(model)) == is_plain
     assert_matches_ort(model)
 
@@ -215,6 +224,50 @@ def test_groups_are_normalised_channels_last(nodes):
     graph = onnxjit.compile(model).graph
     assert per_call_ops(graph)[-2:] == ["GroupNormalization", "ChannelsFirst"]
     assert_matches_ort(model, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "op", ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1, ", "LpPool<"]
+)
+@pytest.mark.parametrize(
+    "attrs",
+    [
+        "kernel_shape=[9,5], pads=[4,2,4,1]",
+        "kernel_shape=[5,4], strides=[3,2], dilations=[1,2], pads=[1,0,0,2], ceil_mode=1",
+        'kernel_shape=[6,5], strides=[2,3], auto_pad="SAME_LOWER"',
+    ],
+)
+def test_a_large_pool_goes_axis_by_axis(op, attrs):
+    model = parse(f"g (float[2,3,13,12] x) => (y) {{ y = {op}{attrs}>(x) }}", 19)
+    assert "reduce_window" not in str(
+        jax.make_jaxpr(onnxjit.compile(model, device="cpu"))(random(2, 3, 13, 12))
+    )
+    assert_matches_ort(model)
+
+
+def test_a_long_depthwise_kernel_differentiates_and_exports():
+    proto = parse("g (float[n,2,70] x) => (y) { y = Conv<group=2>(x, w) }", w=random(2, 1, 60))
+    models, x = [onnxjit.compile(proto, optimize=flag) for flag in (True, False)], random(3, 2, 70)
+    tuned, plain = (
+        jax.grad(lambda p, x, m=m: m.apply(p, x).sum(), (0, 1))(m.params, x) for m in models
+    )
+    assert_close(jax.tree.leaves(tuned), jax.tree.leaves(plain))
+    assert_close([models[0].export(x, platforms="cpu").call(x[:2])], [models[1](x[:2])])
+
+
+def test_float16_weights_are_widened_once():
+    w, b, x = (random(*shape).astype(np.float16) for shape in [(6, 5), (5,), (3, 6)])
+    model, code = (
+        onnxjit.compile(
+            parse("g (float16[3,6] x) => (y) { y = Gemm(x, w, b) }", w=w, b=b), device="cpu"
+        ),
+        [],
+    )
+    model.watch(lambda traced, _: code.append(str(traced.jaxpr)))
+    assert_close([model(x)], [(np.float32(x) @ w + b).astype(np.float16)], rtol=1e-3)
+    assert "f16[6,5]" not in code[0]
+    gradient = jax.grad(lambda params: model.apply(params, x).sum())(model.params)
+    assert_close([gradient["b"]], [np.full(5, 3, np.float16)])
 
 
 LAYER = """g (float[2,6,8] x, float[6,6] mask) => (y) {{
