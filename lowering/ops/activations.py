@@ -126,7 +126,7 @@ def log_softmax(x: Array, *, axis: int) -> Array:
     # The largest term is exactly 1. Left out of the sum, it cannot swallow the small ones.
     largest = shifted == 0
     ties = largest.sum(axis, x.dtype, keepdims=True) - 1
-    terms = jnp.where(largest, jnp.expm1(shifted), jnp.exp(shifted))
+    terms = jnp.exp(shifted) - largest
     return shifted - jnp.log1p(terms.sum(axis, keepdims=True) + ties)
 
 

@@ -24,6 +24,15 @@ def _overlaps(box: Array, boxes: Array) -> Array:
 
 def suppress(boxes: Array, scores: Array, open: Array, most: int, overlap: Array | float) -> Array:
     """Greedily pick up to `most` of the open boxes. Gives their indices, followed by -1."""
+    # Sorting takes long, and most classes have no open box.
+    none = varying(jnp.full(most, -1, np.int64))
+    picked: Array = lax.cond(
+        open.any(), lambda: _greedy(boxes, scores, open, none, overlap), lambda: none
+    )
+    return picked
+
+
+def _greedy(boxes: Array, scores: Array, open: Array, none: Array, overlap: Array | float) -> Array:
     order = jnp.argsort(-scores, stable=True)
     boxes, ranks = boxes[order], jnp.arange(len(order))
 
@@ -33,7 +42,8 @@ def suppress(boxes: Array, scores: Array, open: Array, most: int, overlap: Array
         open = open & (ranks != best) & ~(_overlaps(boxes[best], boxes) > overlap)
         return count + 1, picked.at[count].set(order[best]), open
 
-    start = jnp.int64(0), jnp.full(most, -1, np.int64), open[order]
+    start = jnp.int64(0), none, open[order]
+    most = len(none)
     return lax.while_loop(lambda state: (state[0] < most) & state[2].any(), pick, varying(start))[1]
 
 
