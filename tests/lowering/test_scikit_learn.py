@@ -187,3 +187,13 @@ def test_dictionary_input():
     )
     model = onnxjit.compile(to_onnx(vectorizer, initial_types=[("row", kind)]))
     assert_near(model(rows[1] | {"unseen": 9}), vectorizer.transform(rows[1]))
+
+
+def test_equal_votes_go_to_the_first_class():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((2200, 4), np.float32)
+    forest = fitted(ensemble.RandomForestClassifier(100), x[:200], rng.integers(0, 3, 200))
+    labels, _ = onnxjit.compile(to_onnx(forest, x[:1], options={"zipmap": False}))(x)
+    votes = np.sort(forest.predict_proba(x))
+    assert (votes[:, -1] == votes[:, -2]).sum() > 10
+    np.testing.assert_array_equal(labels, forest.predict(x))

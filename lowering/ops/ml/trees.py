@@ -58,8 +58,10 @@ class _Forest:
         combine = _AGGREGATES[aggregate]
 
         def score(row: Array) -> Array:
-            total = combine(jnp.asarray(self.leaves, rows.dtype)[~self._descend(row)], 0)
-            return jnp.where(jnp.isnan(total), 0, total)
+            votes = jnp.asarray(self.leaves, rows.dtype)[~self._descend(row)]
+            # In float32 the order of the trees would decide between classes with equal votes.
+            total = combine(votes.astype(np.float64), 0)
+            return jnp.where(jnp.isnan(total), 0, total).astype(rows.dtype)
 
         totals: Array = lax.map(score, rows, batch_size=max(_PATHS_AT_ONCE // len(self.roots), 1))
         return totals / len(self.roots) if aggregate == "AVERAGE" else totals
