@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from onnxjit.compiler.builder import Results
 from onnxjit.compiler.ir import INTERNAL, Node, Value
+from onnxjit.compiler.types import static_shape
 
 from ..driver import Rewriter, rewrite
-from ..matching import made_by
+from ..matching import Op, made_by, replaces
 from .layout import to_first, to_last
 from .shapes import static_shapes
 
@@ -53,4 +56,16 @@ def broadcast_mask(node: Node, build: Rewriter) -> Value | None:
     return build(node.op, *inputs, **node.attrs) if len(node.outputs) == 1 else None
 
 
-KERNELS = (pooling, stored_operand, transposed_weight, broadcast_mask)
+@replaces(Op("ReduceSum", Op("Sub", "v", "v"), "axes", name="root"))
+def nan_guard(build: Rewriter, v: Value, axes: Value, root: Node) -> Value | None:
+    """Attention's test of its values, as the product with zeros that it stands for."""
+    shape = static_shape(v.type)
+    if shape is None or len(shape) != 4 or axes.type.contents != (2,) or not root.attrs["keepdims"]:
+        return None
+    if v.dtype != np.float32 or 0 in shape:
+        return None
+    zeros = build("Expand", build.constant_like(0, v), [*shape[:2], 1, shape[2]])
+    return build("MatMul", build(INTERNAL + "Materialize", zeros), v)
+
+
+KERNELS = (nan_guard, pooling, stored_operand, transposed_weight, broadcast_mask)

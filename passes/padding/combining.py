@@ -42,7 +42,10 @@ def elementwise(node: Node, pad: Padder) -> Results:
     if node.op in ("Div", "Mod") and not holds_floats(node.output):
         divisor = pad.masked(node.input(1), fill=1)
         operands[1] = pad.resized(divisor, known_shape(operands[1]))
-    return pad.again(node, *operands)
+    (result,) = pad.again(node, *operands)
+    if node.op == "Sub" and operands[0] is operands[1] and operands[0] in pad.zeros_from:
+        pad.zeros_from[result] = pad.zeros_from[operands[0]]
+    return [result]
 
 
 def known_shape(padded: Value | None) -> list[int]:

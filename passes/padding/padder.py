@@ -58,6 +58,8 @@ class Padder(Builder):
             names.claim("sizes"), TensorType(np.dtype(np.int64), (dims.fresh(),))
         )
         self.sizes: dict[Expr, Value] = {}
+        # Padded tensors that are known to hold zeros from this size on, along this axis.
+        self.zeros_from: dict[Value, tuple[Dim, int]] = {}
 
     def infer(self, node: Node) -> Sequence[Type]:
         return infer_node(node)
@@ -115,7 +117,8 @@ class Padder(Builder):
     def mask(self, x: Value, shape: Shape, axes: Iterable[int], fill: Any) -> Value:
         """The padded tensor `x` with `fill` in the padding of these axes."""
         for axis in axes:
-            if isinstance(shape[axis], Expr):
+            is_zero = self.zeros_from.get(x) == (shape[axis], axis % len(shape))
+            if isinstance(shape[axis], Expr) and not (is_zero and fill == 0):
                 filler = fill if isinstance(fill, Value) else self.constant_like(fill, x)
                 x = self("Where", self.is_true(shape, axis % len(shape)), x, filler)
         return x

@@ -122,12 +122,25 @@ def concat(node: Node, pad: Padder) -> Value | Results:
     ]
     if not any(isinstance(length, Expr) for length in lengths[:-1]):
         return pad.again(node, *parts)
+    if lengths[1:] == [1]:
+        return _appended(pad, parts[0], parts[1], shape, axis)
     # Each part overwrites the padding of the one before.
     whole = pad.resized(
         parts[0], pad.limits(replaced(shape, axis, sum(pad.limits(tuple(lengths)))))
     )
     for index, part in enumerate(parts[1:], start=1):
         whole = pad(INTERNAL + "Place", whole, part, pad.size(sum(lengths[:index])), axis=axis)
+    return whole
+
+
+def _appended(pad: Padder, cache: Value, entry: Value, shape: Shape, axis: int) -> Value:
+    """A decoder's step. One pass copies the cache and zeroes its padding, as attention wants."""
+    before = replaced(shape, axis, shape[axis] - 1)
+    rest = pad("Where", pad.is_true(shape, axis), entry, pad.constant_like(0, entry))
+    is_old = pad.resized(pad.is_true(before, axis), known_shape(pad.is_true(shape, axis)))
+    whole = pad("Where", is_old, pad.resized(cache, pad.limits(shape)), rest)
+    whole = pad(INTERNAL + "Materialize", whole)
+    pad.zeros_from[whole] = shape[axis], axis
     return whole
 
 

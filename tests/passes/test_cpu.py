@@ -270,6 +270,14 @@ def test_float16_weights_are_widened_once():
     assert_close([gradient["b"]], [np.full(5, 3, np.float16)])
 
 
+def test_the_guard_of_attention_still_finds_what_is_not_finite():
+    text = "g (float[2,2,3,4] v) => (y) { d = Sub(v, v) y = ReduceSum(d, axes) }"
+    model, v = parse(text, axes=np.int64([2])), random(2, 2, 3, 4)
+    v[0, 1, 2, :3] = np.nan, np.inf, -np.inf
+    assert "MatMul" in per_call_ops(model)
+    assert_matches_ort(model, {"v": v})
+
+
 LAYER = """g (float[2,6,8] x, float[6,6] mask) => (y) {{
     n = LayerNormalization(x, gain) q = MatMul(n, w) k = MatMul(x, w)
     a = Attention<q_num_heads=2, kv_num_heads=2{}>(q, k, n, mask)

@@ -133,6 +133,13 @@ def test_images(nodes):
     [
         ("float[n,4] x", "y = Gemm(x, matrix)"),
         ("float[n,4] a, float[m,4] b", "c = Concat<axis=0>(a, b) y = Softmax<axis=0>(c)"),
+        ("float[n,m] a, float[1,m] b", "c = Concat<axis=0>(a, b) y = Softmax<axis=0>(c)"),
+        ("float[n,m] a, float[n,1] b", "c = Concat<axis=1>(a, b) y = ReduceSum(c)"),
+        ("float[n,m] a, float[n,1] b", "c = Concat<axis=1>(a, b) d = Sub(c, c) y = ReduceL1(d)"),
+        (
+            "float[1,2,n,4] a, float[1,2,1,4] b",
+            "c = Concat<axis=2>(a, b) y = Attention(b, c, c)",
+        ),
         ("int64[n,m] a, int64[n,m] b", "y = Div(a, b)"),
         ("int64[n,m] ids", "y = Gather(matrix, ids)"),
         ("float[n,m] x, int64[n,m] at", "y = GatherElements<axis=1>(x, at)"),
