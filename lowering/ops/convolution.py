@@ -12,6 +12,7 @@ from jax import Array, lax
 from onnxjit.compiler.ir import INTERNAL
 
 from ..registry import op
+from ..settings import varying
 from ..windows import Window
 from .common import along, widened
 from .elementwise import materialize
@@ -124,7 +125,7 @@ def _looped_depthwise(x: Array, weights: Array, window: Window) -> Array:
             seen, (0,) * x.ndim, seen.shape, (1, *window.strides, 1)
         ) * weight, None
 
-    sums = jnp.zeros_like(x, shape=(batch, *counts, channels))
+    sums = varying(jnp.zeros((batch, *counts, channels), x.dtype))
     return lax.scan(add_tap, sums, (offsets, weights), unroll=_TAPS_PER_STEP)[0]
 
 

@@ -180,4 +180,6 @@ def test_a_dynamically_quantised_layer_differentiates_and_exports():
     assert_close([model.export(x, platforms="cpu").call(x)], [y])
     # The codes are piecewise constant, so only the two ends of the range have a gradient.
     expected = ((x == x.max()) * 1 - (x == x.min())) * y.sum() / np.ptp(x)
-    assert_close([jax.grad(lambda x: model(x).sum())(x)], [expected.astype(np.float32)])
+    for function in (model, jax.checkpoint(model), lambda x: jax.lax.map(model, x[None])):
+        gradient = jax.grad(lambda x, function=function: function(x).sum())(x)
+        assert_close([gradient], [expected.astype(np.float32)])

@@ -11,7 +11,7 @@ from sklearn.ensemble import RandomForestRegressor
 
 import onnxjit
 from onnxjit.runtime.devices import to_host
-from tests.helpers import assert_close, parse, random, run_ort
+from tests.helpers import assert_close, codes, parse, random, run_ort
 from tests.runtime.test_transformations import LOOKUP, NETWORK
 
 LOOPS = parse(
@@ -27,6 +27,23 @@ LOOPS = parse(
         y = Transpose<perm=[1,0,2]>(f) }""",
     w=random(1, 2, 2),
 )
+
+
+BYTES = parse(
+    """g (float[n,8,60] x) => (y) <float step = {0.25}> {
+        q = QuantizeLinear(x, step) m = ConvInteger(q, codes) f = Cast<to=1>(m)
+        y = Conv<group=2>(f, long) }""",
+    codes=codes(2, 8, 2),
+    long=np.abs(random(2, 1, 50)),
+)
+
+
+def check_quantized(mesh):
+    model, x = onnxjit.compile(BYTES), random(4, 8, 60)
+    mapped = jax.shard_map(model, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    rows = jax.device_put(x, NamedSharding(jax.make_mesh((4,), ("data",)), P("data")))
+    results = mapped(x), jax.jit(model)(rows), onnxjit.compile(BYTES, mesh=mesh)(x)
+    assert_close(map(np.asarray, results), run_ort(BYTES, {"x": x}) * 3)
 
 
 def check_batches(mesh):
@@ -65,6 +82,7 @@ def one_process():
     with jax.set_mesh(jax.make_mesh((4,), ("data",))):
         inside = onnxjit.compile(NETWORK)
         assert_close([inside(x), inside(x), np.asarray(jax.jit(inside)(x))], expected * 3)
+    check_quantized(mesh)
     rows = random(4, 3, 2)
     looping = jax.shard_map(
         onnxjit.compile(LOOPS), mesh=mesh, in_specs=P("data"), out_specs=P("data")
