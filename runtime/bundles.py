@@ -12,9 +12,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from onnxjit.compiler.ir import Graph
 from onnxjit.compiler.types import DType, NDArray
+from onnxjit.passes.cost import costs_at_most
 
 _MOST_BYTES = 2**16
+_LONGEST_CALL, _MOST_NODES = 3 * 10**9, 500
+
+
+def are_worth_bundling(graph: Graph) -> bool:
+    """A slice's offset makes alike kernels differ, and XLA then compiles each of them."""
+    return len(graph.nodes) <= _MOST_NODES and costs_at_most(graph, _LONGEST_CALL)
 
 
 class Bundles:

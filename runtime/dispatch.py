@@ -18,6 +18,7 @@ from onnxjit.passes.segments import Kind, Segment, is_traceable
 from onnxjit.passes.weights import weights_as_inputs
 
 from .buckets import Bucket, Fit
+from .bundles import are_worth_bundling
 from .executable import Executable
 from .inline import inline_placement
 from .recent import Recent
@@ -170,8 +171,8 @@ class Dispatcher:
         if may_tile and outgrows_a_tile(graph):
             match tile_batch(self._segment.graph, call.substitutes()):
                 case tile, tiling:
-                    return Tiled(self._build(tile, packs=True), tiling)
-        return self._build(graph, packs=True)
+                    return Tiled(self._build(tile, exact=True), tiling)
+        return self._build(graph, exact=True)
 
     def _build_tunable(self, call: Call) -> _Tunable | _Steered:
         if (graph := self._specialized(call)) is None:
@@ -189,15 +190,16 @@ class Dispatcher:
     def _tuned(self, graph: Graph) -> Graph:
         return self._target.tuning.apply(graph, feeds_sizes=not self._is_last)
 
-    def _build(self, graph: Graph, *, packs: bool = False) -> Executable:
-        """Buckets are many, and leave the memory for packed weights to the exact executables."""
+    def _build(self, graph: Graph, *, exact: bool = False) -> Executable:
+        """Buckets are many, so only an exact executable spends memory and time on its weights."""
         tunes = self._target.tunes_one_cpu
         return Executable(
             self._tuned(graph),
             self._target,
             self._entropies,
             placement=inline_placement(graph) if tunes else None,
-            packs=tunes and packs,
+            packs=tunes and exact,
+            bundles=tunes and exact and are_worth_bundling(graph),
         )
 
 

@@ -40,6 +40,7 @@ class Executable:
         *,
         placement: Placement | None = None,
         packs: bool = False,
+        bundles: bool = False,
     ) -> None:
         """`placement` is for calls, in place of the target's. `packs` spends memory on speed."""
         prologue, body = split_prologue(graph)
@@ -47,8 +48,8 @@ class Executable:
         self._shared_weights = weights = target.store.fetch(prologue)
         if placement is not None:
             weights = [placement.hold(np.asarray(weight)) for weight in weights]
-        bundles = Bundles(weights, enabled=target.tunes_one_cpu)
-        self._weights = bundles.pack(self._placement.hold)
+        bundled = Bundles(weights, enabled=bundles)
+        self._weights = bundled.pack(self._placement.hold)
         self._packing = Packing()
         if packs:
             by_value = dict(zip(prologue.outputs, weights, strict=True))
@@ -77,7 +78,7 @@ class Executable:
         interrupts = None if target.placement.is_mesh else self._interrupts
 
         def called(weights: Any, inputs: Any, entropy: Any) -> tuple[Any, Any]:
-            return model(interrupts, bundles.unpack(weights), inputs, entropy)
+            return model(interrupts, bundled.unpack(weights), inputs, entropy)
 
         # Profiles tell the segments of a model apart by this name.
         checksum = zlib.crc32(ascii([value.name for value in body.outputs]).encode())
