@@ -121,9 +121,8 @@ def _looped_depthwise(x: Array, weights: Array, window: Window) -> Array:
     def add_tap(sums: Array, tap: Any) -> tuple[Array, None]:
         (offset, weight), zero = tap, np.int32(0)
         seen = lax.dynamic_slice(padded, (zero, *offset, zero), (batch, *spans, channels))
-        return sums + lax.slice(
-            seen, (0,) * x.ndim, seen.shape, (1, *window.strides, 1)
-        ) * weight, None
+        strided = lax.slice(seen, (0,) * x.ndim, seen.shape, (1, *window.strides, 1))
+        return sums + strided * weight, None
 
     sums = varying(jnp.zeros((batch, *counts, channels), x.dtype))
     return lax.scan(add_tap, sums, (offsets, weights), unroll=_TAPS_PER_STEP)[0]
@@ -143,7 +142,7 @@ def integer_depthwise_conv(x: Array, w: Array, zero: Array, *, group: int, **att
     """Depthwise on bytes with this zero point, which stay bytes until they are multiplied."""
     taps, weights = Window.of(attrs, w.shape[:-2]).taps(x, 1, zero), w.reshape(-1, group)
     sums = reduce(jnp.add, (tap * weights[i] for i, tap in enumerate(taps)))
-    return sums - zero * reduce(jnp.add, weights)
+    return jnp.subtract(sums, zero * reduce(jnp.add, weights))
 
 
 @op(INTERNAL + "Patches")
