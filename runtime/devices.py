@@ -52,6 +52,15 @@ def on_automatic_axes(function: Callable[..., Any], *arguments: Any) -> Any:
         return jax.sharding.auto_axes(function, out_sharding=whole)(*arguments)
 
 
+def _is_packed(dtype: DType | None) -> bool:
+    return dtype is not None and dtype.itemsize == 1 and jax.dtypes.itemsize_bits(dtype) < 8
+
+
+def may_commit(dtype: DType) -> bool:
+    """Older jax misreads the layout of a committed array of under 8 bits, and refuses to run."""
+    return jax.__version_info__ >= (0, 12) or not _is_packed(dtype)
+
+
 @cache
 def _holds(device: Device, dtype: DType) -> bool:
     try:
@@ -98,8 +107,9 @@ class Placement:
 
     def hold(self, weight: NDArray) -> jax.Array:
         """Unless the user chose the device, a caller's own computation may move the weight."""
+        commits = self._chosen and may_commit(weight.dtype)
         with computing_now(), jax.default_device(self._device):
-            held: jax.Array = jax.device_put(weight, self.whole if self._chosen else None)
+            held: jax.Array = jax.device_put(weight, self.whole if commits else None)
             return held
 
     def __str__(self) -> str:
@@ -130,6 +140,16 @@ class MeshPlacement(Placement):
 
     def receive(self, arrays: Any) -> Any:
         return jax.device_put(arrays, jax.tree.map(lambda x: self.of_input(x.shape), arrays))
+
+    def check_types(self, graph: Graph) -> None:
+        """XLA garbles a tensor of under 8 bits when it moves parts of one between devices."""
+        super().check_types(graph)
+        for node in graph.walk():
+            for value in (*node.operands, *node.results):
+                if value.data is None and _is_packed(value.dtype):
+                    raise UnsupportedError(
+                        f"{node}: on a mesh, only a stored tensor can be {value.dtype}"
+                    )
 
     def spread(self, traced: Any) -> Any:
         """Inside a computation, unlike at its edges, an axis can be split unevenly."""

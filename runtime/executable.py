@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from onnxjit.lowering.registry import is_random
 from onnxjit.passes.prologue import split_prologue, works_on_weights
 
 from .bundles import Bundles
-from .devices import Placement, on_automatic_axes
+from .devices import Placement, may_commit, on_automatic_axes, to_host
 from .packing import Packing
 from .target import Target
 
@@ -54,6 +54,7 @@ class Executable:
         if packs:
             by_value = dict(zip(prologue.outputs, weights, strict=True))
             self._packing = target.packing.grant(body, by_value, target.store.size)
+        self._receive: Callable[[Any], Any] = self._placement.receive
         self._compiled: jax.stages.Compiled | None = None
         self._lock = threading.Lock()
         self._faults = faults = list[str]()
@@ -88,7 +89,7 @@ class Executable:
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         compiled = self._compiled or self.prepare(inputs)
         entropy = next(self._entropies) if self._draws else None
-        inputs = self._placement.receive(inputs)
+        inputs = self._receive(inputs)
         try:
             with self._packing.turn:
                 if self._interrupts is None:
@@ -127,6 +128,8 @@ class Executable:
     def prepare(self, inputs: Sequence[Any]) -> jax.stages.Compiled:
         with self._lock:
             if self._compiled is None:
+                if not all(may_commit(array.dtype) for array in jax.tree.leaves(inputs)):
+                    self._receive = partial(jax.tree.map, to_host)
                 traced = self._placed_trace(inputs)
                 try:
                     self._packing.mark(lowered := traced.lower())

@@ -38,6 +38,17 @@ def test_every_type_can_be_moved_about(code):
         assert_close(run(model, {"x": x, "order": order}, optimize=optimize), [expected], 0, 0)
 
 
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize("name", ["FLOAT4E2M1", "INT4", "UINT4", "INT2", "UINT2"])
+def test_types_under_8_bits_on_a_chosen_device(name, optimize):
+    x = np.tile(sample(CODES[name]), (3, 3))
+    model = parse("g (float[6,9] x) => (y) { y = Concat<axis=1>(x, w) }", opset=25, w=x)
+    model.graph.input[0].type.tensor_type.elem_type = CODES[name]
+    compiled = onnxjit.compile(model, device="cpu", optimize=optimize)
+    for feed in (x, jax.device_put(x, jax.devices("cpu")[0])):
+        assert_close([np.asarray(compiled(feed))], [np.concatenate([x, x], 1)], 0, 0)
+
+
 @pytest.mark.parametrize(
     "name", [case(name, name) for name in CODES if "FLOAT" in name and name != "FLOAT8E8M0"]
 )

@@ -4,6 +4,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from skl2onnx import to_onnx
@@ -46,6 +47,16 @@ def check_quantized(mesh):
     assert_close(map(np.asarray, results), run_ort(BYTES, {"x": x}) * 3)
 
 
+def check_types_under_8_bits(mesh):
+    x, w = random(5, 8), (np.arange(24).reshape(8, 3) % 7).astype(jax.numpy.int4)
+    text = "g (float[n,8] x) => (y) { f = DequantizeLinear(w, step) y = MatMul(x, f) }"
+    stored = onnxjit.compile(parse(text, opset=25, w=w, step=np.float32(0.5)), mesh=mesh)
+    assert_close([stored(x)], [x @ w.astype(np.float32) / 2])
+    computed = parse("g (float[n,8] x) => (y) { [it] y = Cast<to=26>(x) }", opset=25)
+    with pytest.raises(onnxjit.UnsupportedError, match=r"'it'.*stored tensor can be int2"):
+        onnxjit.compile(computed, mesh=mesh)
+
+
 def check_batches(mesh):
     model = onnxjit.compile(NETWORK, mesh=mesh)
     for batch in (8, 7, 1, 10, 0):
@@ -83,6 +94,7 @@ def one_process():
         inside = onnxjit.compile(NETWORK)
         assert_close([inside(x), inside(x), np.asarray(jax.jit(inside)(x))], expected * 3)
     check_quantized(mesh)
+    check_types_under_8_bits(mesh)
     rows = random(4, 3, 2)
     looping = jax.shard_map(
         onnxjit.compile(LOOPS), mesh=mesh, in_specs=P("data"), out_specs=P("data")
