@@ -183,6 +183,16 @@ def test_the_page(open_page, gated):
     expect(page.locator("h2")).to_have_text("Swish")
 
 
+def test_the_page_lays_out_only_the_text_in_view(open_page, gated):
+    page = open_page(gated)
+    label = page.locator("#n0 text").first
+    expect(label).not_to_have_css("display", "none")
+    page.evaluate("look(1e5, 1e5, 1)")
+    expect(label).to_have_css("display", "none")
+    page.click("#fit")
+    expect(label).to_be_visible()
+
+
 def test_text_from_the_model_stays_text_in_the_page(open_page, nasty):
     page = open_page(nasty)
     page.click("#n0")
