@@ -20,6 +20,11 @@ def pads_by_axis(pads: Ints, axes: Ints | None, rank: int) -> Padding:
     return [given.get(axis, (0, 0)) for axis in range(rank)]
 
 
+def _crops_all(size: int, pads: tuple[int, int]) -> bool:
+    known = all(isinstance(number, int) for number in (size, *pads))
+    return known and size + sum(min(amount, 0) for amount in pads) <= 0
+
+
 @op("Pad", static="pads axes")
 def pad(
     x: Array, pads: NDArray, value: Array | None = None, axes: NDArray | None = None, *, mode: str
@@ -28,7 +33,9 @@ def pad(
     zero = x.dtype.type(0)
     if mode == "constant":
         fill = zero if value is None or value.size == 0 else value.reshape(())
-        return lax.pad(x, fill, [(before, after, 0) for before, after in padding])
+        padded = lax.pad(x, fill, [(before, after, 0) for before, after in padding])
+        # On a mesh, XLA aborts or is wrong when none of the input is left.
+        return jnp.full_like(padded, fill) if any(map(_crops_all, x.shape, padding)) else padded
     if mode not in ("edge", "reflect", "wrap"):
         raise ValueError(f"mode cannot be {mode!r}")
     cropped = lax.pad(x, zero, [(min(before, 0), min(after, 0), 0) for before, after in padding])

@@ -57,6 +57,13 @@ def check_types_under_8_bits(mesh):
         onnxjit.compile(computed, mesh=mesh)
 
 
+def check_a_pad_that_leaves_no_row(mesh):
+    for rows, pads in ((2, [2, 0, -2, 0]), (3, [-4, 0, 2, 1])):
+        text = "g (float[n,2] x) => (y) <float fill = {7}> { y = Pad(x, pads, fill) }"
+        y = onnxjit.compile(parse(text, pads=np.array(pads)), mesh=mesh)(random(rows, 2))
+        assert_close([y], [np.full((rows + pads[0] + pads[2], 2 + pads[3]), 7, np.float32)])
+
+
 def check_batches(mesh):
     model = onnxjit.compile(NETWORK, mesh=mesh)
     for batch in (8, 7, 1, 10, 0):
@@ -94,6 +101,7 @@ def one_process():
         inside = onnxjit.compile(NETWORK)
         assert_close([inside(x), inside(x), np.asarray(jax.jit(inside)(x))], expected * 3)
     check_quantized(mesh)
+    check_a_pad_that_leaves_no_row(mesh)
     check_types_under_8_bits(mesh)
     rows = random(4, 3, 2)
     looping = jax.shard_map(
