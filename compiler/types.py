@@ -11,6 +11,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -22,6 +23,7 @@ NDArray: TypeAlias = npt.NDArray[Any]
 Shape: TypeAlias = tuple[Dim, ...]
 
 STRING = np.dtype(object)
+TWO_BITS = np.dtype(ml_dtypes.int2), np.dtype(ml_dtypes.uint2)
 MOST_CONTENTS = 64
 CONTENT_DTYPES = frozenset(map(np.dtype, ("int64", "int32", "bool")))
 _ALIGNMENT = 64

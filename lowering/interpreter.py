@@ -16,7 +16,7 @@ import numpy as np
 from onnxjit.compiler.errors import UnsupportedError
 from onnxjit.compiler.ir import Graph, Node, Value
 from onnxjit.compiler.limits import check_bytes
-from onnxjit.compiler.types import NDArray, is_float
+from onnxjit.compiler.types import TWO_BITS, NDArray, is_float
 
 from .evaluation import blaming, evaluate
 from .faults import FaultLog, current_log, recording
@@ -27,8 +27,6 @@ from .settings import tracing
 from .staging import trace_time_values
 
 Environment = ChainMap[Value, Any]
-
-_TWO_BITS = np.dtype(jnp.int2), np.dtype(jnp.uint2)
 
 
 @dataclass(frozen=True)
@@ -126,7 +124,7 @@ def named_in(text: str) -> str | None:
 
 def _moves_two_bits(node: Node) -> bool:
     dtype = node.results[0].dtype if node.results else None
-    if dtype not in _TWO_BITS or node.subgraphs or "to" in node.attrs or not node.operands:
+    if dtype not in TWO_BITS or node.subgraphs or "to" in node.attrs or not node.operands:
         return False
     return node.operands[0].dtype == dtype
 

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from onnxjit.compiler.errors import DeviceError, InputError, UnsupportedError
 from onnxjit.compiler.ir import Graph
-from onnxjit.compiler.types import DType, NDArray
+from onnxjit.compiler.types import TWO_BITS, DType, NDArray
 from onnxjit.lowering.registry import runs_on_host
 from onnxjit.lowering.settings import computing_now
 
@@ -52,13 +52,9 @@ def on_automatic_axes(function: Callable[..., Any], *arguments: Any) -> Any:
         return jax.sharding.auto_axes(function, out_sharding=whole)(*arguments)
 
 
-def _is_packed(dtype: DType | None) -> bool:
-    return dtype is not None and dtype.itemsize == 1 and jax.dtypes.itemsize_bits(dtype) < 8
-
-
 def may_commit(dtype: DType) -> bool:
     """Older jax misreads the layout of a committed array of under 8 bits, and refuses to run."""
-    return jax.__version_info__ >= (0, 12) or not _is_packed(dtype)
+    return jax.__version_info__ >= (0, 12) or jax.dtypes.itemsize_bits(dtype) >= 8
 
 
 @cache
@@ -142,11 +138,11 @@ class MeshPlacement(Placement):
         return jax.device_put(arrays, jax.tree.map(lambda x: self.of_input(x.shape), arrays))
 
     def check_types(self, graph: Graph) -> None:
-        """XLA garbles a tensor of under 8 bits when it moves parts of one between devices."""
+        """XLA garbles a tensor of 2 bits when it moves parts of one between devices."""
         super().check_types(graph)
         for node in graph.walk():
             for value in (*node.operands, *node.results):
-                if value.data is None and _is_packed(value.dtype):
+                if value.data is None and value.dtype in TWO_BITS:
                     raise UnsupportedError(
                         f"{node}: on a mesh, only a stored tensor can be {value.dtype}"
                     )

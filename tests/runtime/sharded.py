@@ -52,6 +52,8 @@ def check_types_under_8_bits(mesh):
     text = "g (float[n,8] x) => (y) { f = DequantizeLinear(w, step) y = MatMul(x, f) }"
     stored = onnxjit.compile(parse(text, opset=25, w=w, step=np.float32(0.5)), mesh=mesh)
     assert_close([stored(x)], [x @ w.astype(np.float32) / 2])
+    moved = parse("g (int4[8,3] x) => (y) { y = Concat<axis=0>(x, x) }", opset=25)
+    assert_close([onnxjit.compile(moved, mesh=mesh)(w)], [np.concatenate([w, w])])
     computed = parse("g (float[n,8] x) => (y) { [it] y = Cast<to=26>(x) }", opset=25)
     with pytest.raises(onnxjit.UnsupportedError, match=r"'it'.*stored tensor can be int2"):
         onnxjit.compile(computed, mesh=mesh)
