@@ -55,7 +55,8 @@ def data_sets(case):
 def test_node_case(name):
     case = CASES[name]
     graph = infer_shapes(onnxjit.load(case.model))
-    model = onnxjit.compile(graph)
+    # Unseeded, ten draws of Bernoulli now and then equal NumPy's, and a known failure passes.
+    model = onnxjit.compile(graph, seed=0)
     for feeds, expected in data_sets(case):
         assert_close(model.run(feeds).values(), expected, case.rtol, case.atol)
         assert_types_hold(graph, feeds, expected)
