@@ -92,7 +92,7 @@ def convolution(node: Node, build: Rewriter) -> Value | None:
         group == 1 and taps * channels <= _MOST_UNROLLED_TERMS and filters <= _MOST_UNROLLED_FILTERS
     ):
         y = build(INTERNAL + "UnrolledConv", x, w, **node.attrs)
-    elif MOST_GROUPS < group < channels and taps <= _MOST_PATCH_TAPS:
+    elif 1 < group < channels and taps <= _MOST_PATCH_TAPS:
         y = build(INTERNAL + "GroupedConv", x, w, **node.attrs)
     elif build.is_fixed(w) and (tile := _winograd_tile(node, window, shapes)):
         w = build(INTERNAL + "WinogradKernel", w, tile=tile)

@@ -45,7 +45,9 @@ def test_channels_stay_last_between_layers():
         ((2, 3, 9, 8), (8, 3, 3, 3), "strides=[2,1], pads=[1,0,1,1]", ["UnrolledConv"]),
         ((2, 8, 40, 1), (8, 8, 5, 1), "strides=[2,1], dilations=[2,1], pads=[3,0,1,0]", ["Conv"]),
         ((2, 8, 40), (8, 8, 5), "strides=[2], dilations=[2], pads=[3,1]", ["Conv"]),
-        ((2, 4, 5, 6), (8, 2, 1, 1), "group=2", ["Conv"]),
+        ((2, 4, 5, 6), (8, 2, 1, 1), "group=2", ["GroupedConv"]),
+        ((2, 6, 9), (9, 2, 3), "group=3, dilations=[2], pads=[2,1]", ["GroupedConv"]),
+        ((2, 4, 5, 6), (8, 2, 4, 3), "group=2", ["Conv"]),
         (
             (2, 4, 9, 8),
             (4, 1, 3, 2),
