@@ -137,6 +137,9 @@ class Window:
         padding = [(0, 0, 0)] * x.ndim
         padding[axes] = [(before, after, 0) for before, after in self.covering(x.shape[axes])]
         padded = lax.pad(x, jnp.asarray(fill, x.dtype), padding)
+        if any(map(any, padding)):
+            # XLA would take the central tap from `x`, and so read two tensors in place of one.
+            padded = lax.optimization_barrier(padded)
         index = [slice(None)] * x.ndim
         for position in itertools.product(*map(range, self.kernel)):
             index[axes] = [
