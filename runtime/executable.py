@@ -22,6 +22,7 @@ from onnxjit.passes.prologue import split_prologue, works_on_weights
 
 from .bundles import Bundles
 from .devices import Placement, may_commit, on_automatic_axes, to_host
+from .heap import FEWEST_NODES_TO_TRIM, trim_heap
 from .packing import Packing
 from .target import Target
 
@@ -61,6 +62,7 @@ class Executable:
         self._target, self._entropies = target, entropies
         self._draws = any(map(is_random, body.walk()))
         self._interrupts = Interrupts() if any(n.op == "Loop" for n in body.walk()) else None
+        self._is_large = len(list(body.walk())) >= FEWEST_NODES_TO_TRIM
         self._on_cpu = target.placement.platform == "cpu"
         self._options = _COMPILER_OPTIONS.get(target.placement.platform, {})
         if self._on_cpu and works_on_weights(body):
@@ -136,6 +138,8 @@ class Executable:
                     self._compiled = lowered.compile(self._options)
                 except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:
                     raise _refusal("compile", error) from error
+                if self._is_large:
+                    trim_heap()
                 for watcher in self._target.watchers:
                     watcher(traced, self._compiled)
                 with self._target.lock:
