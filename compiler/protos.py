@@ -85,12 +85,17 @@ def _dim_name(dim: dims.Expr) -> str | None:
     return None if dim.anonymous else dim.name or str(dim)
 
 
+def _stored_size(size: int) -> int | None:
+    """Inference can multiply sizes beyond what the file's field holds."""
+    return size if abs(size) < 2**63 else None
+
+
 def write_type(type: Type, name: Callable[[dims.Expr], str | None] = _dim_name) -> onnx.TypeProto:
     match type:
         case TensorType(dtype, None):
             return helper.make_tensor_type_proto(write_dtype(dtype), None)
         case TensorType(dtype, tuple(shape)):
-            sizes = [dim if isinstance(dim, int) else name(dim) for dim in shape]
+            sizes = [_stored_size(dim) if isinstance(dim, int) else name(dim) for dim in shape]
             return helper.make_tensor_type_proto(write_dtype(dtype), sizes)
         case SequenceType(element):
             return helper.make_sequence_type_proto(write_type(element, name))

@@ -165,9 +165,10 @@ class _Reader:
                 opset = 1
             if schema := find_schema(op, opset):
                 check_against_schema(schema, inputs, attrs, names, label)
-                attrs = {**schema.defaults, **attrs}
+                attrs = {**schema.defaults, **schema.with_floats(attrs)}
             elif newest := find_schema(op):
                 check_against_schema(newest, inputs, attrs, names, label)
+                attrs = newest.with_floats(attrs)
             results = emit_upgraded(Draft(op, inputs, attrs, names), opset, scope.build)
 
         for output, value in zip(proto.output, results, strict=True):

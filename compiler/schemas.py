@@ -52,6 +52,17 @@ class Schema:
     def output(self, index: int) -> Formal:
         return self.outputs[min(index, len(self.outputs) - 1)]
 
+    def with_floats(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        """The attributes, with floats where a model's author wrote `alpha=1` for `alpha=1.0`."""
+        typed = dict(attrs)
+        for name, value in attrs.items():
+            match self.attribute_kinds.get(name):
+                case onnx.AttributeProto.FLOAT:
+                    typed[name] = float(value)
+                case onnx.AttributeProto.FLOATS:
+                    typed[name] = tuple(map(float, value))
+        return typed
+
 
 def qualify(domain: str, op_type: str) -> str:
     return op_type if domain in ("", "ai.onnx") else f"{domain}::{op_type}"

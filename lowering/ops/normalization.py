@@ -132,9 +132,14 @@ def _local_response_norm(
     x: Array, *, channels: int, alpha: float, beta: float, bias: float, size: int
 ) -> Array:
     wide, axis = widened(x), axis_index(channels, x.ndim)
-    padding = [((size - 1) // 2, size // 2) if i == axis else (0, 0) for i in range(x.ndim)]
-    squares = jnp.pad(wide * wide, padding)
-    shifted = (lax.slice_in_dim(squares, i, i + x.shape[axis], axis=axis) for i in range(size))
+    if size < 1:
+        raise ValueError("size must be positive")
+    # Further taps would see only padding.
+    reach = count if isinstance(count := x.shape[axis], int) else size
+    before, after = min((size - 1) // 2, reach), min(size // 2, reach)
+    padding = [(before, after) if i == axis else (0, 0) for i in range(x.ndim)]
+    squares, taps = jnp.pad(wide * wide, padding), range(before + after + 1)
+    shifted = (lax.slice_in_dim(squares, tap, tap + count, axis=axis) for tap in taps)
     return (wide * (bias + alpha / size * reduce(jnp.add, shifted)) ** -beta).astype(x.dtype)
 
 

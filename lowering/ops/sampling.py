@@ -24,6 +24,8 @@ from .indexing import checked
 
 # Along one axis: the pixels that a sample reads, each with its weight.
 Taps = Sequence[tuple[Array, Array]]
+# With more, float32 could not number the samples of a RoiAlign bin.
+_FINEST_SAMPLING = 2**12
 
 _CUBIC = -0.75
 
@@ -153,6 +155,8 @@ def roi_align(
     sampling_ratio: int,
     spatial_scale: float,
 ) -> Array:
+    if not 0 <= sampling_ratio <= _FINEST_SAMPLING:
+        raise ValueError(f"sampling_ratio must be from 0 to {_FINEST_SAMPLING}")
     images, bins = jnp.moveaxis(widened(x), 1, -1), np.array([output_height, output_width])
     shift = {"half_pixel": 0.5, "output_half_pixel": 0.0}[coordinate_transformation_mode]
     combine = {"avg": jnp.add, "max": jnp.maximum}[mode]

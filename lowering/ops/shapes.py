@@ -93,10 +93,12 @@ def split(
     num_outputs: int = 0,
 ) -> tuple[Tensor, ...]:
     size = x.shape[axis]
-    given = sizes is not None and sizes.size > 0
-    parts = (
-        ints(sizes) if sizes is not None and given else equal_parts(size, num_outputs or outputs)
-    )
+    if sizes is not None and sizes.size > 0:
+        parts = ints(sizes)
+    elif num_outputs in (0, outputs):
+        parts = equal_parts(size, outputs)
+    else:
+        raise ValueError(f"num_outputs is {num_outputs}, but it has {outputs} outputs")
     if sum(parts) != size or min(parts) < 0 or len(parts) != outputs:
         raise ValueError(f"cannot split an axis of {size} into {outputs} parts of sizes {parts}")
     return tuple(xp.split(x, list(itertools.accumulate(parts[:-1])), axis))
@@ -111,6 +113,8 @@ def expand(xp: Namespace, x: Tensor, shape: NDArray) -> Tensor:
 def tile(xp: Namespace, x: Tensor, repeats: NDArray) -> Tensor:
     if repeats.size != x.ndim:
         raise ValueError("it needs one count for each axis")
+    if any(isinstance(count, int) and count < 0 for count in ints(repeats)):
+        raise ValueError("a count cannot be negative")
     return xp.tile(x, ints(repeats))
 
 

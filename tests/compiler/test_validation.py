@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 import onnxjit
-from tests.helpers import assert_close, parse, random
+from tests.helpers import assert_close, one_node, parse, random, run, run_ort
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,57 @@ from tests.helpers import assert_close, parse, random
 def test_a_node_that_does_not_fit_its_schema(node, problem):
     with pytest.raises(onnxjit.ModelError, match=problem):
         onnxjit.load(parse(f"g (float[2,2] x) => (y) {{ [it] {node} }}"))
+
+
+@pytest.mark.parametrize(
+    ("op", "whole", "floats"),
+    [
+        ("LeakyRelu", {"alpha": 2}, {"alpha": 2.0}),
+        ("ai.onnx.ml::Scaler", {"offset": [1], "scale": [2]}, {"offset": [1.0], "scale": [2.0]}),
+    ],
+)
+def test_integers_in_float_attributes_run_and_are_saved_as_floats(op, whole, floats):
+    model, feeds = one_node(op, random(2, 3), **whole)
+    expected = run_ort(one_node(op, random(2, 3), **floats)[0], feeds)
+    assert_close(run(model, feeds), expected)
+    assert_close(run_ort(onnxjit.load(model).to_onnx(), feeds), expected)
+
+
+IMAGE, BOXES = random(1, 3, 4, 4), (np.float32([[0, 0, 2, 2]]), np.int64([0]))
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "attrs", "problem"),
+    [
+        ("Split", [IMAGE], {"num_outputs": 2**40}, "num_outputs"),
+        ("Tile", [IMAGE, np.int64([1, 1, 1, -3])], {}, "negative"),
+        ("LRN", [IMAGE], {"size": 0}, "positive"),
+        ("RoiAlign", [IMAGE, *BOXES], {"sampling_ratio": 10**7}, "sampling_ratio"),
+        ("RoiAlign", [IMAGE, *BOXES], {"sampling_ratio": -3}, "sampling_ratio"),
+    ],
+)
+def test_a_count_out_of_range_names_its_node(op, operands, attrs, problem):
+    with pytest.raises(onnxjit.Error, match=f"'it'.*{problem}"):
+        run(*one_node(op, *operands, **attrs))
+
+
+@pytest.mark.parametrize("size", [7, 8, 2**40])
+def test_lrn_over_more_channels_than_there_are(size):
+    expected = IMAGE / (1 + (IMAGE**2).sum(1, keepdims=True))
+    assert_close(run(*one_node("LRN", IMAGE, size=size, alpha=float(size), beta=1.0)), [expected])
+
+
+def test_ngrams_that_may_skip_more_tokens_than_there_are():
+    attrs = {"min_gram_length": 2, "max_gram_length": 2, "max_skip_count": 2**40, "mode": "TF"}
+    pool = {"pool_int64s": [1, 2], "ngram_counts": [0, 0], "ngram_indexes": [0]}
+    counts = run(*one_node("TfIdfVectorizer", np.int64([1, 2, 1, 2]), **attrs, **pool))
+    assert_close(counts, [np.float32([3])])
+
+
+def test_a_size_beyond_64_bits_is_saved_as_unknown():
+    model = parse("g (float[4294967296,4294967296] x) => (y) { y = Flatten<axis=0>(x) }")
+    (output,) = onnxjit.optimize(onnxjit.load(model)).to_onnx().graph.output
+    assert [dim.HasField("dim_value") for dim in output.type.tensor_type.shape.dim] == [True, False]
 
 
 @pytest.mark.parametrize("dims", [[4], [-1], [2**40, 2**40]])

@@ -38,7 +38,8 @@ def count_ngrams(
         columns = xp.asarray([*ngram_indexes[first : first + len(grams)], width])
         first += len(grams)
         if min_gram_length <= length <= max_gram_length:
-            for stride in range(1, 2 + (max_skip_count if length > 1 else 0)):
+            skips = min(max_skip_count, tokens.shape[1]) if length > 1 else 0
+            for stride in range(1, 2 + skips):
                 found = _find(xp, tokens, grams, stride, len(vocabulary) + 1)
                 counts = _counted(xp, counts, columns[found])
 
