@@ -163,12 +163,10 @@ class _Reader:
             if op == "Upsample" and "height_scale" in attrs:
                 # Caffe2 went on writing the first form, whatever opset it declared.
                 opset = 1
-            if schema := find_schema(op, opset):
+            declared = find_schema(op, opset)
+            if schema := declared or find_schema(op):
                 check_against_schema(schema, inputs, attrs, names, label)
-                attrs = {**schema.defaults, **schema.with_floats(attrs)}
-            elif newest := find_schema(op):
-                check_against_schema(newest, inputs, attrs, names, label)
-                attrs = newest.with_floats(attrs)
+                attrs = {**(declared.defaults if declared else {}), **schema.with_floats(attrs)}
             results = emit_upgraded(Draft(op, inputs, attrs, names), opset, scope.build)
 
         for output, value in zip(proto.output, results, strict=True):

@@ -111,11 +111,11 @@ def expand(xp: Namespace, x: Tensor, shape: NDArray) -> Tensor:
 
 @op("Tile", static="repeats")
 def tile(xp: Namespace, x: Tensor, repeats: NDArray) -> Tensor:
-    if repeats.size != x.ndim:
+    if len(counts := ints(repeats)) != x.ndim:
         raise ValueError("it needs one count for each axis")
-    if any(isinstance(count, int) and count < 0 for count in ints(repeats)):
+    if any(isinstance(count, int) and count < 0 for count in counts):
         raise ValueError("a count cannot be negative")
-    return xp.tile(x, ints(repeats))
+    return xp.tile(x, counts)
 
 
 @op("ConstantOfShape", static="shape")
