@@ -111,8 +111,6 @@ def read_attribute(proto: onnx.AttributeProto, read_message: Callable[[Any], Any
 
     def convert(item: Any) -> Any:
         match item:
-            case list():
-                return tuple(map(convert, item))
             case bytes():
                 return item.decode(errors="surrogateescape")
             case int() | float() | None:
@@ -123,7 +121,9 @@ def read_attribute(proto: onnx.AttributeProto, read_message: Callable[[Any], Any
 
     if proto.type == onnx.AttributeProto.UNDEFINED:
         raise ValueError(f"attribute {proto.name!r} has no type")
-    return convert(helper.get_attribute_value(proto))
+    # A closure that called itself would be a cycle, and keep the whole file in memory for a while.
+    value = helper.get_attribute_value(proto)
+    return tuple(map(convert, value)) if isinstance(value, list) else convert(value)
 
 
 def write_attribute(name: str, value: Any, kind: int | None) -> onnx.AttributeProto:
