@@ -1,0 +1,51 @@
+"""A module of LLVM IR under construction, as text. `emit` and `flow` write into the current one."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from .isa import Isa
+
+
+class Module:
+    def __init__(self, isa: Isa) -> None:
+        self.isa = isa
+        # The modules that define what this one calls.
+        self.dependencies: dict[Module, None] = {}
+        self.globals: dict[str, str] = {}
+        # Of the function being defined: its stack slots, and then its instructions.
+        self.slots: list[str] = []
+        self.lines: list[str] = []
+        self._numbers = itertools.count()
+
+    def fresh(self, prefix: str) -> str:
+        """A name that is not yet taken."""
+        return f"{prefix}{next(self._numbers)}"
+
+    def define(self, name: str, header: str) -> None:
+        """Make a function of the instructions written so far."""
+        body = "\n".join([*self.slots, *self.lines])
+        self.globals[name] = f'define {header} nounwind "probe-stack"="inline-asm" {{\n{body}\n}}'
+        self.slots, self.lines = [], []
+
+    def __str__(self) -> str:
+        return "\n".join(self.globals.values())
+
+
+_current: ContextVar[Module] = ContextVar("module")
+
+
+def current() -> Module:
+    return _current.get()
+
+
+@contextmanager
+def new_module(isa: Isa) -> Iterator[Module]:
+    token = _current.set(Module(isa))
+    try:
+        yield current()
+    finally:
+        _current.reset(token)

@@ -1,0 +1,288 @@
+"""The threads that run kernels.
+
+A caller offers each seat of its job to a worker, and takes the first seat itself. All of them run
+the same function, which draws tasks from its seat's share and then from the others'. So a job
+never waits for a worker that has not started on it, and callers that come together share the
+workers out. A worker spins for a fraction of a millisecond after a job, and then sleeps.
+
+Threads and locks are those of Python's C API, which exist on every platform and need no GIL.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import threading
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .emit import (
+    BOOL,
+    I32,
+    I64,
+    PTR,
+    VOID,
+    Index,
+    Value,
+    as_value,
+    call,
+    call_at,
+    ceil_div,
+    constant,
+    instruction,
+    intrinsic,
+    minimum,
+    product,
+    unravel,
+    write,
+)
+from .flow import function, leave, loop, when, while_
+from .isa import Isa
+from .memory import Pointer, Variable, on_stack
+from .module import Module, current, new_module
+from .native import link
+
+MOST_THREADS = 128
+_SPINS = 10_000
+
+# Records are this many 64-bit words apart, so that no two share a pair of cache lines.
+_RECORD = 16
+# The pool's record, which is followed by one for each worker.
+_WORKERS, _CALLERS, _ACQUIRE, _RELEASE = range(4)
+# A worker's record: its mailbox, the lock that it sleeps on, and the one that a caller waits on.
+_MAILBOX, _WAKE, _DONE = range(3)
+# A seat's record, on the caller's stack.
+_NEXT_TASK, _NUMBER, _SEATS, _BODY, _FRAME, _FLOAT_MODE, _WORKER = range(7)
+# A mailbox holds one of these, or the address of a seat plus how far the worker is with it.
+_IDLE, _ASLEEP = 0, 1
+_OFFERED, _RUNNING, _AWAITED = 0, 1, 2
+
+_state = np.zeros((MOST_THREADS, _RECORD), np.int64)
+_GROWING = threading.Lock()
+
+
+@cache
+def usable_cores() -> int:
+    """How many the process may run on, within its container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(allowed or 1, _quota(Path("/sys/fs/cgroup")), MOST_THREADS))
+
+
+def _quota(cgroup: Path) -> int:
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        match [word for name in names for f in cgroup.glob(name) for word in f.read_text().split()]:
+            case [time, period] if time.isdecimal():
+                return math.ceil(int(time) / int(period))
+    return MOST_THREADS
+
+
+def start_workers(isa: Isa, threads: int) -> None:
+    """Make sure that this many threads, the caller's included, can take part in a job."""
+    api, (pool, *workers) = ctypes.pythonapi, _state
+    new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", api))
+    with _GROWING:
+        pool[_ACQUIRE] = _address_of(api.PyThread_acquire_lock)
+        pool[_RELEASE] = _address_of(api.PyThread_release_lock)
+        for worker in workers[pool[_WORKERS] : threads - 1]:
+            for field in (_WAKE, _DONE):
+                worker[field] = lock = new_lock()
+                api.PyThread_acquire_lock(ctypes.c_void_p(lock), 0)
+            entry = link(_module(isa), f"serve_{isa}")
+            api.PyThread_start_new_thread(*map(ctypes.c_void_p, (entry, worker.ctypes.data)))
+            pool[_WORKERS] += 1
+
+
+def _address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _forget_workers() -> None:
+    """A forked child has none of its parent's threads."""
+    global _GROWING
+    _GROWING, _state[:] = threading.Lock(), 0
+    usable_cores.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)
+
+
+class Team:
+    """The threads of a job, as the function that they all run sees them."""
+
+    def __init__(self, seat: Value) -> None:
+        own = Pointer(seat, I64)
+        self.seat, self.size = own[_NUMBER], own[_SEATS]
+        self._first_seat = own + self.seat * -_RECORD
+
+    def tasks(self, *counts: Index) -> Iterator[list[Value]]:
+        """This thread's part of a grid of tasks. Neighbouring tasks tend to go to one thread."""
+        count = product(counts)
+        for turn in loop(self.size):
+            share = (self.seat + turn) % self.size
+            counter = self._first_seat + (share * _RECORD + _NEXT_TASK)
+            for task in _drawn(
+                counter, count * share // self.size, count * (share + 1) // self.size
+            ):
+                yield unravel(task, counts)
+
+    def pieces(self, count: Index, most: Index) -> Iterator[tuple[Value, Value]]:
+        """This thread's part of so many items: the first of each of its runs, and the length."""
+        for (task,) in self.tasks(ceil_div(count, most)):
+            yield task * most, minimum(count - task * most, most)
+
+
+def _drawn(counter: Pointer, start: Value, stop: Value) -> Iterator[Value]:
+    task = Variable(start + _fetch_and_add(counter, 1))
+    with while_(lambda: task.value < stop):
+        yield task.value
+        task.value = start + _fetch_and_add(counter, 1)
+
+
+def run_together(body: Value, frame: Value, seats: Value) -> None:
+    """Call `body(frame, seat)` on up to this many threads, and return when its tasks are done."""
+    isa = current().isa
+    current().dependencies[_module(isa)] = None
+    call(f"run_{isa}", VOID, body, frame, seats)
+
+
+@cache
+def _module(isa: Isa) -> Module:
+    with new_module(isa) as module:
+        with function(f"serve_{isa}", PTR) as (worker,):
+            _serve(Pointer(worker, I64))
+        with function(f"run_{isa}", PTR, PTR, I64) as (body, frame, seats):
+            _run(body, frame, seats)
+    return module
+
+
+def _pool() -> Pointer:
+    return Pointer.at(constant(_state.ctypes.data), I64)
+
+
+def _run(body: Value, frame: Value, count: Value) -> None:
+    seats, mode = on_stack(I64, MOST_THREADS * _RECORD), _float_mode()
+    for number in loop(count):
+        seat = seats + number * _RECORD
+        seat[_NEXT_TASK], seat[_NUMBER], seat[_SEATS], seat[_FLOAT_MODE] = 0, number, count, mode
+        seat.to(PTR)[_BODY], seat.to(PTR)[_FRAME] = body, frame
+    with when(count.equals(1)):
+        call_at(body, VOID, frame, seats.address)
+        leave()
+
+    pool, taken = _pool(), Variable(1)
+    workers, callers = _load(pool + _WORKERS), _fetch_and_add(pool + _CALLERS, 1) + 1
+    fair_share = minimum(count, (workers + 1) // callers)
+    for index in loop(workers):
+        with when(taken.value < fair_share):
+            seat = seats + taken.value * _RECORD
+            with when(_offer(seat, pool + (index + 1) * _RECORD)):
+                taken.value += 1
+    call_at(body, VOID, frame, seats.address)
+    for number in loop(taken.value, start=1):
+        _close(seats + number * _RECORD)
+    _fetch_and_add(pool + _CALLERS, -1)
+
+
+def _offer(seat: Pointer, worker: Pointer) -> Value:
+    """Whether the worker was free to be given the seat."""
+    seat.to(PTR)[_WORKER] = worker.address
+    mailbox, offer = worker + _MAILBOX, seat.number + _OFFERED
+    given = Variable(_swap(mailbox, _IDLE, offer))
+    with when(~given.value), when(_swap(mailbox, _ASLEEP, offer)):
+        _release(worker, _WAKE)
+        given.value = True
+    return given.value
+
+
+def _close(seat: Pointer) -> None:
+    """Take the seat back, or else wait for its worker's last task."""
+    worker = Pointer(seat.to(PTR)[_WORKER], I64)
+    mailbox, running, spins = worker + _MAILBOX, seat.number + _RUNNING, Variable(0)
+    with when(~_swap(mailbox, seat.number + _OFFERED, _IDLE)):
+        with while_(lambda: _load(mailbox).equals(running) & (spins.value < _SPINS)):
+            _pause()
+            spins.value += 1
+        # The worker may have lost its core, and can then have this one.
+        with (
+            when(spins.value.equals(_SPINS)),
+            when(_swap(mailbox, running, seat.number + _AWAITED)),
+        ):
+            _acquire(worker, _DONE)
+            _swap(mailbox, seat.number + _AWAITED, _ASLEEP)
+
+
+def _serve(worker: Pointer) -> None:
+    mailbox, spins = worker + _MAILBOX, Variable(0)
+    with while_(lambda: True):
+        offer = _load(mailbox)
+        with when(offer > _ASLEEP), when(_swap(mailbox, offer, offer + _RUNNING)):
+            seat = Pointer.at(offer, I64)
+            _set_float_mode(seat[_FLOAT_MODE])
+            call_at(seat.to(PTR)[_BODY], VOID, seat.to(PTR)[_FRAME], seat.address)
+            with when(~_swap(mailbox, offer + _RUNNING, _IDLE)):
+                _release(worker, _DONE)
+                _acquire(worker, _WAKE)
+            spins.value = 0
+        _pause()
+        spins.value += 1
+        with when(spins.value > _SPINS), when(_swap(mailbox, _IDLE, _ASLEEP)):
+            _acquire(worker, _WAKE)
+            spins.value = 0
+
+
+def _acquire(worker: Pointer, lock: int) -> None:
+    call_at(_pool().to(PTR)[_ACQUIRE], I32, worker.to(PTR)[lock], constant(True, I32))
+
+
+def _release(worker: Pointer, lock: int) -> None:
+    call_at(_pool().to(PTR)[_RELEASE], VOID, worker.to(PTR)[lock])
+
+
+def _load(word: Pointer) -> Value:
+    return instruction(I64, f"load atomic i64, {word.address} seq_cst, align 8")
+
+
+def _fetch_and_add(word: Pointer, amount: int) -> Value:
+    return instruction(I64, f"atomicrmw add {word.address}, i64 {amount} seq_cst")
+
+
+def _swap(word: Pointer, old: Index, new: Index) -> Value:
+    """Compare and swap. Whether the word held `old`."""
+    pair = current().fresh("%pair")
+    write(f"{pair} = cmpxchg {word.address}, {as_value(old)}, {as_value(new)} seq_cst seq_cst")
+    return instruction(BOOL, f"extractvalue {{i64, i1}} {pair}, 1")
+
+
+def _is_x86() -> bool:
+    return current().isa.architecture == "x86_64"
+
+
+def _pause() -> None:
+    if _is_x86():
+        intrinsic("x86.sse2.pause", result=VOID)
+    else:
+        intrinsic("aarch64.isb", constant(15, I32), result=VOID)
+
+
+def _float_mode() -> Value:
+    """The control register that says whether denormals are flushed. Workers copy the caller's."""
+    if not _is_x86():
+        return intrinsic("aarch64.get.fpcr", result=I64)
+    register = on_stack(I32, 1)
+    intrinsic("x86.sse.stmxcsr", register.address, result=VOID)
+    return register[0].cast("zext", I64)
+
+
+def _set_float_mode(mode: Value) -> None:
+    if not _is_x86():
+        intrinsic("aarch64.set.fpcr", mode, result=VOID)
+        return
+    register = on_stack(I32, 1)
+    register[0] = mode.cast("trunc", I32)
+    intrinsic("x86.sse.ldmxcsr", register.address, result=VOID)
