@@ -15,7 +15,7 @@ import jax
 import onnx
 
 import onnxjit
-from onnxjit.debugging.peer import thread_count
+from onnxjit.lowering.cpu.pool import usable_cores
 
 from . import runtimes
 from .chart import write_chart
@@ -81,7 +81,7 @@ def main() -> None:
     if unknown := set(options.names) - WORKLOADS.keys():
         parser.error(f"there is no workload {min(unknown)!r}")
 
-    print(f"jax {jax.__version__}, {thread_count()} threads")
+    print(f"jax {jax.__version__}, {usable_cores()} threads")
     times = "onnxjit, ms", "ONNX Runtime, ms", "ratio", "OpenVINO's ratio", "first call, s"
     header("workload", *times, "peak, MB", "file, MB", "error")
     ratios = {}

@@ -14,8 +14,9 @@ import onnx
 
 import onnxjit
 from onnxjit.compiler.files import open_model
-from onnxjit.debugging.peer import Peer, thread_count
+from onnxjit.debugging.peer import Peer
 from onnxjit.debugging.timing import interleaved
+from onnxjit.lowering.cpu.pool import usable_cores
 from onnxjit.runtime.comparison import Tolerance
 
 from .workloads import Runner, Task
@@ -35,7 +36,7 @@ def onnxruntime(source: Path | onnx.ModelProto, *, optimize: bool = True) -> Run
 def openvino(path: Path) -> Runner:
     import openvino
 
-    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": thread_count()}
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": usable_cores()}
     request = openvino.Core().compile_model(path, "CPU", options).create_infer_request()
     return lambda feeds: list(request.infer(feeds, share_inputs=True).values())
 

@@ -112,6 +112,10 @@ def aligned_bytes(count: int) -> NDArray:
     return room[-room.ctypes.data % _ALIGNMENT :][:count]
 
 
+def is_aligned(data: NDArray) -> bool:
+    return data.ctypes.data % _ALIGNMENT == 0
+
+
 def static_shape(type: Type) -> tuple[int, ...] | None:
     """The shape, if every dim is a number."""
     if type.shape is None:

@@ -36,6 +36,7 @@ def main() -> None:
     print(QUESTION)
     for index in np.argsort(-scores):
         print(f"{scores[index]:6.2f}  {SENTENCES[index]}")
+    print(f"\nkernels: {model.report().kernels}")
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ class Interpreter:
         item: Any = env.get(value, value.data)
         if _is_symbolic(item):
             return jnp.asarray(item.tolist(), value.dtype)
-        return _literal(item) if isinstance(item, np.ndarray) else item
+        return literal(item) if isinstance(item, np.ndarray) else item
 
 
 def scope_name(node: Node) -> str:
@@ -141,7 +141,7 @@ def _is_symbolic(item: Any) -> bool:
     return isinstance(item, np.ndarray) and item.dtype == object
 
 
-def _literal(data: NDArray) -> jax.Array:
+def literal(data: NDArray) -> jax.Array:
     # XLA regroups float constants that it can see: (1 - x) + 1e-10 would lose the 1e-10.
     array = jnp.asarray(data)
     return jax.lax.optimization_barrier(array) if is_float(data.dtype) else array

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -44,6 +44,11 @@ def varying(arrays: T) -> T:
 
     result: T = jax.tree.map(vary, arrays)
     return result
+
+
+def is_on_a_mesh(arrays: Sequence[jax.Array]) -> bool:
+    """Whether the caller's trace has spread any of them over several devices."""
+    return any(not jax.typeof(x).sharding.mesh.empty for x in arrays)
 
 
 def _axes_of(x: Any) -> frozenset[Any]:

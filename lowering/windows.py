@@ -127,6 +127,17 @@ class Window:
         axes = zip(sizes, self.strides, self.extents, extras, strict=True)
         return [(size - 1) * stride + extent + extra for size, stride, extent, extra in axes]
 
+    def cropping(self, sizes: Ints, attrs: Mapping[str, Any]) -> Padding:
+        """What is taken off each end of that. An output that is larger grows at the end."""
+        explicit = self.auto_pad in ("NOTSET", "VALID") and not attrs.get("output_shape")
+        full: Sequence[Any] = self.uncropped_shape(sizes, attrs)
+        reached: Sequence[Any] = self.uncropped_shape(sizes, {})
+        cropping = []
+        for axis, wanted in enumerate(self.transposed_shape(sizes, attrs)):
+            before = self.pads[axis][0] if explicit else self.split(max(full[axis] - wanted, 0))[0]
+            cropping.append((before, reached[axis] - before - wanted))
+        return cropping
+
     def taps(self, x: Array, first: int, fill: Any) -> Iterator[Array]:
         """For each position in the kernel, what it sees of `x` in every window.
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
 from onnxjit.compiler import dims
 from onnxjit.compiler.dims import Dim
-from onnxjit.compiler.ir import Graph, Node
+from onnxjit.compiler.ir import INTERNAL, Graph, Node
 from onnxjit.compiler.types import Shape
 
 # What else takes as long as one multiply-add, as measured on a CPU.
@@ -16,9 +17,9 @@ _PER_NODE_COMPILED = 10**8
 _PER_COMPILATION = 3 * 10**9
 
 
-def running_cost(graph: Graph) -> Dim:
+def running_cost(nodes: Iterable[Node]) -> Dim:
     weights: Counter[Shape] = Counter()
-    for node in graph.walk():
+    for node in nodes:
         stored = (
             value for value in node.operands if value.data is not None and node.op != "Gather"
         )
@@ -26,13 +27,6 @@ def running_cost(graph: Graph) -> Dim:
             weights[value.shape or ()] += _PER_ELEMENT_MOVED
         weights[multiply_adds(node)] += 1
     return _PER_CALL + sum(dims.product(shape) * weight for shape, weight in weights.items())
-
-
-def costs_at_most(graph: Graph, limit: int) -> bool:
-    """Whether that is sure, which it is not with a loop."""
-    cost = running_cost(graph)
-    repeats = any(node.subgraphs and node.op != "If" for node in graph.walk())
-    return isinstance(cost, int) and cost <= limit and not repeats
 
 
 def compiling_cost(graph: Graph) -> int:
@@ -45,8 +39,11 @@ def multiply_adds(node: Node) -> Shape:
         (dims.fresh(),) if value.shape is None else value.shape or (1,)
         for value in (*node.operands[:2], *node.results[:1])
     ]
-    match node.op, shapes:
-        case "MatMul" | "MatMulInteger", [left, _, result]:
+    is_canonical = node.op.startswith(INTERNAL)
+    match node.op.removeprefix(INTERNAL), shapes:
+        case "Conv" | "ConvTranspose", [_, weight, result] if is_canonical:
+            return *result, *weight[:-1]
+        case "MatMul" | "MatMulInteger" | "SignedMatMul", [left, _, result]:
             return *result, left[-1]
         case "Gemm", [left, _, result]:
             return *left, result[-1]

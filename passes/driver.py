@@ -133,6 +133,7 @@ class Rewriter(Builder):
     def __init__(self, sweep: _Sweep) -> None:
         super().__init__(sweep.names)
         self._sweep = sweep
+        self._positions: dict[Node, int] = {}
         # The types of the node being copied, if its operands' have not changed.
         self._known_types: Sequence[Type] | None = None
 
@@ -147,6 +148,13 @@ class Rewriter(Builder):
     def is_fixed(self, value: Value) -> bool:
         """Whether the value follows from constants and weights, so it is computed only once."""
         return value.data is not None or value in self._sweep.fixed
+
+    def holds(self, node: Node) -> bool:
+        """Whether the node is of the graph being built, and not of one around it."""
+        return node in self._positions
+
+    def position(self, node: Node) -> int:
+        return self._positions[node]
 
     def inline(self, graph: Graph) -> Results:
         """Take over the nodes of a subgraph that has no inputs."""
@@ -168,6 +176,7 @@ class Rewriter(Builder):
                 return self.stand_in(replacement, names)
         if is_pure(node) and all(map(self.is_fixed, node.operands)):
             self._sweep.fixed.update(node.results)
+        self._positions[node] = len(self.nodes)
         self.nodes.append(node)
         return self.stand_in(node.outputs, names)
 

@@ -10,8 +10,8 @@ import numpy as np
 from onnxjit.compiler.ir import INTERNAL, Graph, Node, Value
 from onnxjit.compiler.protos import write_dtype
 from onnxjit.compiler.types import DType, static_shape
+from onnxjit.lowering.cpu.isa import host_isa
 
-from .cpu.features import multiplies_natively
 from .driver import Rewriter, rebuild, rewrite
 
 NARROW_TYPES: dict[str | None, DType] = {
@@ -22,9 +22,15 @@ NARROW_TYPES: dict[str | None, DType] = {
 _FEWEST_ROWS = 8
 
 
+def _cpu_multiplies(dtype: DType) -> bool:
+    """XLA widens float16 again, which only costs time."""
+    isa = host_isa()
+    return dtype == ml_dtypes.bfloat16 and isa is not None and "avx512bf16" in isa.features
+
+
 def narrow_products(graph: Graph, dtype: DType, platform: str | None) -> Graph:
     on_cpu = platform == "cpu"
-    if on_cpu and not multiplies_natively(dtype):
+    if on_cpu and not _cpu_multiplies(dtype):
         return graph
 
     def narrow(value: Value, build: Rewriter) -> Value:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import replace
 
 import numpy as np
 
 from onnxjit.compiler.ir import INTERNAL, Graph, Node, Value
-from onnxjit.lowering.registry import is_pure
+from onnxjit.compiler.types import is_float, static_shape
+from onnxjit.lowering.registry import is_pure, static_operands
 from onnxjit.lowering.staging import trace_time_values
 
 from .folding import is_worth_storing
@@ -18,17 +20,47 @@ _LARGEST_LITERAL = 16
 def split_prologue(graph: Graph) -> tuple[Graph, Graph]:
     """The prologue and the body. The prologue's outputs are all that the body takes as weights."""
     fixed = {value for value in graph.captures if value.data is not None}
-    once: list[Node] = []
-    for node in graph.nodes:
-        if is_pure(node) and fixed.issuperset(node.operands) and _is_worth_keeping(node):
+    outermost, once = set(graph.nodes), list[Node]()
+    for node in graph.walk():
+        can_move = is_pure(node) and (node in outermost or _cannot_fail(node))
+        if can_move and fixed.issuperset(node.operands) and _is_worth_keeping(node):
             once.append(node)
             fixed.update(node.results)
 
     early = trace_time_values(list(graph.walk()))
     moved = {node for node in once if early.isdisjoint(node.results)}
-    body = replace(graph, nodes=tuple(node for node in graph.nodes if node not in moved)).pruned()
+    body = _without(graph, moved)
     arguments = tuple(value for value in body.captures if not _is_literal(value))
     return Graph("prologue", (), arguments, tuple(once)).pruned(), body
+
+
+def _without(graph: Graph, moved: Set[Node]) -> Graph:
+    def kept(node: Node) -> Node:
+        subgraphs = {name: _without(inner, moved) for name, inner in node.subgraphs.items()}
+        return replace(node, attrs={**node.attrs, **subgraphs}) if subgraphs else node
+
+    return replace(graph, nodes=tuple(kept(n) for n in graph.nodes if n not in moved)).pruned()
+
+
+def _cannot_fail(node: Node) -> bool:
+    """A subgraph may never run, so it gives up only arithmetic on floats whose shapes work out."""
+    data = set(node.operands).difference(static_operands(node))
+    floats = all(value.dtype is not None and is_float(value.dtype) for value in data)
+    shaped = all(static_shape(value.type) is not None for value in node.results)
+    return shaped and (floats or node.op.startswith(INTERNAL))
+
+
+def is_stored(value: Value) -> bool:
+    """Whether the value is in the file or will be made by the prologue, and so is kept."""
+    pending, seen = [value], set()
+    while pending:
+        if (each := pending.pop()).data is not None or (node := each.producer) in seen:
+            continue
+        if node is None or not (is_pure(node) and _is_worth_keeping(node)):
+            return False
+        seen.add(node)
+        pending.extend(node.operands)
+    return True
 
 
 def works_on_weights(body: Graph) -> bool:

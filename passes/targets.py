@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from numbers import Integral
 
 from onnxjit.compiler.errors import InputError
 from onnxjit.compiler.ir import Graph
 from onnxjit.compiler.limits import check_tensor_sizes
 
-from .cpu import tune_for_cpu
+from .cpu import tune_for_cpu, use_kernels
 from .cpu.halves import widen_halves
 from .precision import NARROW_TYPES, narrow_products
 from .rounding import protect_divisions
@@ -22,10 +23,21 @@ class Tuning:
     platform: str | None
     precision: str | None = None
     optimize: bool = True
+    # Whether the code stays on one device of this machine, and so can call generated kernels.
+    is_local: bool = False
+    threads: int | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in _PRECISIONS:
             raise InputError(f"precision must be one of {_PRECISIONS}, not {self.precision!r}")
+        if self.threads is not None and not (
+            isinstance(self.threads, Integral) and self.threads > 0
+        ):
+            raise InputError(f"threads must be an integer, 1 or more, not {self.threads!r}")
+
+    @property
+    def uses_kernels(self) -> bool:
+        return self.optimize and self.platform == "cpu" and self.is_local
 
     @property
     def float32_products(self) -> str:
@@ -40,4 +52,4 @@ class Tuning:
             graph = tune_for_cpu(graph if self.precision in NARROW_TYPES else widen_halves(graph))
         if self.precision in NARROW_TYPES:
             graph = narrow_products(graph, NARROW_TYPES[self.precision], self.platform)
-        return graph
+        return use_kernels(graph, self.threads) if self.uses_kernels else graph

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.types import NDArray, is_float
+from onnxjit.compiler.types import NDArray, aligned_bytes, is_aligned, is_float
 from onnxjit.lowering.staging import trace_time_values
 
 from .driver import rebuild
@@ -20,6 +20,7 @@ _STATISTICS = {
     "QLinearConv": (1, 4, 6),
     "QLinearMatMul": tuple(range(8)),
 }
+_LARGE_TABLE = 2**22
 
 
 def mark_weights(graph: Graph) -> Graph:
@@ -53,6 +54,21 @@ def with_weights(graph: Graph, weights: Mapping[str, NDArray]) -> Graph:
     stored = {v: Value.stored(v.name, weights[v.name]) for v in graph.captures if v.name in weights}
     graph = rebuild(graph, substitutes=stored, prune=False)
     return replace(graph, defaults={v: weights.get(v.name, x) for v, x in graph.defaults.items()})
+
+
+def align_tables(graph: Graph) -> Graph:
+    """Move large embedding tables to memory that JAX can use on the CPU without a second copy."""
+    tables = {}
+    for value in {node.input(0) for node in graph.walk() if node.op == "Gather"}:
+        data = value.data
+        if (
+            data is not None
+            and data.nbytes >= _LARGE_TABLE
+            and not (data.dtype.hasobject or is_aligned(data))
+        ):
+            tables[value.name] = aligned_bytes(data.nbytes).view(data.dtype).reshape(data.shape)
+            tables[value.name][...] = data
+    return with_weights(graph, tables) if tables else graph
 
 
 def weights_as_inputs(graph: Graph) -> tuple[Graph, list[str]]:

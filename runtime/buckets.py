@@ -52,7 +52,7 @@ class Bucket:
             raise Unpaddable("an input is a sequence or an optional")
         graph = fold_constants(rebuild(graph, substitutes=call.substitutes(sizes)))
         self._form, self._sizes = call.split()[0], sizes
-        self._work, self._compiling = running_cost(graph), compiling_cost(graph)
+        self._work, self._compiling = running_cost(graph.walk()), compiling_cost(graph)
         self._limits = self._choose_limits(probe.sample)
         padded = pad_graph(graph, probe, self._limits)
         self._needed, self._output_shapes = padded.sizes, padded.output_shapes

@@ -18,9 +18,7 @@ from onnxjit.passes.segments import Kind, Segment, is_traceable
 from onnxjit.passes.weights import weights_as_inputs
 
 from .buckets import Bucket, Fit
-from .bundles import are_worth_bundling
 from .executable import Executable
-from .inline import inline_placement
 from .recent import Recent
 from .signatures import Call, History
 from .target import Target
@@ -167,18 +165,18 @@ class Dispatcher:
     def _build_exact(self, call: Call) -> Executable | Tiled | _Steered:
         if (graph := self._specialized(call)) is None:
             return _Steered()
-        may_tile = self._target.tunes_one_cpu and self._segment.kind is Kind.COMPILED
+        may_tile = self._target.tuning.uses_kernels and self._segment.kind is Kind.COMPILED
         if may_tile and outgrows_a_tile(graph):
             match tile_batch(self._segment.graph, call.substitutes()):
                 case tile, tiling:
-                    return Tiled(self._build(tile, exact=True), tiling)
-        return self._build(graph, exact=True)
+                    return Tiled(self._build(tile), tiling)
+        return self._build(graph)
 
     def _build_tunable(self, call: Call) -> _Tunable | _Steered:
         if (graph := self._specialized(call)) is None:
             return _Steered()
-        graph, names = weights_as_inputs(self._tuned(graph))
-        return _Tunable(Executable(graph, self._target, self._entropies), names)
+        graph, names = weights_as_inputs(graph)
+        return _Tunable(Executable(self._tuned(graph), self._target, self._entropies), names)
 
     def _specialized(self, call: Call) -> Graph | None:
         """None if even static shapes leave a control-flow node to be steered."""
@@ -190,17 +188,8 @@ class Dispatcher:
     def _tuned(self, graph: Graph) -> Graph:
         return self._target.tuning.apply(graph, feeds_sizes=not self._is_last)
 
-    def _build(self, graph: Graph, *, exact: bool = False) -> Executable:
-        """Buckets are many, so only an exact executable spends memory and time on its weights."""
-        tunes = self._target.tunes_one_cpu
-        return Executable(
-            self._tuned(graph),
-            self._target,
-            self._entropies,
-            placement=inline_placement(graph) if tunes else None,
-            packs=tunes and exact,
-            bundles=tunes and exact and are_worth_bundling(graph),
-        )
+    def _build(self, graph: Graph) -> Executable:
+        return Executable(self._tuned(graph), self._target, self._entropies)
 
 
 def _is_one_trace(graph: Graph) -> bool:

@@ -19,6 +19,7 @@ from onnxjit.compiler.types import TensorType
 from onnxjit.lowering.registry import DATA_SIZED, RULES, Rule, Rules
 from onnxjit.passes import rebuild
 from onnxjit.passes.targets import Tuning
+from onnxjit.passes.weights import align_tables
 
 from .arguments import check_dims, unknown_name
 from .devices import Device, MeshPlacement, Placement
@@ -44,6 +45,7 @@ def compile(
     optimize: bool = True,
     bucketing: bool = True,
     seed: int | None = None,
+    threads: int | None = None,
 ) -> Model:
     """Compile an ONNX model into a callable.
 
@@ -60,14 +62,15 @@ def compile(
         optimize: False skips every optional rewrite.
         bucketing: False compiles every size exactly, instead of padding sizes that vary.
         seed: Makes the values that random operators draw, call after call, repeatable.
+        threads: The most that the CPU kernels use; by default, as many as the process may.
     """
     if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
         raise InputError(f"seed must be an integer, 0 or more, not {seed!r}")
     if mesh is not None and device is not None:
         raise InputError("give a device or a mesh, not both")
     placement = Placement(device) if mesh is None else MeshPlacement(mesh, batch_axis)
-    tuning = Tuning(placement.platform, precision, optimize)
-    graph = narrow(load(source), dims, outputs)
+    tuning = Tuning(placement.platform, precision, optimize, mesh is None, threads)
+    graph = align_tables(narrow(load(source), dims, outputs))
     unused: set[Value] = set()
     if outputs is not None:
         unused = set(graph.inputs).difference(graph.outputs, *(n.operands for n in graph.nodes))

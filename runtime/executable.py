@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -15,46 +16,30 @@ from onnxjit.compiler.errors import InputError, UnsupportedError
 from onnxjit.compiler.ir import Graph
 from onnxjit.compiler.text import printable
 from onnxjit.compiler.types import NDArray
+from onnxjit.lowering import xla
+from onnxjit.lowering.cpu.call import KERNEL
 from onnxjit.lowering.interpreter import named_in, trace
 from onnxjit.lowering.interrupts import Interrupts
 from onnxjit.lowering.registry import is_random
 from onnxjit.passes.prologue import split_prologue, works_on_weights
 
-from .bundles import Bundles
-from .devices import Placement, may_commit, on_automatic_axes, to_host
+from .devices import may_commit, on_automatic_axes, to_host
 from .heap import FEWEST_NODES_TO_TRIM, trim_heap
-from .packing import Packing
+from .inline import inline_placement, inline_weights
 from .target import Target
-
-# XLA stops at 256-bit vectors by default, even where the CPU has wider ones.
-_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
-# By default it would expand every quantised weight first, and hold them all at once.
-_LATE_EXPANSION = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+from .workspace import Slabs
 
 
 class Executable:
-    def __init__(
-        self,
-        graph: Graph,
-        target: Target,
-        entropies: Iterator[NDArray],
-        *,
-        placement: Placement | None = None,
-        packs: bool = False,
-        bundles: bool = False,
-    ) -> None:
-        """`placement` is for calls, in place of the target's. `packs` spends memory on speed."""
+    def __init__(self, graph: Graph, target: Target, entropies: Iterator[NDArray]) -> None:
         prologue, body = split_prologue(graph)
-        self._placement = placement or target.placement
-        self._shared_weights = weights = target.store.fetch(prologue)
-        if placement is not None:
-            weights = [placement.hold(np.asarray(weight)) for weight in weights]
-        bundled = Bundles(weights, enabled=bundles)
-        self._weights = bundled.pack(self._placement.hold)
-        self._packing = Packing()
-        if packs:
-            by_value = dict(zip(prologue.outputs, weights, strict=True))
-            self._packing = target.packing.grant(body, by_value, target.store.size)
+        self._kernels = Counter(n.attrs["kernel"].kind for n in body.walk() if n.op == KERNEL)
+        self._shared_weights = target.store.fetch(prologue)
+        self._placement = inline_placement(body, target.tuning) or target.placement
+        self._weights: Sequence[jax.Array | None] = self._shared_weights
+        embedded: dict[int, NDArray] = {}
+        if self._placement is not target.placement:
+            self._weights, embedded = inline_weights(self._shared_weights, self._placement)
         self._receive: Callable[[Any], Any] = self._placement.receive
         self._compiled: jax.stages.Compiled | None = None
         self._lock = threading.Lock()
@@ -62,11 +47,14 @@ class Executable:
         self._target, self._entropies = target, entropies
         self._draws = any(map(is_random, body.walk()))
         self._interrupts = Interrupts() if any(n.op == "Loop" for n in body.walk()) else None
+        # An interrupted call is made again, which it cannot be once it has given its slabs away.
+        has_slabs = self._kernels and self._interrupts is None
+        self._slabs = slabs = Slabs.needed_by(body) if has_slabs else None
         self._is_large = len(list(body.walk())) >= FEWEST_NODES_TO_TRIM
         self._on_cpu = target.placement.platform == "cpu"
-        self._options = _COMPILER_OPTIONS.get(target.placement.platform, {})
-        if self._on_cpu and works_on_weights(body):
-            self._options = self._options | _LATE_EXPANSION
+        self._options = {}
+        if self._on_cpu:
+            self._options = xla.cpu_compiler_options(saves_memory=works_on_weights(body))
 
         def model(
             interrupts: Interrupts | None, weights: Any, inputs: Any, entropy: Any
@@ -80,8 +68,10 @@ class Executable:
 
         interrupts = None if target.placement.is_mesh else self._interrupts
 
-        def called(weights: Any, inputs: Any, entropy: Any) -> tuple[Any, Any]:
-            return model(interrupts, bundled.unpack(weights), inputs, entropy)
+        def called(weights: Any, inputs: Any, entropy: Any, _: Any) -> tuple[Any, Any, Any]:
+            weights = [embedded.get(index, weight) for index, weight in enumerate(weights)]
+            outputs, fault = model(interrupts, weights, inputs, entropy)
+            return outputs, fault, slabs.after(outputs) if slabs else ()
 
         # Profiles tell the segments of a model apart by this name.
         checksum = zlib.crc32(ascii([value.name for value in body.outputs]).encode())
@@ -90,17 +80,20 @@ class Executable:
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         compiled = self._compiled or self.prepare(inputs)
+        self._target.last_plan[id(self)] = self._kernels
         entropy = next(self._entropies) if self._draws else None
-        inputs = self._receive(inputs)
+        arguments = self._weights, self._receive(inputs), entropy
         try:
-            with self._packing.turn:
-                if self._interrupts is None:
-                    outputs, fault = compiled(self._weights, inputs, entropy)
-                else:
-                    outputs, fault = self._interrupts.run(compiled, self._weights, inputs, entropy)
-                if self._on_cpu and (arrays := jax.tree.leaves(outputs)):
-                    # NumPy would abort the process on reading the result of a run that has failed.
-                    arrays[0].block_until_ready()
+            if self._slabs is not None:
+                workspace, whole = self._target.workspace, self._placement.whole
+                outputs, fault, _ = workspace.run(compiled, self._slabs, whole, *arguments)
+            elif self._interrupts is not None:
+                outputs, fault, _ = self._interrupts.run(compiled, *arguments, [])
+            else:
+                outputs, fault, _ = compiled(*arguments, [])
+            if self._on_cpu and (arrays := jax.tree.leaves(outputs)):
+                # NumPy would abort the process on reading the result of a run that has failed.
+                arrays[0].block_until_ready()
             code = fault is not None and np.asarray(fault).item()
         except jax.errors.JaxRuntimeError as error:
             raise _refusal("run", error) from error
@@ -111,6 +104,7 @@ class Executable:
 
     def trace(self, inputs: Sequence[Any], entropy: Any) -> Sequence[Any]:
         """Run as part of the caller's trace, where nothing can raise."""
+        self._target.last_plan[id(self)] = self._kernels
         outputs, _ = on_automatic_axes(self._nestable, self._shared_weights, inputs, entropy)
         return list(outputs)
 
@@ -119,13 +113,15 @@ class Executable:
         shardings = jax.tree.map(lambda x: placement.of_input(x.shape), inputs)
         placed = jax.jit(
             self._function,
-            in_shardings=(placement.whole, shardings, placement.whole),
-            out_shardings=(placement.of_outputs, placement.whole),
+            in_shardings=(placement.whole, shardings, placement.whole, placement.whole),
+            out_shardings=(placement.of_outputs, placement.whole, placement.whole),
+            donate_argnums=3,
+            keep_unused=self._slabs is not None,
         )
         # From shapes, since a weakly typed sample would promote differently.
         specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
         entropy = jax.ShapeDtypeStruct((3,), np.uint32) if self._draws else None
-        return placed.trace(self._weights, specs, entropy)
+        return placed.trace(self._weights, specs, entropy, self._slabs.specs if self._slabs else [])
 
     def prepare(self, inputs: Sequence[Any]) -> jax.stages.Compiled:
         with self._lock:
@@ -134,8 +130,7 @@ class Executable:
                     self._receive = partial(jax.tree.map, to_host)
                 traced = self._placed_trace(inputs)
                 try:
-                    self._packing.mark(lowered := traced.lower())
-                    self._compiled = lowered.compile(self._options)
+                    self._compiled = traced.lower().compile(self._options)
                 except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:
                     raise _refusal("compile", error) from error
                 if self._is_large:

@@ -104,7 +104,7 @@ class Exporter:
     @property
     def _tuning(self) -> Tuning:
         only = self.platforms[0] if len(self.platforms) == 1 else None
-        return replace(self.target.tuning, platform=only)
+        return replace(self.target.tuning, platform=only, is_local=False)
 
     def _specialized(self, symbols: Mapping[Dim, Expr]) -> Graph:
         substitutes = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -18,6 +19,7 @@ from onnxjit.compiler.ir import Graph, Value
 from onnxjit.compiler.limits import check_tensor_sizes
 from onnxjit.compiler.saving import staged
 from onnxjit.compiler.types import STRING, OptionalType, TensorType
+from onnxjit.lowering.cpu.isa import host_isa
 from onnxjit.lowering.registry import runs_on_host
 from onnxjit.lowering.settings import computing_now
 from onnxjit.lowering.support import check_supported
@@ -34,6 +36,7 @@ from .report import Report, SegmentReport
 from .target import Target, Watcher
 
 _MOST_ACCEPTED = 4096
+_NO_KERNELS = "none, since they need llvmlite and a CPU with AVX2 or NEON"
 
 
 class Model:
@@ -88,6 +91,7 @@ class Model:
         self, params: Mapping[str, Any], /, *args: Any, rng: Any = None, **kwargs: Any
     ) -> Any:
         """A pure call with these weights in place of the model's own. `rng` is a JAX key."""
+        self._target.last_plan = {}
         with jax.enable_x64(True):
             weights = _map_tensors(_detached, self._converted(params))
             if len(weights) < len(self._weights):
@@ -141,6 +145,8 @@ class Model:
             tuple(dict.fromkeys(node.name for node in on_host)),
             self._target.compilations,
             tuple(why for program in list(self._programs.values()) for why in program.obstacles()),
+            dict(sum(list(self._target.last_plan.values()), Counter[str]()).most_common()),
+            _NO_KERNELS if self._target.tuning.uses_kernels and host_isa() is None else None,
         )
 
     def __repr__(self) -> str:
@@ -160,6 +166,7 @@ class Model:
         return convert_feeds(self._weights, params, kind="weight")
 
     def _run(self, feeds: Mapping[str, Any]) -> list[Any]:
+        self._target.last_plan = {}
         outline = tuple([type(x) is np.ndarray and (k, x.shape, x.dtype) for k, x in feeds.items()])
         if outline in self._accepted and (outputs := self._plain.run_again(feeds)):
             return outputs

@@ -38,12 +38,18 @@ class Report:
     compilations: int
     # Where a segment is compiled for each new size: the node that prevents bucketing, and why.
     obstacles: tuple[str, ...]
+    # How many generated kernels of each kind the last call's executables hold.
+    kernels: dict[str, int]
+    # Why the CPU has none, if it cannot.
+    kernels_missing: str | None
 
     def __str__(self) -> str:
+        kernels = ", ".join(f"{count} {kind}" for kind, count in self.kernels.items())
         return "\n".join(
             [
                 *(f"segment {index}: {segment}" for index, segment in enumerate(self.segments)),
                 f"host nodes: {', '.join(map(repr, self.host_nodes)) or 'none'}",
+                f"kernels: {kernels or self.kernels_missing or 'none'}",
                 f"compilations: {self.compilations}",
                 *(f"not bucketed: {printable(why)}" for why in self.obstacles),
             ]

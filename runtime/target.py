@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
@@ -15,8 +16,8 @@ from onnxjit.lowering.registry import Rules
 from onnxjit.passes.targets import Tuning
 
 from .devices import Placement
-from .packing import PackingBudget
 from .weight_store import WeightStore
+from .workspace import Workspace
 
 Watcher: TypeAlias = Callable[[jax.stages.Traced, jax.stages.Compiled], None]
 
@@ -30,14 +31,11 @@ class Target:
         self.compilations = 0
         self.watchers: list[Watcher] = []
         self.store = WeightStore(placement)
-        self.packing = PackingBudget()
+        # The kernels of each executable that the last call has run, by the executable's identity.
+        self.last_plan: dict[int, Counter[str]] = {}
+        self.workspace = Workspace()
         self.lock = threading.RLock()
         self._seed = np.random.SeedSequence(seed).generate_state(2)
-
-    @property
-    def tunes_one_cpu(self) -> bool:
-        on_one_cpu = self.placement.platform == "cpu" and not self.placement.is_mesh
-        return on_one_cpu and self.tuning.optimize
 
     def entropies(self) -> Iterator[NDArray]:
         """What the random operators of one segment draw from, run after run."""

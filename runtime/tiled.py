@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
 from onnxjit.lowering.blocks import block_starts, in_blocks
-from onnxjit.lowering.settings import computing_now
 from onnxjit.passes.cpu.tiles import Tiling
 
 from .executable import Executable
 from .inline import viewed
-
-# One tile's kernels fill the gaps in which the other's leave a core idle.
-_AT_ONCE = 2
 
 
 class Tiled:
@@ -26,16 +21,10 @@ class Tiled:
         self._starts = block_starts(tiling.batch, tiling.rows)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        """The loop is on the host, since inside one of its own XLA packs no weight ahead."""
         (batch, rows), inputs = (self._tiling.batch, self._tiling.rows), viewed(inputs)
-
-        def run(start: int) -> Any:
-            with computing_now():
-                return viewed(self._executable(self._tile(inputs, start)))
-
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            outputs = zip(*pool.map(run, self._starts), strict=True)
-            return [np.concatenate([*parts, last[-batch % rows :]]) for *parts, last in outputs]
+        results = (viewed(self._executable(self._tile(inputs, start))) for start in self._starts)
+        outputs = zip(*results, strict=True)
+        return [np.concatenate([*parts, last[-batch % rows :]]) for *parts, last in outputs]
 
     def trace(self, inputs: Sequence[Any], entropy: Any) -> Sequence[Any]:
         def run(start: jax.Array) -> Sequence[Any]:

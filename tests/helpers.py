@@ -12,8 +12,9 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import onnxjit
 from onnxjit.compiler.dims import substitute
+from onnxjit.lowering.cpu.isa import host_isa
 from onnxjit.passes import infer_shapes, verify
-from onnxjit.passes.cpu import tune_for_cpu
+from onnxjit.passes.cpu import tune_for_cpu, use_kernels
 from onnxjit.passes.prologue import split_prologue
 from onnxjit.passes.weights import mark_weights
 
@@ -160,9 +161,20 @@ def assert_network_matches_ort(proto, *calls, tolerance=1e-4):
 
 
 def per_call_ops(model):
-    """The operators that the CPU path runs in each call."""
+    """The canonical operators that the CPU path runs in each call."""
     _, calls = split_prologue(tune_for_cpu(mark_weights(onnxjit.load(model))))
     return [node.op.removeprefix("onnxjit::") for node in calls.nodes]
+
+
+def kernel_plan(model):
+    """What each call runs on this CPU: kernels with their epilogues, and the other operators."""
+    graph = use_kernels(tune_for_cpu(mark_weights(onnxjit.load(model))))
+    verify(graph)
+    kernels = ((node, node.attrs.get("kernel")) for node in split_prologue(graph)[1].walk())
+    return [f"{k.kind}{k.epilogue}" if k else n.op.removeprefix("onnxjit::") for n, k in kernels]
+
+
+needs_kernels = pytest.mark.skipif(host_isa() is None, reason="this CPU has no kernels")
 
 
 def body(graph):

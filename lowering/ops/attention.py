@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from jax import Array, lax
 
+from onnxjit.compiler.ir import INTERNAL
 from onnxjit.compiler.protos import read_dtype
 from onnxjit.compiler.types import DType
 
@@ -109,10 +110,68 @@ def attention(
     elif past_key is not None or past_value is not None:
         raise ValueError("past_key and past_value go together")
 
-    queries, keys = q.shape[2], k.shape[2]
     if lengths is not None and past_key is None:
-        offset = lengths.reshape(-1, 1, 1, 1) - queries
-    window = left_window_size, 0 if is_causal else right_window_size
+        offset = lengths.reshape(-1, 1, 1, 1) - q.shape[2]
+    y, shown = _attention(
+        q,
+        k,
+        v,
+        mask,
+        lengths=lengths,
+        offset=offset,
+        window=(left_window_size, 0 if is_causal else right_window_size),
+        scale=scale,
+        softcap=softcap,
+        double=softmax_precision == onnx.TensorProto.DOUBLE,
+        shows=qk_matmul_output_mode if outputs == 4 else None,
+    )
+    return merge_heads(y) if merged else y, k, v, shown
+
+
+@op(INTERNAL + "Attention")
+def canonical_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    bias: Array | None = None,
+    *,
+    heads: int,
+    shared_heads: int,
+    scale: float,
+    softcap: float,
+    window: tuple[int, int],
+    has_past: bool,
+) -> Array:
+    """Each of `q`, `k` and `v` has its heads along an axis or side by side, and the result as `q`.
+
+    `window` is how far a query sees to each side, or -1. The first query stands at the first key,
+    or with `has_past` the last at the last.
+    """
+    operands = zip((q, k, v), (heads, shared_heads, shared_heads), strict=True)
+    queries, keys, values = [split_heads(x, count) if x.ndim == 3 else x for x, count in operands]
+    offset = k.shape[-2] - q.shape[-2] if has_past else 0
+    y, _ = _attention(
+        queries, keys, values, bias, offset=offset, window=window, scale=scale, softcap=softcap
+    )
+    return merge_heads(y) if q.ndim == 3 else y
+
+
+def _attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    *,
+    offset: Array | int,
+    window: tuple[int, int],
+    scale: float | None,
+    softcap: float,
+    lengths: Array | None = None,
+    double: bool = False,
+    shows: int | None = None,
+) -> tuple[Array, Array]:
+    """The result, and the stage of the scores that `shows` names."""
+    queries, keys = q.shape[2], k.shape[2]
 
     def block(start: Array | int, count: int) -> tuple[Array, Array]:
         """The result and the tensor to show, for this run of queries."""
@@ -132,18 +191,16 @@ def attention(
         hidden = (bias == -np.inf).all(-1, keepdims=True)
         unmasked = mask is None and lengths is None and max(window) < 0
         scores = capped if unmasked else capped + materialize(jnp.where(hidden, 0, bias))
-        double = softmax_precision == onnx.TensorProto.DOUBLE
         weights = jax.nn.softmax(scores.astype(np.float64 if double else raw.dtype))
         shown = raw, capped, capped + bias, jnp.where(hidden, 0, weights)
         y = jnp.where(hidden, 0, attend(weights.astype(raw.dtype), v))
-        return y.astype(q.dtype), shown[qk_matmul_output_mode].astype(q.dtype)
+        return y.astype(q.dtype), shown[shows or 0].astype(q.dtype)
 
-    count = _block_length(q, keys) if outputs < 4 else None
+    count = _block_length(q, keys) if shows is None else None
     if count is None:
-        y, shown = block(0, queries)
-    else:
-        y = shown = in_blocks(lambda start: block(start, count)[0], queries, count, axis=2)
-    return merge_heads(y) if merged else y, k, v, shown
+        return block(0, queries)
+    y = in_blocks(lambda start: block(start, count)[0], queries, count, axis=2)
+    return y, y
 
 
 def _block_length(q: Array, keys: int) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 from typing import Any
 
@@ -13,13 +14,14 @@ from onnxjit.compiler.ir import INTERNAL
 
 from ..registry import op
 from ..settings import varying
-from ..windows import Window
+from ..windows import Padding, Window
 from .common import along, widened
 from .elementwise import materialize
 from .linalg import matmul
 
 # Each tap is an operation to compile.
 MOST_UNROLLED_TAPS, _TAPS_PER_STEP = 49, 16
+_MOST_PATCH_TAPS = 9
 
 
 @op("Conv")
@@ -41,30 +43,26 @@ def conv(x: Array, w: Array, bias: Array | None = None, *, group: int, **attrs: 
 def conv_transpose(
     x: Array, w: Array, bias: Array | None = None, *, group: int, **attrs: Any
 ) -> Array:
-    window, sizes = Window.of(attrs, w.shape[2:]), x.shape[2:]
-    explicit = window.auto_pad in ("NOTSET", "VALID") and not attrs.get("output_shape")
-    full, wanted = window.uncropped_shape(sizes, attrs), window.transposed_shape(sizes, attrs)
-    padding = []
-    for axis, extent in enumerate(window.extents):
-        excess: Any = full[axis] - wanted[axis]
-        # An output larger than the windows reach grows at the end.
-        crop = window.pads[axis][0] if explicit else window.split(max(excess, 0))[0]
-        dilated = (sizes[axis] - 1) * window.strides[axis] + 1
-        padding.append((extent - 1 - crop, wanted[axis] + crop - dilated))
-
-    # (in, out / group, ...) becomes (out, in / group, ...), and the kernel is mirrored.
+    window = Window.of(attrs, w.shape[2:])
+    # (in, out / group, ...) becomes (out, in / group, ...).
     grouped = w.reshape(group, -1, *w.shape[1:]).swapaxes(1, 2)
-    kernel = jnp.flip(grouped.reshape(-1, *grouped.shape[2:]), tuple(range(2, w.ndim)))
-    y = lax.conv_general_dilated(
+    kernel = grouped.reshape(-1, *grouped.shape[2:])
+    y = _transposed(x, kernel, window, window.cropping(x.shape[2:], attrs), group)
+    return _add_bias(y, bias)
+
+
+def _transposed(x: Array, w: Array, window: Window, cropping: Padding, group: int) -> Array:
+    """A convolution of the input, spread out by the strides, with the mirrored kernel."""
+    axes = zip(window.extents, cropping, strict=True)
+    return lax.conv_general_dilated(
         x,
-        kernel,
-        (1,) * len(sizes),
-        padding,  # type: ignore[arg-type]
+        jnp.flip(w, tuple(range(2, w.ndim))),
+        (1,) * len(cropping),
+        [(extent - 1 - before, extent - 1 - after) for extent, (before, after) in axes],
         lhs_dilation=window.strides,
         rhs_dilation=window.dilations,
         feature_group_count=group,
     )
-    return _add_bias(y, bias)
 
 
 def _add_bias(y: Array, bias: Array | None) -> Array:
@@ -77,6 +75,10 @@ def _add_bias(y: Array, bias: Array | None) -> Array:
 def conv_channels_last(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
     """`x` is (batch, *spatial, in) and `w` is (*kernel, in / group, out)."""
     window, last = Window.of(attrs, w.shape[:-2]), x.ndim - 1
+    if 1 < group == x.shape[-1] == w.shape[-1]:
+        return _depthwise(x, w, window)
+    if group > 1 and math.prod(window.kernel) <= _MOST_PATCH_TAPS:
+        return _grouped(x, w, window, group)
     padding, image = window.padding(x.shape[1:-1]), (0, last, *range(1, last))
     is_column = x.ndim == 4 and x.shape[2] == w.shape[1] == 1 != x.shape[1] and not any(padding[1])
     if x.ndim == 3 or is_column:
@@ -99,13 +101,28 @@ def conv_channels_last(x: Array, w: Array, *, group: int, **attrs: Any) -> Array
     )
 
 
-@op(INTERNAL + "DepthwiseConv")
-def depthwise_conv(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
-    """The same with one channel in each group, as a weighted sum of shifted slices."""
-    window, weights = Window.of(attrs, w.shape[:-2]), widened(w).reshape(-1, w.shape[-1])
-    image = widened(x)
-    if (copies := w.shape[-1] // group) > 1:
-        image = materialize(jnp.repeat(materialize(image), copies, -1))
+@op(INTERNAL + "ConvTranspose")
+def conv_transpose_channels_last(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
+    """With operands as for `conv_channels_last`. The pads are cropped, and may be negative."""
+    window = Window.of(attrs, w.shape[:-2])
+    kernel = jnp.moveaxis(w, (-1, -2), (0, 1))
+    return jnp.moveaxis(
+        _transposed(jnp.moveaxis(x, -1, 1), kernel, window, window.pads, group), 1, -1
+    )
+
+
+def _grouped(x: Array, w: Array, window: Window, group: int) -> Array:
+    """A batch of matrix products over patches, which XLA runs faster than its convolution."""
+    x = jnp.moveaxis(x.reshape(*x.shape[:-1], group, -1), -2, 0)
+    rows = jnp.concatenate(list(window.taps(materialize(x), 2, 0)), -1)
+    matrices = w.reshape(rows.shape[-1], group, -1).swapaxes(0, 1)
+    y = matmul(rows.reshape(group, -1, rows.shape[-1]), matrices)
+    return y.swapaxes(0, 1).reshape(*rows.shape[1:-1], w.shape[-1])
+
+
+def _depthwise(x: Array, w: Array, window: Window) -> Array:
+    """A weighted sum of shifted slices, which XLA runs many times faster than its convolution."""
+    image, weights = widened(x), widened(w).reshape(-1, w.shape[-1])
     if len(weights) > MOST_UNROLLED_TAPS:
         return _looped_depthwise(image, weights, window).astype(x.dtype)
     taps = window.taps(image, first=1, fill=0)
@@ -128,15 +145,6 @@ def _looped_depthwise(x: Array, weights: Array, window: Window) -> Array:
     return lax.scan(add_tap, sums, (offsets, weights), unroll=_TAPS_PER_STEP)[0]
 
 
-@op(INTERNAL + "UnrolledConv")
-def unrolled_conv(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
-    """The same without groups, for so few taps and channels that one loop can do them all."""
-    taps = Window.of(attrs, w.shape[:-2]).taps(widened(x), first=1, fill=0)
-    planes = (tap[..., channel, None] for tap in taps for channel in range(x.shape[-1]))
-    weights = widened(w).reshape(-1, w.shape[-1])
-    return reduce(jnp.add, (plane * weights[i] for i, plane in enumerate(planes))).astype(x.dtype)
-
-
 @op(INTERNAL + "IntegerDepthwiseConv")
 def integer_depthwise_conv(x: Array, w: Array, zero: Array, *, group: int, **attrs: Any) -> Array:
     """Depthwise on bytes with this zero point, which stay bytes until they are multiplied."""
@@ -146,25 +154,6 @@ def integer_depthwise_conv(x: Array, w: Array, zero: Array, *, group: int, **att
 
 
 @op(INTERNAL + "Patches")
-def patches(x: Array, fill: Array | int = 0, **attrs: Any) -> Array:
+def patches(x: Array, fill: Array, **attrs: Any) -> Array:
     """Each window laid out in a row, which makes a convolution one matrix product."""
-    window = Window.of(attrs)
-    if x.ndim > 3 or (count := window.counts(x.shape[1:2])[0]) >= window.kernel[0]:
-        return jnp.concatenate(list(window.taps(x, 1, fill)), -1)
-    # A short signal has fewer windows than its kernel has taps.
-    (stride,), (extent,) = window.strides, window.extents
-    x = jnp.pad(x, [(0, 0), *window.padding(x.shape[1:2]), (0, 0)], constant_values=fill)
-    starts = range(0, count * stride, stride)
-    windows = [lax.slice_in_dim(x, at, at + extent, window.dilations[0], 1) for at in starts]
-    return jnp.stack(windows, 1).reshape(x.shape[0], count, -1)
-
-
-@op(INTERNAL + "GroupedConv")
-def grouped_conv(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
-    """Many small groups, as a batch of matrix products over patches."""
-    x = jnp.moveaxis(x.reshape(*x.shape[:-1], group, -1), -2, 0)
-    taps = Window.of(attrs, w.shape[:-2]).taps(materialize(x), 2, 0)
-    rows = jnp.concatenate(list(taps), -1)
-    matrices = w.reshape(rows.shape[-1], group, -1).swapaxes(0, 1)
-    y = matmul(rows.reshape(group, -1, rows.shape[-1]), matrices)
-    return y.swapaxes(0, 1).reshape(*rows.shape[1:-1], w.shape[-1])
+    return jnp.concatenate(list(Window.of(attrs).taps(x, 1, fill)), -1)

@@ -11,7 +11,6 @@ from jax import Array
 from onnxjit.compiler.ir import INTERNAL
 from onnxjit.compiler.types import is_float
 
-from ..mixed_product import mixed_product
 from ..registry import Namespace, Tensor, op
 from .common import along, widened
 from .convolution import conv
@@ -66,19 +65,17 @@ def signed_matmul(
     sums: Array,
     a_zero: Array | None = None,
     b_zero: Array | None = None,
-    *,
-    mixed: int = 0,
 ) -> Array:
-    """`mixed` multiplies a uint8 `a` as it is."""
     if a.ndim == 1:
         return signed_matmul(a[None], b, sums, a_zero, b_zero).squeeze(-2)
-    if mixed:
-        product, a_zero = mixed_product(a, b), jnp.int32(0 if a_zero is None else a_zero)
-    else:
-        a, a_zero = _signed(a, a_zero)
-        product = jnp.matmul(a, b, preferred_element_type=np.int32)
-    product -= _per_row(a_zero) * sums
+    a, a_zero = _signed(a, a_zero)
+    product = jnp.matmul(a, b, preferred_element_type=np.int32) - _per_row(a_zero) * sums
     return product if b_zero is None else product - a.sum(-1, np.int32, keepdims=True) * b_zero
+
+
+def byte_matmul(a: Array, b: Array) -> Array:
+    """A uint8 tensor times an int8 matrix."""
+    return signed_matmul(a, b, b.sum(0, np.int32))
 
 
 @op("QLinearMatMul")
@@ -97,18 +94,17 @@ def quantized_matmul(
         product = matmul(left, as_number(b) - _per_column(as_number(b_zero)))
     else:
         product = integer_matmul(a, b, a_zero, b_zero)
-    return requantize(product, a_scale, b_scale, y_scale, y_zero)
-
-
-@op(INTERNAL + "Requantize")
-def requantize(product: Array, a_scale: Array, b_scale: Array, scale: Array, zero: Array) -> Array:
     scales = _per_row(widened(a_scale)) * _per_column(widened(b_scale))
-    return _requantized(product, scales, scale, zero)
+    return _requantized(product, scales, y_scale, y_zero)
 
 
 def _requantized(product: Array, scales: Array, y_scale: Array, y_zero: Array) -> Array:
-    factor = exact_divide(scales, _per_row(widened(y_scale)))
-    return saturated(product.astype(np.float32) * factor, _per_row(y_zero), y_zero.dtype)
+    return requantize(product, exact_divide(scales, _per_row(widened(y_scale))), _per_row(y_zero))
+
+
+@op(INTERNAL + "Requantize")
+def requantize(product: Array, factor: Array, zero: Array) -> Array:
+    return saturated(product.astype(np.float32) * factor, zero, zero.dtype)
 
 
 @op("ConvInteger")

@@ -14,7 +14,6 @@ from onnxjit.compiler.protos import read_dtype
 
 from ..registry import Ints, op
 from .common import along, axis_index, widened
-from .elementwise import materialize
 
 
 def _standardized(x: Array, axes: Ints, epsilon: float) -> tuple[Array, Array, Array]:
@@ -23,6 +22,10 @@ def _standardized(x: Array, axes: Ints, epsilon: float) -> tuple[Array, Array, A
     centred = x - mean
     inverse = lax.rsqrt(jnp.mean(centred * centred, axes, keepdims=True) + epsilon)
     return centred * inverse, mean, inverse
+
+
+def _over_rms(x: Array, axes: Ints, epsilon: float) -> Array:
+    return x * lax.rsqrt(jnp.mean(x * x, axes, keepdims=True) + epsilon)
 
 
 def _per_channel(vector: Array, x: Array) -> Array:
@@ -80,18 +83,17 @@ def group_norm(
 
 
 @op(INTERNAL + "GroupNormalization")
-def group_norm_channels_last(
-    x: Array, scale: Array, bias: Array, *, epsilon: float, num_groups: int
-) -> Array:
-    def group_mean(terms: Array) -> Array:
-        means = terms.mean(tuple(range(1, x.ndim - 1)), keepdims=True)
-        groups = means.reshape(*means.shape[:-1], num_groups, x.shape[-1] // num_groups)
-        return jnp.broadcast_to(groups.mean(-1, keepdims=True), groups.shape).reshape(means.shape)
+def group_norm_channels_last(x: Array, *, epsilon: float, num_groups: int) -> Array:
+    """Without a scale or a bias."""
+    groups = x.reshape(*x.shape[:-1], num_groups, x.shape[-1] // num_groups)
+    y, _, _ = _standardized(groups, (*range(1, x.ndim - 1), x.ndim), epsilon)
+    return y.reshape(x.shape)
 
-    wide = materialize(widened(x))
-    centred = wide - materialize(group_mean(wide))
-    factor = materialize(lax.rsqrt(group_mean(centred * centred) + epsilon) * widened(scale))
-    return (centred * factor + widened(bias)).astype(x.dtype)
+
+@op(INTERNAL + "Norm")
+def norm(x: Array, *, centred: bool, epsilon: float) -> Array:
+    """Layer or RMS normalisation of the last axis, without a scale or a bias."""
+    return _standardized(x, (-1,), epsilon)[0] if centred else _over_rms(x, (-1,), epsilon)
 
 
 @op("LayerNormalization")
@@ -110,7 +112,7 @@ def layer_norm(
 @op("RMSNormalization")
 def rms_norm(x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: int) -> Array:
     wide, axes = _stashed(x, stash_type), tuple(range(axis_index(axis, x.ndim), x.ndim))
-    y = wide * lax.rsqrt(jnp.mean(wide * wide, axes, keepdims=True) + epsilon)
+    y = _over_rms(wide, axes, epsilon)
     return (y * jnp.broadcast_to(scale, x.shape)).astype(scale.dtype)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from typing import Any, TypeVar
 
@@ -40,7 +40,7 @@ def pool(name: str) -> Callable[[F], F]:
     return register
 
 
-def _reduce_windows(
+def reduce_windows(
     x: Array, window: Window, first: int, combine: Callable[..., Array], identity: Any
 ) -> Array:
     channels_last = first == 1
@@ -75,7 +75,7 @@ def max_pool(
     x: Array, *, first: int, outputs: int, storage_order: int, **attrs: Any
 ) -> Array | tuple[Array, Array]:
     window = Window.of(attrs)
-    y = _reduce_windows(x, window, first, lax.max, lowest(x.dtype))
+    y = reduce_windows(x, window, first, lax.max, lowest(x.dtype))
     return y if outputs == 1 else (y, _positions_of(y, x, window, storage_order))
 
 
@@ -92,33 +92,27 @@ def _positions_of(maxima: Array, x: Array, window: Window, column_major: int) ->
 @pool("AveragePool")
 def average_pool(x: Array, *, first: int, count_include_pad: int, **attrs: Any) -> Array:
     window, sizes = Window.of(attrs), _spatial(x, first)
-    sums = _reduce_windows(widened(x), window, first, lax.add, 0)
+    sums = reduce_windows(widened(x), window, first, lax.add, 0)
     counts = [
-        along(
-            _window_counts(window, sizes, axis, sums.shape[first + axis], count_include_pad),
-            first + axis,
-            x.ndim,
-        )
-        for axis in range(len(sizes))
+        along(counts, first + axis, x.ndim)
+        for axis, counts in enumerate(window_counts(window, sizes, count_include_pad))
     ]
     return (sums / reduce(jnp.multiply, counts).astype(sums.dtype)).astype(x.dtype)
 
 
-def _window_counts(
-    window: Window, sizes: Ints, axis: int, windows: int, include_pad: int
-) -> NDArray:
-    """How many taps of each window count. Those that ceil_mode adds past the padding never do."""
-    before, after = window.padding(sizes)[axis]
-    starts = np.arange(windows)[:, None] * window.strides[axis] - before
-    taps = starts + np.arange(window.kernel[axis]) * window.dilations[axis]
-    low, high = (-before, sizes[axis] + after) if include_pad else (0, sizes[axis])
-    counts: NDArray = ((taps >= low) & (taps < high)).sum(1, dtype=np.int32)
-    return counts
+def window_counts(window: Window, sizes: Ints, include_pad: int) -> Iterator[NDArray]:
+    """For each axis, how many taps of each window count. Those that ceil_mode adds never do."""
+    axes = zip(sizes, window.counts(sizes), window.padding(sizes), strict=True)
+    for axis, (size, windows, (before, after)) in enumerate(axes):
+        starts = np.arange(windows)[:, None] * window.strides[axis] - before
+        taps = starts + np.arange(window.kernel[axis]) * window.dilations[axis]
+        low, high = (-before, size + after) if include_pad else (0, size)
+        yield ((taps >= low) & (taps < high)).sum(1, dtype=np.int32)
 
 
 @pool("LpPool")
 def lp_pool(x: Array, *, first: int, p: float, **attrs: Any) -> Array:
-    sums = _reduce_windows(jnp.abs(widened(x)) ** p, Window.of(attrs), first, lax.add, 0)
+    sums = reduce_windows(jnp.abs(widened(x)) ** p, Window.of(attrs), first, lax.add, 0)
     return reductions.root(sums, p).astype(x.dtype)
 
 

@@ -11,16 +11,15 @@ from onnxjit.compiler.ir import INTERNAL, Node, Value
 from onnxjit.lowering.ops.convolution import MOST_UNROLLED_TAPS
 from onnxjit.lowering.ops.integer_products import MOST_FLOAT_TERMS
 
+from ..canonical.layout import to_first, to_last
+from ..canonical.shapes import sizes_of
 from ..driver import Rewriter, rewrite
-from .convolutions import MOST_GROUPS
-from .integers import BYTES, Dequantized
-from .layout import to_first, to_last
-from .shapes import sizes_of
+from .integers import BYTES, Dequantized, requantized, spans
 
 _FLOAT, _INT32 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32
 # Fewer bytes than this are slow to copy into patches.
 _FEWEST_CHANNELS = 8
-_MOST_PATCH_TAPS = 25
+_MOST_PATCH_TAPS, _MOST_GROUPS = 25, 8
 
 
 def _weight_shape(node: Node, x: Value, w: Value, build: Rewriter) -> tuple[int, ...] | None:
@@ -34,18 +33,13 @@ def _weight_shape(node: Node, x: Value, w: Value, build: Rewriter) -> tuple[int,
     return weight if fits and usable and weight[0] % node.attrs["group"] == 0 else None
 
 
-def _spans(parameter: Value | None, count: int = 1) -> bool:
-    """Whether a scale, zero point or bias is missing, is one number, or has this many."""
-    return parameter is None or parameter.shape in ((), (1,), (count,))
-
-
 def _is_depthwise(weight: tuple[int, ...], group: int) -> bool:
     return weight[:2] == (group, 1) and math.prod(weight[2:]) <= MOST_UNROLLED_TAPS
 
 
 def _has_patches(weight: tuple[int, ...], group: int) -> bool:
     few_taps = math.prod(weight[2:]) <= _MOST_PATCH_TAPS
-    return group <= MOST_GROUPS and weight[1] >= _FEWEST_CHANNELS and few_taps
+    return group <= _MOST_GROUPS and weight[1] >= _FEWEST_CHANNELS and few_taps
 
 
 @rewrite("Conv")
@@ -68,20 +62,20 @@ def dequantized_convolution(node: Node, build: Rewriter) -> Value | None:
 def requantized_convolution(node: Node, build: Rewriter) -> Value | None:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero = node.operands[:8]
     weight, bias = _weight_shape(node, x, w, build), node.optional(8)
-    if weight is None or not all(map(_spans, (x_scale, scale, zero))):
+    if weight is None or not all(map(spans, (x_scale, scale, zero))):
         return None
-    if not (_spans(w_scale, weight[0]) and _spans(bias, weight[0])):
+    if not (spans(w_scale, weight[0]) and spans(bias, weight[0])):
         return None
     sums = to_last(build("ConvInteger", x, w, x_zero, w_zero, **node.attrs), len(weight), build)
     sums = sums if bias is None else build("Add", sums, bias)
-    return to_first(build(INTERNAL + "Requantize", sums, x_scale, w_scale, scale, zero), build)
+    return to_first(requantized(sums, x_scale, w_scale, scale, zero, build), build)
 
 
 @rewrite("ConvInteger")
 def integer_convolution(node: Node, build: Rewriter) -> Value | None:
     (x, w), group = node.operands[:2], node.attrs["group"]
     weight = _weight_shape(node, x, w, build)
-    if weight is None or not (_spans(node.optional(2)) and _spans(node.optional(3), weight[0])):
+    if weight is None or not (spans(node.optional(2)) and spans(node.optional(3), weight[0])):
         return None
     rank, filters = len(weight), weight[0]
     x_zero = build("Reshape", node.optional(2) or build.constant_like(0, x), [])

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from onnxjit.compiler.dims import Dim
 from onnxjit.compiler.ir import INTERNAL, Node, Value
 from onnxjit.compiler.types import Shape
 
 from ..driver import Rewriter, rewrite
 from ..matching import made_by
 from ..no_ops import permutation
-from .features import multiplies_natively
 
 _FLOAT = onnx.TensorProto.FLOAT
 BYTES = (np.int8, np.uint8)
@@ -28,9 +28,8 @@ def fixed_integer_weight(node: Node, build: Rewriter) -> Value | None:
         b_zero = None
     signed, offset, sums = build.several(3, INTERNAL + "SignedWeight", b, b_zero)
     centred = b_zero is None and b.dtype == np.int8
-    mixed = a.dtype == np.uint8 and multiplies_natively(np.dtype(np.uint8))
     operands = a, signed, sums, a_zero, None if centred else offset
-    return build(INTERNAL + "SignedMatMul", *operands, mixed=int(mixed))
+    return build(INTERNAL + "SignedMatMul", *operands)
 
 
 @rewrite("QLinearMatMul")
@@ -38,8 +37,26 @@ def requantized_product(node: Node, build: Rewriter) -> Value | None:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = node.operands
     if a.dtype not in BYTES or b.dtype not in BYTES or b.rank != 2 or not build.is_fixed(b):
         return None
-    product = build("MatMulInteger", a, b, a_zero, b_zero)
-    return build(INTERNAL + "Requantize", product, a_scale, b_scale, scale, zero)
+    if not (all(map(spans, (a_scale, scale, zero))) and spans(b_scale, (b.shape or ())[1])):
+        return None
+    sums = build("MatMulInteger", a, b, a_zero, b_zero)
+    return requantized(sums, a_scale, b_scale, scale, zero, build)
+
+
+def spans(parameter: Value | None, count: Dim = 1) -> bool:
+    """Whether a scale, zero point or bias is missing, is one number, or has this many."""
+    return parameter is None or parameter.shape in ((), (1,), (count,))
+
+
+def requantized(
+    sums: Value, a_scale: Value, b_scale: Value, scale: Value, zero: Value, build: Rewriter
+) -> Value:
+    """The codes for these sums, whose columns come last."""
+    a_scale, b_scale, scale = (build("Cast", x, to=_FLOAT) for x in (a_scale, b_scale, scale))
+    scales = build("Mul", a_scale, b_scale)
+    is_folded = scales.constant is not None and scale.constant is not None
+    factor = build("Div" if is_folded else INTERNAL + "ExactDiv", scales, scale)
+    return build(INTERNAL + "Requantize", sums, factor, zero)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ..driver import rebuild
 from ..folding import fold_constants
 from ..rows import Role, role_of
 
-# For a tile's largest tensor. XLA's whole workspace is then small enough for malloc to keep.
+# For a tile's largest tensor. The memory that a call takes then does not grow with the batch.
 _TILE_BYTES = 4 * 2**20
 _BATCH = dims.symbol("rows of a tile")
 

@@ -56,7 +56,7 @@ def broadcasting(node: Node) -> Shape:
 @shape_rule(*_POINTWISE, "CastLike", "Dropout", "Softmax", "LogSoftmax", "Hardmax", "CumSum")
 @shape_rule("CumProd", "BitCast", "LpNormalization", "RMSNormalization", "ReverseSequence")
 @shape_rule("InstanceNormalization", "GroupNormalization", "LRN", INTERNAL + "LRN")
-@shape_rule(INTERNAL + "GroupNormalization")
+@shape_rule(INTERNAL + "GroupNormalization", INTERNAL + "Norm")
 @shape_rule("ScatterElements", "ScatterND", "Trilu", INTERNAL + "Materialize")
 @shape_rule(INTERNAL + "Place", INTERNAL + "CheckedIndex", "RotaryEmbedding")
 def like_first_operand(node: Node) -> Shape:
@@ -122,7 +122,7 @@ def signed_matmul(node: Node) -> list[Type]:
 
 @type_rule(INTERNAL + "Requantize")
 def requantize(node: Node) -> list[Type]:
-    dtype = node.input(4).dtype
+    dtype = node.input(2).dtype
     return [UNKNOWN if dtype is None else TensorType(dtype, node.input(0).shape)]
 
 

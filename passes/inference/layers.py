@@ -50,7 +50,7 @@ def _check_bias(node: Node, filters: Dim) -> None:
         expect(len(bias.shape) == 1 and may_equal(bias.shape[0], filters))
 
 
-@shape_rule("Conv", *(f"{INTERNAL}{kind}Conv" for kind in ("", "Depthwise", "Grouped", "Unrolled")))
+@shape_rule("Conv", INTERNAL + "Conv")
 def conv(node: Node) -> Shape:
     (batch, channels, spatial), group = _image(node), node.attrs["group"]
     if node.op == "Conv":
@@ -77,15 +77,10 @@ def patches(node: Node) -> Shape:
     return batch, *window.output_shape(spatial), channels * dims.product(window.kernel)
 
 
-@shape_rule(INTERNAL + "WinogradKernel")
-def winograd_kernel(node: Node) -> Shape:
-    return (node.attrs["tile"] + 2) ** 2, *shape_of(node.input(0))[2:]
-
-
-@shape_rule(INTERNAL + "WinogradConv")
-def winograd_conv(node: Node) -> Shape:
-    (batch, _, spatial), filters = _image(node), shape_of(node.input(1))[-1]
-    return _as_image(node, batch, filters, Window.of(node.attrs, (3, 3)).output_shape(spatial))
+@shape_rule(INTERNAL + "ConvTranspose")
+def conv_transpose_channels_last(node: Node) -> Shape:
+    (batch, _, spatial), (*kernel, _, filters) = _image(node), shape_of(node.input(1))
+    return batch, *Window.of(node.attrs, numbers(kernel)).transposed_shape(spatial, {}), filters
 
 
 @shape_rule("ConvTranspose")

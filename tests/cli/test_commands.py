@@ -11,6 +11,7 @@ import pytest
 from onnx import numpy_helper
 
 from onnxjit.debugging import peer
+from onnxjit.lowering.cpu.isa import runnable
 from tests.cli.running import cli
 from tests.helpers import assert_close, parse, random
 
@@ -97,8 +98,8 @@ def test_bench(linear):
     lines = cli("bench", linear, "--seconds", "0", "--profile", "--dim", "n=5000").out.splitlines()
     assert [line.split()[0] for line in lines[1:3]] == ["onnxjit", "ONNX"]
     (row,) = (line.split() for line in lines if line.startswith("product"))
-    assert row[1:3] == ["MatMul", "f32[n,4]"]
-    assert float(row[3]) > 0
+    assert row[1:-2] == ["MatMul", *["dense"][: len(runnable())], "f32[n,4]"]
+    assert float(row[-2]) > 0
 
 
 def test_without_onnxruntime(linear, monkeypatch):

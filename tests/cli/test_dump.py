@@ -104,8 +104,8 @@ def test_json_keeps_scalars_vectors_and_unknown_ranks_apart(save):
         ("svg", b"f32[n,4]"),
         ("png", b"\x89PNG"),
         ("onnx", b"Sigmoid"),
-        ("jaxpr", b"dot_general"),
-        ("mlir", b"stablehlo.dot_general"),
+        ("jaxpr", b"lambda a:f32["),
+        ("mlir", b"func.func public @main"),
     ],
 )
 def test_the_extension_picks_the_format(gated, tmp_path, suffix, mark):

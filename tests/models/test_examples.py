@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from benchmarks import networks
+from onnxjit.lowering.cpu.isa import runnable
 from tests.helpers import assert_close, run_ort
 
 pytestmark = pytest.mark.models
@@ -25,9 +26,10 @@ def example(tmp_path, monkeypatch):
 
 def test_quickstart(example, capsys):
     example("quickstart")
-    ranking = capsys.readouterr().out.splitlines()[1:]
+    _, *ranking, _, kernels = capsys.readouterr().out.splitlines()
     assert "compiler" in ranking[0]
     assert len(ranking) == 4
+    assert ("'dense': 36" in kernels and "'attention': 6" in kernels) == bool(runnable())
 
 
 def test_fine_tune(example, capsys):

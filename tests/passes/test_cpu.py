@@ -36,51 +36,6 @@ def test_channels_stay_last_between_layers():
     )
 
 
-@pytest.mark.parametrize(
-    ("x", "w", "attrs", "kernel"),
-    [
-        ((2, 4, 5, 6), (8, 4, 1, 1), "", ["MatMul"]),
-        ((2, 4, 5, 6), (8, 4, 1, 1), "strides=[2,3]", ["Slice", "MatMul"]),
-        ((2, 4, 5, 6), (8, 4, 1, 1), "pads=[1,0,0,0]", ["UnrolledConv"]),
-        ((2, 3, 9, 8), (8, 3, 3, 3), "strides=[2,1], pads=[1,0,1,1]", ["UnrolledConv"]),
-        ((2, 8, 40, 1), (8, 8, 5, 1), "strides=[2,1], dilations=[2,1], pads=[3,0,1,0]", ["Conv"]),
-        ((2, 8, 40), (8, 8, 5), "strides=[2], dilations=[2], pads=[3,1]", ["Conv"]),
-        ((2, 4, 5, 6), (8, 2, 1, 1), "group=2", ["GroupedConv"]),
-        ((2, 6, 9), (9, 2, 3), "group=3, dilations=[2], pads=[2,1]", ["GroupedConv"]),
-        ((2, 4, 5, 6), (8, 2, 4, 3), "group=2", ["Conv"]),
-        (
-            (2, 4, 9, 8),
-            (4, 1, 3, 2),
-            "group=4, strides=[2,1], dilations=[1,3], pads=[1,0,2,1]",
-            ["DepthwiseConv"],
-        ),
-        ((2, 4, 9), (4, 1, 4), 'group=4, auto_pad="SAME_LOWER"', ["DepthwiseConv"]),
-        ((2, 4, 9, 8), (8, 1, 3, 3), "group=4", ["DepthwiseConv"]),
-        (
-            (2, 3, 20, 19),
-            (3, 1, 9, 7),
-            "group=3, strides=[2,3], dilations=[1,2], pads=[4,0,1,3]",
-            ["DepthwiseConv"],
-        ),
-        ((2, 3, 80), (6, 1, 63), 'group=3, auto_pad="SAME_UPPER"', ["DepthwiseConv"]),
-        ((2, 20, 9, 8), (30, 2, 3, 2), "group=10, strides=[2,1], pads=[1,0,2,1]", ["GroupedConv"]),
-        ((1, 128, 25, 22), (32, 128, 3, 3), "pads=[1,1,1,1]", ["WinogradConv"]),
-        ((1, 4, 7, 6), (32, 4, 3, 3), "strides=[2,1], pads=[1,1,1,1]", ["Patches", "MatMul"]),
-        ((1, 64, 25, 22), (64, 64, 3, 3), "pads=[1,1,1,1]", ["WinogradConv"]),
-        ((2, 64, 29, 18), (80, 64, 3, 3), "pads=[0,2,1,0]", ["WinogradConv"]),
-        ((1, 64, 13, 14), (64, 64, 3, 3), 'auto_pad="SAME_UPPER"', ["WinogradConv"]),
-        ((1, 64, 14, 14), (64, 64, 3, 3), "pads=[5,5,5,5]", ["WinogradConv"]),
-        ((1, 64, 25, 22), (64, 64, 3, 3), "dilations=[2,1]", ["Conv"]),
-        ((1, 64, 25, 22), (64, 64, 3, 3), "strides=[1,2]", ["Conv"]),
-    ],
-)
-def test_kernel_choice(x, w, attrs, kernel):
-    text = f"g (float{list(x)} x) => (float[] y) {{ y = Conv{attrs and f'<{attrs}>'}(x, w, b) }}"
-    model = parse(text, w=random(*w) / np.float32(np.prod(w[1:])), b=random(w[0]))
-    assert per_call_ops(model) == ["Transpose", *kernel, "Add", "ChannelsFirst"]
-    assert_matches_ort(model)
-
-
 CONSTANTS = {
     "w": random(4, 4, 1, 1),
     "channel": random(4, 1, 1),
@@ -91,6 +46,8 @@ CONSTANTS = {
     "scales": np.float32([1, 1, 2, 1.5]),
     "starts": np.int64([0, 1, 2]),
     "ends": np.int64([1, 3, 4]),
+    "lines": np.int64([2, 4, 16]),
+    "whole": np.int64([2, 4, 4, 4]),
     "spatial": np.int64([-1, 2]),
 }
 
@@ -113,6 +70,7 @@ CONSTANTS = {
         "t = LRN<size=3, alpha=0.5>(c)",
         "m = ReduceMean(c, spatial) t = Mul(c, m)",
         "m = GlobalAveragePool(c) t = Mul(c, m)",
+        "r = Reshape(c, lines) a = Relu(r) t = Reshape(a, whole)",
     ],
 )
 def test_no_transposes_between_layers(nodes):
@@ -126,10 +84,16 @@ def test_no_transposes_between_layers(nodes):
     assert_matches_ort(model)
 
 
-def test_a_few_large_groups_become_a_product_each():
-    text = "g (float[2,32,5,6] x) => (y) { y = Conv<group=2>(x, w, b) }"
-    model = parse(text, w=random(6, 16, 1, 1), b=random(6))
-    assert per_call_ops(model).count("MatMul") == 2
+def test_channels_are_shuffled_last():
+    model = parse(
+        """g (float[2,4,3,5] x) => (y) { c = Conv(x, w) r = Reshape(c, groups)
+            t = Transpose<perm=[0,2,1,3,4]>(r) s = Reshape(t, whole) y = Conv(s, v) }""",
+        w=random(6, 4, 1, 1),
+        v=random(3, 6, 1, 1),
+        groups=np.int64([2, 2, 3, 3, 5]),
+        whole=np.int64([2, 6, 3, 5]),
+    )
+    assert per_call_ops(model).count("ChannelsFirst") == 1
     assert_matches_ort(model)
 
 
@@ -150,63 +114,10 @@ def test_a_channels_last_model_needs_no_transposes():
     assert_matches_ort(model)
 
 
-def test_a_residual_that_feeds_a_product_is_computed_once():
-    model = parse(
-        """g (float[128,128] x) => (float[] y) {
-            r = Relu(x) m = MatMul(r, w) s = Add(m, r) t = Relu(s) y = MatMul(t, w) }""",
-        w=random(128, 128) / 16,
-    )
-    assert per_call_ops(model) == ["Relu", "Materialize", "MatMul", "Add", "Relu", "MatMul"]
-    assert_matches_ort(model)
-
-
 def test_gemm_weights_are_transposed_once():
     model = parse("g (float[2,3] x) => (float[] y) { y = Gemm<transB=1>(x, w) }", w=random(5, 3))
     prologue, body = split_prologue(tune_for_cpu(mark_weights(onnxjit.load(model))))
-    assert [node.op for node in prologue.nodes] == ["Transpose"]
-    assert [node.attrs["transB"] for node in body.nodes] == [0]
-    assert_matches_ort(model)
-
-
-@pytest.mark.parametrize(
-    ("x", "w", "attrs", "is_plain"),
-    [
-        ((2, 3, 9), (3, 4, 8), "strides=[4], pads=[2,2]", True),
-        ((1, 3, 5, 4), (3, 2, 4, 3), "strides=[2,3], pads=[1,0,2,1], output_padding=[1,0]", True),
-        ((1, 3, 5, 4), (3, 2, 2, 2), "strides=[2,2]", True),
-        ((2, 3, 5, 4), (3, 1, 4, 4), "strides=[2,2], pads=[1,1,1,1], group=3", True),
-        ((2, 6, 5, 4), (6, 2, 4, 3), "strides=[2,3], pads=[1,0,1,1], group=3", True),
-        ((1, 3, 5, 4), (3, 2, 2, 2), "strides=[2,2], output_padding=[1,1]", False),
-        ((1, 3, 5, 4), (3, 2, 3, 3), "strides=[2,2]", False),
-    ],
-)
-def test_transposed_convolution(x, w, attrs, is_plain):
-    text = f"g (float{list(x)} x) => (y) {{ y = ConvTranspose<{attrs}>(x, w, b) }}"
-    model = parse(text, w=random(*w), b=random(w[1] * (3 if "group" in attrs else 1)))
-    assert ("ConvTranspose" not in per_call_ops(model)) == is_plain
-    assert_matches_ort(model)
-
-
-@pytest.mark.parametrize("attrs", ["strides=[5], pads=[3,1]", "strides=[4], dilations=[2]"])
-def test_a_short_signal_goes_window_by_window(attrs):
-    model = parse(f"g (float[1,3,30] x) => (y) {{ y = Conv<{attrs}>(x, w) }}", w=random(9, 3, 12))
-    assert "Patches" in per_call_ops(model)
-    assert_matches_ort(model)
-
-
-@pytest.mark.parametrize(
-    ("w", "attrs"),
-    [
-        ((4, 3, 3, 2, 3), "strides=[2,1,3], dilations=[1,2,1], pads=[1,0,2,0,1,1]"),
-        ((4, 3, 2, 3, 3), 'auto_pad="SAME_LOWER", strides=[2,2,1]'),
-        ((4, 3, 1, 1, 1), "strides=[1,1,1]"),
-        ((4, 3, 2, 1, 1), "dilations=[3,1,1]"),
-    ],
-)
-def test_a_volume_is_convolved_as_images(w, attrs):
-    text = f"g (float[2,3,5,6,7] x) => (y) {{ y = Conv<{attrs}>(x, w, b) }}"
-    model = parse(text, w=random(*w), b=random(4))
-    assert per_call_ops(model)[1] == "Patches"
+    assert [node.op for node in (*prologue.nodes, *body.nodes)] == ["Transpose", "MatMul"]
     assert_matches_ort(model)
 
 
@@ -224,7 +135,7 @@ def test_groups_are_normalised_channels_last(nodes):
     text = f"g (float[3,4,5,7] x) => (y) {{ c = Conv(x, w, far) {nodes} }}"
     model = parse(text, 21, w=random(6, 4, 1, 1), far=random(6) + 9, **arrays)
     graph = onnxjit.compile(model).graph
-    assert per_call_ops(graph)[-2:] == ["GroupNormalization", "ChannelsFirst"]
+    assert per_call_ops(graph)[-4:] == ["GroupNormalization", "Mul", "Add", "ChannelsFirst"]
     assert_matches_ort(model, atol=1e-4)
 
 
@@ -241,9 +152,9 @@ def test_groups_are_normalised_channels_last(nodes):
 )
 def test_a_large_pool_goes_axis_by_axis(op, attrs):
     model = parse(f"g (float[2,3,13,12] x) => (y) {{ y = {op}{attrs}>(x) }}", 19)
-    assert "reduce_window" not in str(
-        jax.make_jaxpr(onnxjit.compile(model, device="cpu"))(random(2, 3, 13, 12))
-    )
+    exported = onnxjit.compile(model).export(x := random(2, 3, 13, 12), platforms="cpu")
+    assert "stablehlo.reduce_window" not in exported.mlir_module()
+    assert_close([exported.call(x)], run_ort(model, {"x": x}))
     assert_matches_ort(model)
 
 

@@ -1,16 +1,19 @@
 """Quantised models on the CPU path."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.lowering.mixed_product import mixed_product
-from onnxjit.passes.cpu import integers
+from onnxjit.lowering.cpu import isa
+from onnxjit.lowering.cpu.kernels.tile import BYTES
 from tests.helpers import (
     assert_close,
     assert_matches_ort,
     codes,
+    kernel_plan,
     parse,
     per_call_ops,
     random,
@@ -25,14 +28,16 @@ GEOMETRIES = [
     ((1, 8, 9), (4, 8, 7), "strides=[4], pads=[3,2]", "SignedMatMul"),
     ((1, 8, 3, 4, 4), (4, 8, 2, 2, 2), "pads=[1,0,0,0,1,0]", "SignedMatMul"),
     ((2, 4, 7, 6), (4, 1, 3, 3), "group=4, pads=[1,1,1,1], strides=[2,1]", "IntegerDepthwiseConv"),
-    ((1, 3, 9, 8), (4, 3, 3, 3), "pads=[1,1,1,1]", "UnrolledConv"),
+    ((1, 3, 9, 8), (4, 3, 3, 3), "pads=[1,1,1,1]", "Conv"),
     ((1, 8, 9, 8), (4, 8, 7, 7), "pads=[3,3,3,3]", "ConvInteger"),
 ]
 
 
-@pytest.fixture(params=[True, False], ids=["mixed", "signed"])
+@pytest.fixture(params=[True, False], ids=["as it is", "without dot products"])
 def either_cpu(request, monkeypatch):
-    monkeypatch.setattr(integers, "multiplies_natively", lambda _: request.param)
+    if not request.param:
+        plain = [replace(each, features=frozenset()) for each in isa.runnable()]
+        monkeypatch.setattr(isa, "runnable", lambda: plain)
 
 
 def assert_equals_plain(model, feeds):
@@ -112,10 +117,10 @@ def test_dequantised_operands_multiply_as_integers(weight, zero):
     ("operand", "attrs", "scales", "product"),
     [
         ("a", "axis=0", (3,), "SignedMatMul"),
-        ("x", "axis=0", (3,), "Gemm"),
-        ("a", "axis=1", (8,), "Gemm"),
-        ("a", "axis=-1, block_size=4", (3, 2), "Gemm"),
-        ("a", "axis=1, block_size=3", (3, 3), "Gemm"),
+        ("x", "axis=0", (3,), "MatMul"),
+        ("a", "axis=1", (8,), "MatMul"),
+        ("a", "axis=-1, block_size=4", (3, 2), "MatMul"),
+        ("a", "axis=1, block_size=3", (3, 3), "MatMul"),
     ],
 )
 def test_a_quantised_weight_is_never_transposed_in_a_call(operand, attrs, scales, product):
@@ -133,19 +138,24 @@ def test_a_quantised_weight_is_never_transposed_in_a_call(operand, attrs, scales
     assert_matches_ort(model)
 
 
-def test_products_of_one_operand_are_merged():
-    model = parse(
-        """g (float[2,5,16] x) => (a, b, c, d) {
-            q, s, z = DynamicQuantizeLinear(x)
-            a = MatMulInteger(q, u, z) b = MatMulInteger(q, v, z, zeros)
-            c = MatMulInteger(q, u, z, zero) d = MatMulInteger(q, v) }""",
-        u=codes(16, 4),
-        v=codes(16, 3),
-        zeros=codes(3),
-        zero=np.uint8(9),
-    )
-    assert per_call_ops(model).count("SignedMatMul") == 2
-    assert_matches_ort(model)
+@pytest.mark.skipif(not any(map(BYTES.is_in, isa.runnable())), reason="needs VNNI")
+@pytest.mark.parametrize(
+    ("nodes", "last"),
+    [
+        ("m = MatMulInteger(x, w, z) f = Cast<to=1>(m) y = Mul(f, s)", "dense[Sub,Cast,Mul]"),
+        ("y = QLinearMatMul(x, s, z, w, s, none, s, z)", "dense[Sub,Requantize]"),
+    ],
+)
+def test_bytes_are_multiplied_and_scaled_in_one_kernel(nodes, last):
+    w, x = codes(600, 7, dtype=np.int8), codes(2, 5, 600)
+    x[0], w[:, 0] = 255, -128
+    constants = {"w": w, "s": np.float32(2**-12), "z": np.uint8(77), "none": np.int8(0)}
+    model = parse(f"g (uint8[2,5,600] x) => (y) {{ {nodes} }}", **constants)
+    assert kernel_plan(model) == [last]
+    assert_equals_plain(model, {"x": x})
+    compiled = onnxjit.compile(model)
+    exported = jax.export.export(jax.jit(compiled), platforms=("cpu", "tpu"))(x)
+    assert_close([exported.call(x), jax.vmap(compiled)(x[None])[0]], [compiled(x)] * 2)
 
 
 def test_weights_are_dequantised_one_at_a_time():
@@ -156,16 +166,6 @@ def test_weights_are_dequantised_one_at_a_time():
     model.watch(lambda _, compiled: sizes.append(compiled.memory_analysis().temp_size_in_bytes))
     model(random(4, 512))
     assert sizes[0] < 3 * 512 * 512 * 4
-
-
-def test_the_mixed_product_under_transformations():
-    a, b = codes(3, 5, 600), codes(3, 600, 7, dtype=np.int8)
-    a[0], b[0] = 255, -128
-    expected = (a.astype(np.int32) @ b).astype(np.int32)
-    exported = jax.export.export(jax.jit(mixed_product), platforms=("cpu", "tpu"))(a, b[0])
-    assert_close([jax.vmap(mixed_product)(a, b)], [expected])
-    for function in (mixed_product, jax.jit(mixed_product), exported.call):
-        assert_close([function(a, b[0])], [a.astype(np.int32) @ b[0]])
 
 
 @pytest.mark.usefixtures("either_cpu")

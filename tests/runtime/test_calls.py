@@ -127,15 +127,15 @@ def test_one_compilation_per_signature_from_any_number_of_threads():
 
 
 def test_weights_are_arguments_with_one_copy_for_all_signatures():
-    model = parse("g (float[n,3] x) => (float[] y) { y = Gemm<transB=1>(x, w) }", w=random(999, 3))
+    model = parse("g (float[n,3] x) => (float[] y) { y = Gemm<transB=1>(x, w) }", w=random(4096, 3))
     compiled, before = onnxjit.compile(model), jax.live_arrays()
     for batch in (1, 2, 3):
         compiled(random(batch, 3))
     new = [array for array in jax.live_arrays() if not any(array is old for old in before)]
-    assert [array.shape for array in new if array.size == 999 * 3] == [(3, 999)]
+    assert len({array.unsafe_buffer_pointer() for array in new if array.size == 4096 * 3}) == 1
     inner = jax.make_jaxpr(compiled)(random(1, 3)).eqns[-1].params["jaxpr"]
     assert not inner.consts
-    assert (3, 999) in [aval.shape for aval in inner.in_avals]
+    assert 4096 * 3 in [aval.size for aval in inner.in_avals]
 
 
 def test_global_jax_state_is_left_alone():

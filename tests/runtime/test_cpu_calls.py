@@ -1,65 +1,77 @@
-"""What makes a call on the CPU brief: packed and bundled weights, and no other thread."""
+"""What makes a call on the CPU brief, and that it runs without XLA's private levers too."""
 
 import os
-import re
 
 import jax
 import numpy as np
 import pytest
+from jaxlib import xla_client
 
 import onnxjit
-from onnxjit.runtime import inline, packing
-from tests.helpers import assert_close, parse, random
+from onnxjit.lowering import xla
+from onnxjit.runtime import inline
+from tests.helpers import assert_close, needs_kernels, parse, random
 
-W, B, S = random(256, 256) / 16, random(256), random(1, 256)
+W, B = random(256, 256) / 16, random(256)
 MODEL = parse(
     "g (float[n,256] x, float[256,256] v) => (y)"
-    "{ m = MatMul(x, w) t = Tanh(m) a = Add(t, b) s = Mul(a, s0) y = MatMul(s, v) }",
+    "{ m = MatMul(x, w) t = Tanh(m) a = Add(t, b) s = MatMul(a, w) y = MatMul(s, v) }",
     w=W,
     b=B,
-    s0=S,
 )
 
 
 def expected(x, v):
-    return (np.tanh(x @ W) + B) * S @ v
+    return (np.tanh(x @ W) + B) @ W @ v
 
 
-def watched(**options):
-    """A model, and the parameters of each executable that it compiles."""
-    model, parameters = onnxjit.compile(MODEL, device="cpu", **options), []
-
-    def note(_, compiled):
-        parameters.append(re.findall(r".* parameter\(.*", compiled.as_text().split("ENTRY")[1]))
-
-    model.watch(note)
-    return model, parameters
+@pytest.fixture
+def new_clients():
+    inline._placement.cache_clear()
+    yield
+    inline._placement.cache_clear()
 
 
-@pytest.mark.parametrize("rows", [8, 4000])
-def test_a_weight_is_packed_but_an_input_never_is(rows):
-    (model, parameters), x = watched(), random(rows, 256)
-    for v in (random(256, 256, seed=seed) / 16 for seed in range(3)):
-        assert_close([model(x, v)], [expected(x, v)], atol=1e-4)
-    (packed,) = (line for line in parameters[0] if "is_constant" in line)
-    assert "weights" in packed
-    # The matrix, one bundle of the two vectors, and the inputs.
-    assert len(parameters[0]) == 4
+def watched():
+    model, executables = onnxjit.compile(MODEL, device="cpu"), []
+    model.watch(lambda _, compiled: executables.append(compiled))
+    return model, executables
 
 
-def test_later_executables_pack_nothing_once_the_budget_is_spent(monkeypatch):
-    monkeypatch.setattr(packing, "_SPARE_BYTES", 0)
-    model, parameters = watched(bucketing=False)
-    for x in (random(8, 256), random(9, 256)):
-        assert_close([model(x, W)], [expected(x, W)], atol=1e-4)
-    assert ["is_constant" in str(lines) for lines in parameters] == [True, False]
+@needs_kernels
+def test_small_weights_are_not_arguments():
+    (model, executables), x = watched(), random(8, 256)
+    assert_close([model(x, W)], [expected(x, W)], atol=1e-4)
+    assert sorted({np.prod(arg.shape) for arg in jax.tree.leaves(executables[0].args_info)}) == [
+        x.size,
+        W.size,
+    ]
 
 
+@needs_kernels
+def test_large_intermediates_lie_in_memory_that_is_kept():
+    (model, executables), x = watched(), random(3000, 256)
+    results = [model(x, v) for v in (W, -W, W)]
+    assert_close(results, [expected(x, v) for v in (W, -W, W)], atol=1e-4)
+    assert executables[0].memory_analysis().temp_size_in_bytes < x.nbytes
+
+
+@pytest.mark.usefixtures("new_clients")
 @pytest.mark.parametrize("before", [None, "3"])
 def test_a_brief_call_leaves_no_trace_of_its_own_client(before, monkeypatch):
     monkeypatch.setattr(os, "environ", {"PJRT_NPROC": before} if before else {})
-    inline._placement.cache_clear()
     device, x = jax.devices("cpu")[0], random(2, 256)
     y = onnxjit.compile(MODEL, device=device)(jax.device_put(x, device), W)
     assert (y.devices(), os.environ.get("PJRT_NPROC")) == ({device}, before)
     assert_close([y + jax.device_put(x, device)], [expected(x, W) + x], atol=1e-4)
+
+
+@pytest.mark.usefixtures("new_clients")
+@pytest.mark.parametrize("rows", [2, 3000])
+def test_a_lever_that_is_gone_costs_only_speed(rows, monkeypatch):
+    jax.devices("cpu")
+    monkeypatch.setattr(xla, "_WIDE_VECTORS", ("xla_cpu_renamed", 512))
+    monkeypatch.delattr(xla_client, "make_cpu_client")
+    x = random(rows, 256)
+    assert_close([onnxjit.compile(MODEL, device="cpu")(x, W)], [expected(x, W)], atol=1e-4)
+    assert not xla.runs_here_on_one_device(object())

@@ -15,7 +15,7 @@ import pytest
 import onnxjit
 from tests.helpers import assert_close, parse, random
 
-W = random(8, 123)
+W = random(8, 192)
 MODEL = parse(
     "g (float[n,8] x) => (y) { m = MatMul(x, w) y = ReduceMax(m, rows) }", w=W, rows=np.int64([0])
 )
@@ -33,7 +33,7 @@ def test_eight_threads_with_mixed_sizes(bucketing, most):
 def test_dropping_a_model_frees_its_weights():
     def on_device():
         gc.collect()
-        return sum(array.shape == W.shape for array in jax.live_arrays())
+        return sum(array.size == W.size for array in jax.live_arrays())
 
     before, model = on_device(), onnxjit.compile(MODEL)
     for rows in (2, 5, 6):
@@ -42,6 +42,15 @@ def test_dropping_a_model_frees_its_weights():
     assert on_device() == before + 1
     del model
     assert (on_device(), on_host()) == (before, None)
+
+
+def test_a_table_is_on_the_cpu_without_a_second_copy():
+    model = parse("g (int64[2] i) => (y) { y = Gather<axis=0>(t, i) }", t=random(1001, 1111))
+    compiled = onnxjit.compile(model, device="cpu")
+    assert_close([compiled([3, 1])], [random(1001, 1111)[[3, 1]]])
+    (table,) = compiled.graph.captures
+    held = {x.unsafe_buffer_pointer() for x in jax.live_arrays("cpu") if x.shape == table.shape}
+    assert held == {table.data.ctypes.data}
 
 
 class Foreign:

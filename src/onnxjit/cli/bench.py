@@ -16,7 +16,7 @@ from onnxjit.compiler.files import open_model
 from onnxjit.compiler.ir import Graph
 from onnxjit.compiler.reader import read_file
 from onnxjit.debugging import peer
-from onnxjit.debugging.timing import interleaved, node_times
+from onnxjit.debugging.timing import interleaved, kernels_by_node, node_times
 from onnxjit.runtime.entry import compile
 
 from .feeds import Request
@@ -67,10 +67,12 @@ def bench_model(
     if profile:
         with progress("Profiling"):
             spent = node_times(calls[0], executables, min(len(times[0]), _MOST_PROFILED_CALLS))
-        _show_profile(spent, graph, runtimes["onnxjit"].graph)
+        _show_profile(spent, kernels_by_node(executables), graph, runtimes["onnxjit"].graph)
 
 
-def _show_profile(spent: Mapping[str, float], *graphs: Graph) -> None:
+def _show_profile(
+    spent: Mapping[str, float], kernels: Mapping[str, list[str]], *graphs: Graph
+) -> None:
     nodes = {node.name: node for graph in graphs for node in graph.walk() if node.results}
     total, rows, by_operator = sum(spent.values()), [], Counter[str]()
 
@@ -79,7 +81,8 @@ def _show_profile(spent: Mapping[str, float], *graphs: Graph) -> None:
 
     for name, seconds in sorted(spent.items(), key=lambda item: -item[1]):
         op, type = (nodes[name].op, nodes[name].results[0].type) if name in nodes else ("", "")
-        rows.append((name or "(added by XLA)", op, type, *figures(seconds)))
+        kinds = ", ".join(dict.fromkeys(kernels.get(name, ())))
+        rows.append((name or "(added by XLA)", op, kinds, type, *figures(seconds)))
         by_operator[op or "(added by XLA)"] += round(seconds * 1e9)
     say()
     table(
@@ -87,4 +90,4 @@ def _show_profile(spent: Mapping[str, float], *graphs: Graph) -> None:
         ((op, *figures(t / 1e9)) for op, t in by_operator.most_common()),
     )
     say()
-    table(["node", "operator", "result", "ms", "share"], rows, texts=3)
+    table(["node", "operator", "kernel", "result", "ms", "share"], rows, texts=4)

@@ -11,15 +11,11 @@ import onnx
 
 from onnxjit.compiler.errors import UnsupportedError
 from onnxjit.compiler.files import ModelFile
+from onnxjit.lowering.cpu.pool import usable_cores
 
 
 def is_installed() -> bool:
     return importlib.util.find_spec("onnxruntime") is not None
-
-
-def thread_count() -> int:
-    """XLA uses every core that the process may run on, so a peer gets as many."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Peer:
@@ -32,7 +28,7 @@ class Peer:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, thread_count()
+        options.log_severity_level, options.intra_op_num_threads = 4, usable_cores()
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if file.path is not None:

@@ -19,6 +19,7 @@ _PAUSE_SECONDS = 0.05
 _TURN_SECONDS = 0.1
 _FEWEST_TURNS = 3
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%?([\w.-]+) = .*? ([a-z-]+)\((.*)$", re.MULTILINE)
+_KERNEL = re.compile(r'custom_call_target="onnxjit_([a-z]+)_\w+"(.*)')
 # The time of these is that of the instructions inside them.
 _CONTAINERS = ("while", "conditional", "call")
 
@@ -37,6 +38,15 @@ def interleaved(calls: Sequence[Callable[[], Any]], seconds: float) -> list[list
                 before, now = now, time.perf_counter()
                 record.append(now - before)
     return times
+
+
+def kernels_by_node(executables: Iterable[jax.stages.Compiled]) -> dict[str, list[str]]:
+    """The kinds of generated kernel that run for each node."""
+    kinds = defaultdict(list)
+    for executable in executables:
+        for kind, rest in _KERNEL.findall(executable.as_text() or ""):
+            kinds[named_in(rest) or ""].append(kind)
+    return kinds
 
 
 def node_times(

@@ -1,6 +1,8 @@
-"""The static shapes that kernels are chosen by."""
+"""The static shapes that canonical forms are chosen by."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from onnxjit.compiler.dims import Expr
 from onnxjit.compiler.ir import Node, Value
@@ -18,6 +20,11 @@ def static_shapes(node: Node) -> Shapes | None:
     known = [shape for shape in shapes if shape is not None and 0 not in shape]
     alike = len({value.dtype for value in node.operands}) == 1
     return known if alike and len(known) == len(shapes) and len(node.outputs) == 1 else None
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(own in (1, size) for own, size in pairs)
 
 
 def sizes_of(value: Value) -> tuple[int, ...] | None:

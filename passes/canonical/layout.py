@@ -8,27 +8,33 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import onnx
+import numpy as np
 
 from onnxjit.compiler.builder import Results
 from onnxjit.compiler.ir import INTERNAL, Node, Value
+from onnxjit.compiler.types import static_shape
 from onnxjit.lowering.ops.common import axis_indices, ints
 
 from ..batch_norm import is_scale_and_shift, scale_and_shift
 from ..driver import Rewriter, rewrite
 from ..inference import ELEMENTWISE
+from ..matching import Op, made_by, replaces
 from ..no_ops import permutation
 
 CHANNELS_FIRST = INTERNAL + "ChannelsFirst"
+_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 
 
 def to_last(value: Value, rank: int, build: Rewriter) -> Value:
     """The value with its channels last, ready to broadcast with tensors of this rank."""
     assert value.shape is not None
     if all(dim == 1 for dim in value.shape):
-        return _source(value) or value
+        return last_behind(value) or value
     if len(value.shape) < rank:
         value = build("Unsqueeze", value, list(range(rank - len(value.shape))))
+    elif (reshape := made_by(value, *_RESHAPES)) and (shape := _reshaped_last(reshape)):
+        # The operand may be a transposition, which then cancels.
+        return build("Reshape", to_last(reshape.input(0), reshape.input(0).rank or 0, build), shape)
     return build("Transpose", value, perm=_last_order(rank))
 
 
@@ -44,7 +50,7 @@ def _moved(axes: Sequence[int], rank: int) -> list[int]:
     return [_last_order(rank).index(axis) for axis in axis_indices(axes, rank)]
 
 
-def _source(value: Value) -> Value | None:
+def last_behind(value: Value) -> Value | None:
     """The channels-last tensor behind the value, if there is one."""
     producer = value.producer
     return producer.input(0) if producer and producer.op == CHANNELS_FIRST else None
@@ -55,12 +61,12 @@ def _rank_if_movable(node: Node, operands: Sequence[Value]) -> int | None:
     if any(value.rank is None for value in (*node.operands, *node.results)):
         return None
     rank = node.results[0].rank
-    return rank if any(_source(value) and value.rank == rank for value in operands) else None
+    return rank if any(last_behind(value) and value.rank == rank for value in operands) else None
 
 
 @rewrite("Transpose")
 def transpose_from_last(node: Node, build: Rewriter) -> Value | None:
-    x, perm = _source(node.input(0)), permutation(node)
+    x, perm = last_behind(node.input(0)), permutation(node)
     return (
         None if x is None or perm is None else build("Transpose", x, perm=_moved(perm, len(perm)))
     )
@@ -82,7 +88,9 @@ def quantization(node: Node, build: Rewriter) -> Results | None:
         return None
     if any(value and value.shape not in ((), (1,)) for value in parameters):
         return None
-    y, *others = build.several(len(node.outputs), node.op, _source(x), *parameters, **node.attrs)
+    y, *others = build.several(
+        len(node.outputs), node.op, last_behind(x), *parameters, **node.attrs
+    )
     if node.op != "DequantizeLinear":
         # With a reshape or padding fused in, XLA would store the quotients as floats first.
         y = build(INTERNAL + "Materialize", y)
@@ -99,25 +107,42 @@ def concat(node: Node, build: Rewriter) -> Value | None:
 
 @rewrite("BatchNormalization")
 def batch_norm(node: Node, build: Rewriter) -> Value | None:
-    x = _source(node.input(0))
+    x = last_behind(node.input(0))
     if x is None or not is_scale_and_shift(node, build):
         return None
     scale, shift = scale_and_shift(node, None, build)
     return to_first(build("Add", build("Mul", x, scale), shift), build)
 
 
-@rewrite("InstanceNormalization", "GroupNormalization")
-def group_norm(node: Node, build: Rewriter) -> Value | None:
-    (x, scale, bias), attrs = node.operands, node.attrs
-    last = _source(x)
-    if last is None or not last.shape or not isinstance(channels := last.shape[-1], int):
+@rewrite(*_RESHAPES)
+def spatial_reshape(node: Node, build: Rewriter) -> Value | None:
+    """As around TensorFlow's 1-D convolutions, and after a transformer's patches."""
+    x = last_behind(node.input(0))
+    shape = _reshaped_last(node) if x else None
+    return to_first(build("Reshape", x, shape), build) if shape else None
+
+
+@replaces(
+    Op("Reshape", Op("Transpose", Op("Reshape", "x", "groups"), name="swap"), "shape", name="root")
+)
+def channel_shuffle(build: Rewriter, x: Value, swap: Node, root: Node) -> Value | None:
+    last, shape, grouped = last_behind(x), static_shape(x.type), static_shape(swap.input(0).type)
+    if not (last and shape and grouped) or 0 in shape or root.output.shape != shape:
         return None
-    groups = attrs.get("num_groups", channels)
-    fits = scale.shape == bias.shape == (channels,) and groups > 0 and channels % groups == 0
-    if not fits or attrs.get("stash_type") == onnx.TensorProto.DOUBLE:
+    if (grouped[0], *grouped[3:]) != (shape[0], *shape[2:]):
         return None
-    options = {"num_groups": groups, "epsilon": attrs["epsilon"]}
-    return to_first(build(INTERNAL + "GroupNormalization", last, scale, bias, **options), build)
+    if permutation(swap) != [0, 2, 1, *range(3, len(grouped))]:
+        return None
+    shuffled = build("Transpose", build("Reshape", last, [-1, *grouped[1:3]]), perm=[0, 2, 1])
+    return to_first(build("Reshape", shuffled, build("Shape", last)), build)
+
+
+def _reshaped_last(reshape: Node) -> list[int] | None:
+    """The channels-last shape of the result, if only the spatial axes change."""
+    match static_shape(reshape.input(0).type), static_shape(reshape.output.type):
+        case (batch, channels, _, *_) as old, (_, _, *sizes) as new if old[:2] == new[:2]:
+            return [batch, *sizes, channels] if sizes and 0 not in new else None
+    return None
 
 
 @rewrite("Split", "Resize")
@@ -130,7 +155,7 @@ def axes_in_attributes(node: Node, build: Rewriter) -> Results | None:
     else:
         attrs["axes"] = _moved(attrs.get("axes", range(rank)), rank)
     results = build.several(
-        len(node.outputs), node.op, _source(node.input(0)), *node.inputs[1:], **attrs
+        len(node.outputs), node.op, last_behind(node.input(0)), *node.inputs[1:], **attrs
     )
     return [to_first(value, build) for value in results]
 
@@ -144,22 +169,33 @@ def axes_in_operand(node: Node, build: Rewriter) -> Value | None:
     default = range(rank if node.op == "Pad" else first.size)
     axes = default if given is None or given.constant is None else ints(given.constant)
     moved = build.constant(_moved(axes, rank), first.dtype)
-    operands = (_source(node.input(0)), node.input(1), node.optional(2), moved, *node.inputs[4:])
+    operands = (
+        last_behind(node.input(0)),
+        node.input(1),
+        node.optional(2),
+        moved,
+        *node.inputs[4:],
+    )
     return to_first(build(node.op, *operands, **node.attrs), build)
 
 
 @rewrite("ReduceMean", "ReduceMax", "ReduceSum")
 def spatial_reduction(node: Node, build: Rewriter) -> Value | None:
     """How exporters write global pooling."""
-    x, axes = _source(node.input(0)), node.optional(1)
+    x, axes = last_behind(node.input(0)), node.optional(1)
     if x is None or x.rank is None or axes is None or axes.constant is None:
         return None
     if node.output.rank is None or sorted(a % x.rank for a in ints(axes.constant)) != list(
         range(2, x.rank)
     ):
         return None
-    y = build(node.op, build(INTERNAL + "Materialize", x), list(range(1, x.rank - 1)), **node.attrs)
-    return to_first(y, build) if node.attrs["keepdims"] else y
+    if node.op == "ReduceSum" or x.rank < 3 or x.dtype != np.float32:
+        y = build(node.op, x, list(range(1, x.rank - 1)), **node.attrs)
+        return to_first(y, build) if node.attrs["keepdims"] else y
+    y = build(INTERNAL + ("GlobalMaxPool" if node.op == "ReduceMax" else "GlobalAveragePool"), x)
+    if node.attrs["keepdims"]:
+        return to_first(y, build)
+    return build("Squeeze", y, list(range(1, x.rank - 1)))
 
 
 LAYOUT = (
@@ -168,7 +204,8 @@ LAYOUT = (
     quantization,
     concat,
     batch_norm,
-    group_norm,
+    spatial_reshape,
+    channel_shuffle,
     axes_in_attributes,
     axes_in_operand,
     spatial_reduction,

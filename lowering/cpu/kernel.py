@@ -1,0 +1,206 @@
+"""What a kernel is, and what its generator is given to work with."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+from jax import Array
+
+from onnxjit.compiler.types import DType
+
+from .emit import I8, Index, Type, Value, broadcast, constant, lanes, product, select, unravel
+from .epilogue import Epilogue
+from .flow import spans
+from .isa import Isa
+from .memory import CACHE_LINE, Pointer, Span
+from .pool import Team
+
+Sizes: TypeAlias = tuple[int, ...]
+
+FLOAT32 = np.dtype(np.float32)
+# Moving an element through the caches takes about as long as this many multiply-adds.
+WORK_PER_ELEMENT = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """The description of a generated function: all that is compiled into it.
+
+    Its operands are its own, and then those of the epilogue. The result has rows, and columns
+    along its last axis. Sizes that are not in the description are read when it runs.
+    """
+
+    isa: Isa
+    epilogue: Epilogue = field(default_factory=Epilogue)
+
+    # What `report().kernels` calls it.
+    kind: ClassVar[str]
+    takes_epilogue: ClassVar[bool] = True
+
+    # Each kind defines these three, with an argument for each of its own operands.
+
+    # The ordinary rule, in JAX.
+    rule: ClassVar[Callable[..., Array]]
+    # The result's shape. It raises ValueError unless the code stays inside operands of these.
+    shape: ClassVar[Callable[..., Sizes]]
+    # Write the function that each thread runs, given a Job, an Output and Buffers.
+    emit: ClassVar[Callable[..., None]]
+
+    def work(self, *shapes: Sizes) -> int:
+        """For each element of the result, in multiply-adds, beside moving it."""
+        return 0
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        """Those of its own operands."""
+        return (FLOAT32,)
+
+    @property
+    def data_operands(self) -> int:
+        """How many of its own operands have the result's first axis. The others are weights."""
+        return 1
+
+    @property
+    def own_dtype(self) -> DType:
+        """That of the result before the epilogue."""
+        return FLOAT32
+
+    def result(self, operands: Sequence[Any]) -> tuple[Sizes, DType]:
+        """The shape and dtype that arrays like these give, once they are checked."""
+        dtypes = (*self.dtypes, *(operand.dtype for operand in self.epilogue.operands))
+        require(tuple(x.dtype for x in operands) == dtypes)
+        shapes, count = [tuple(x.shape) for x in operands], len(self.dtypes)
+        shape = self.shape(*shapes[:count])
+        require(len(shape) > 1 and np.broadcast_shapes(shape, *shapes[count:]) == shape)
+        return shape, self.epilogue.result_dtype(self.own_dtype)
+
+    def total_work(self, operands: Sequence[Any]) -> int:
+        """For a call on arrays like these, in multiply-adds."""
+        shapes, results = [tuple(x.shape) for x in operands], math.prod(self.result(operands)[0])
+        moved = results + sum(map(math.prod, shapes))
+        return results * self.work(*shapes[: len(self.dtypes)]) + moved * WORK_PER_ELEMENT
+
+    def ordinary(self, *operands: Array) -> Array:
+        """The rule, and then the epilogue."""
+        count = len(self.dtypes)
+        return self.epilogue(self.rule(*operands[:count]), *operands[count:])
+
+
+def require(condition: bool) -> None:
+    if not condition:
+        raise ValueError("its operands do not fit the kernel")
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An array in row-major order."""
+
+    data: Pointer
+    shape: Sequence[Value]
+
+    @property
+    def rows(self) -> Value:
+        return product(self.shape[:-1])
+
+    @property
+    def columns(self) -> Value:
+        return self.shape[-1]
+
+    def row(self, index: Index) -> Pointer:
+        return self.data + index * self.columns
+
+
+def broadcast_index(index: Value, whole: Sequence[Value], own: Sequence[Value]) -> Value:
+    """From a flat index into the shape `whole` to one into a shape that broadcasts to that."""
+    result = constant(0)
+    coordinates = unravel(index, whole)[len(whole) - len(own) :] if own else []
+    for coordinate, size in zip(coordinates, own, strict=True):
+        result = result * size + select(size.equals(1), 0, coordinate)
+    return result
+
+
+class Rows(enum.Enum):
+    """Which of the result's rows an operand of the epilogue has."""
+
+    ONE = enum.auto()
+    SOME = enum.auto()
+    ALL = enum.auto()
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """How an operand of the epilogue lines up with the result."""
+
+    rows: Rows
+    has_columns: bool
+
+    @staticmethod
+    def of(shape: Sizes, result: Sizes) -> Broadcast:
+        *leading, columns = (1,) * (len(result) - len(shape)) + shape
+        if set(leading) == {1}:
+            return Broadcast(Rows.ONE, columns != 1)
+        return Broadcast(Rows.ALL if tuple(leading) == result[:-1] else Rows.SOME, columns != 1)
+
+
+class Output:
+    """The result. What is stored in one of its rows goes through the epilogue."""
+
+    def __init__(
+        self, kernel: Kernel, buffer: Buffer, operands: Sequence[tuple[Buffer, Broadcast]]
+    ) -> None:
+        self.buffer, self._kernel, self._operands = buffer, kernel, operands
+
+    def row(self, index: Value) -> OutputRow:
+        operands = [
+            (self._row_of(operand, how, index), how.has_columns) for operand, how in self._operands
+        ]
+        return OutputRow(self._kernel, self.buffer.row(index), operands)
+
+    def _row_of(self, operand: Buffer, how: Broadcast, index: Value) -> Pointer:
+        if how.rows is Rows.ONE:
+            return operand.data
+        if how.rows is Rows.SOME:
+            index = broadcast_index(index, self.buffer.shape[:-1], operand.shape[:-1])
+        return operand.data + (index * self.buffer.columns if how.has_columns else index)
+
+
+@dataclass(frozen=True)
+class OutputRow:
+    kernel: Kernel
+    data: Pointer
+    operands: Sequence[tuple[Pointer, bool]]
+
+    def __setitem__(self, span: Span, result: Value) -> None:
+        operands = (
+            row[span] if has_columns else broadcast(row[0], lanes())
+            for row, has_columns in self.operands
+        )
+        self.data[span] = self.kernel.epilogue.emit(self.kernel.own_dtype, result, *operands)
+
+
+class Job(Team):
+    """One call of a kernel, as each of its threads sees it."""
+
+    def __init__(self, seat: Value, workspace: Buffer) -> None:
+        super().__init__(seat)
+        start = workspace.row(self.seat).number
+        self._own = Pointer.at((start + (CACHE_LINE - 1)) & -CACHE_LINE, I8)
+        self._taken = 0
+
+    def scratch(self, element: Type, count: int, *, fill: float | None = None) -> Pointer:
+        """Memory of this thread's own, which lasts from one of its tasks to the next."""
+        start = (self._own + self._taken).to(element)
+        self._taken += count * element.bytes + -count * element.bytes % CACHE_LINE
+        if fill is not None and count:
+            for span in spans(count):
+                start[span] = fill
+        return start
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._taken + CACHE_LINE

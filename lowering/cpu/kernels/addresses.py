@@ -1,0 +1,220 @@
+"""Finding what each tap of a sliding window sees, in a channels-last image.
+
+Convolutions and pools all work from such a table of addresses, and so know nothing of strides,
+dilations, borders or the number of spatial axes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...windows import Padding, Window
+from ..emit import (
+    BOOL,
+    F32,
+    I64,
+    Index,
+    Value,
+    as_value,
+    broadcast,
+    ceil_div,
+    constant,
+    minimum,
+    product,
+    select,
+    unravel,
+    vector,
+)
+from ..flow import loop, while_
+from ..kernel import Buffer, Job, Sizes, require
+from ..memory import Pointer, Variable, table
+from .tile import Matrix
+
+_MOST_TAPS, _FURTHEST = 2**12, 2**20
+_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A window with explicit borders. In a transposed one they are cropped from the output.
+
+    The output pixels of a transposed window fall into phases, by their remainders over the strides.
+    Those of one phase use the same taps, and are a plain convolution. Other windows have one phase.
+    """
+
+    kernel: Sizes
+    strides: Sizes
+    dilations: Sizes
+    borders: tuple[tuple[int, int], ...]
+    transposed: bool = False
+
+    @staticmethod
+    def of(window: Window, borders: Padding, *, transposed: bool = False) -> Geometry:
+        kernel, strides, dilations = map(tuple, (window.kernel, window.strides, window.dilations))
+        return Geometry(kernel, strides, dilations, tuple(borders), transposed)
+
+    @property
+    def attrs(self) -> dict[str, Sizes]:
+        """As ONNX writes them."""
+        before, after = zip(*self.borders, strict=True)
+        return {
+            "kernel_shape": self.kernel,
+            "strides": self.strides,
+            "dilations": self.dilations,
+            "pads": before + after,
+        }
+
+    def output_shape(self, image: Sizes, channels: int) -> Sizes:
+        require(len(image) == len(self.kernel) + 2)
+        window, sizes = Window.of(self.attrs), image[1:-1]
+        found = window.transposed_shape(sizes, {}) if self.transposed else window.counts(sizes)
+        counts = [size for size in found if isinstance(size, int) and size >= 0]
+        require(len(counts) == len(sizes))
+        return image[0], *counts, channels
+
+    @property
+    def is_modest(self) -> bool:
+        """Whether its tables stay small, and its offsets far from overflowing."""
+        numbers = (*self.strides, *self.dilations, *itertools.chain(*self.borders))
+        taps = math.prod(self.kernel) * math.prod(self.output_steps)
+        return taps <= _MOST_TAPS and max(map(abs, numbers)) <= _FURTHEST
+
+    @property
+    def input_steps(self) -> Sizes:
+        """How far apart the windows of neighbouring pixels of one phase lie."""
+        return (1,) * len(self.kernel) if self.transposed else self.strides
+
+    @property
+    def output_steps(self) -> Sizes:
+        """How far apart those pixels lie."""
+        return self.strides if self.transposed else (1,) * len(self.kernel)
+
+    @cached_property
+    def phases(self) -> list[dict[int, Sizes]]:
+        """For each, the taps that it uses, by their flat index, with how far they reach."""
+        taps = list(enumerate(itertools.product(*map(range, self.kernel))))
+        return [
+            {index: reach for index, tap in taps if (reach := self._reach(phase, tap))}
+            for phase in itertools.product(*map(range, self.output_steps))
+        ]
+
+    @property
+    def reaches(self) -> list[Sizes]:
+        return [reach for phase in self.phases for reach in phase.values()]
+
+    def _reach(self, phase: Sizes, tap: Sizes) -> Sizes | None:
+        axes = zip(tap, self.dilations, self.borders, strict=True)
+        offsets = [k * dilation - before for k, dilation, (before, _) in axes]
+        if not self.transposed:
+            return tuple(offsets)
+        steps = [
+            divmod(remainder - offset, stride)
+            for remainder, offset, stride in zip(phase, offsets, self.strides, strict=True)
+        ]
+        return None if any(rest for _, rest in steps) else tuple(whole for whole, _ in steps)
+
+
+class Phase:
+    """The pixels of one phase, numbered through the whole batch, and its taps."""
+
+    def __init__(self, geometry: Geometry, output: Sequence[Index], number: Index = 0) -> None:
+        """`output` is the result's shape, without the channels."""
+        self._geometry, self._output = geometry, output
+        self.remainders = unravel(as_value(number), geometry.output_steps)
+        axes = zip(output[1:], self.remainders, geometry.output_steps, strict=True)
+        self.shape = [output[0], *(ceil_div(size - start, step) for size, start, step in axes)]
+        self.pixels = product(self.shape)
+        firsts = [0, *itertools.accumulate(map(len, geometry.phases))]
+        lookup = table(firsts) + number
+        self.taps: tuple[Index, Index] = (
+            (lookup[0], lookup[1]) if geometry.transposed else (0, firsts[1])
+        )
+
+    def row_of(self, pixel: Value) -> Value:
+        """Which row of the result the pixel is."""
+        if not self._geometry.transposed:
+            return pixel
+        row, *coordinates = unravel(pixel, self.shape)
+        axes = zip(
+            coordinates, self._geometry.strides, self.remainders, self._output[1:], strict=True
+        )
+        for coordinate, stride, remainder, size in axes:
+            row = row * size + coordinate * stride + remainder
+        return row
+
+
+class Addresses:
+    """A table with a row for each tap, and a column for each of up to `most` windows."""
+
+    def __init__(
+        self,
+        job: Job,
+        image: Buffer,
+        channels: int,
+        reaches: Sequence[Sizes],
+        steps: Sizes,
+        *,
+        most: int,
+        fill: float = 0,
+        run: int = 1,
+    ) -> None:
+        """`reaches` are where the taps of the first window lie, and `steps` how far the next is.
+
+        A tap outside the image sees `fill`, for `run` pixels on end.
+        """
+        self._image, self._steps, self._taps = image, steps, len(reaches)
+        self._pixel_bytes = channels * image.data.element.bytes
+        self._reaches = Matrix(table([*itertools.chain(*reaches)]), len(steps))
+        # Addresses are written several at a time, which may pass the end of a row.
+        pitch = most + _AT_ONCE
+        self.table = Matrix(job.scratch(I64, len(reaches) * pitch), pitch)
+        self._border = job.scratch(F32, run * channels, fill=fill)
+
+    def find(
+        self,
+        grid: Sequence[Index],
+        first: Value,
+        count: Value,
+        taps: tuple[Index, Index] | None = None,
+    ) -> None:
+        """Fill the table for some of a grid of windows, and for all the taps or a range of them."""
+        done, (first_tap, last_tap) = Variable(0), taps or (0, self._taps)
+        with while_(lambda: done.value < count):
+            *outer, column = unravel(first + done.value, grid)
+            length = minimum(grid[-1] - column, count - done.value)
+            for tap in loop(last_tap, first_tap):
+                self._find_along(
+                    self.table[tap] + done.value, self._reaches[tap], outer, column, length
+                )
+            done.value += length
+
+    def _find_along(
+        self, found: Pointer, reach: Pointer, outer: Sequence[Value], column: Value, length: Value
+    ) -> None:
+        """For one tap of some windows in a line."""
+        (line, *coordinates), (*steps, last_step) = outer, self._steps
+        (_, *sizes, width, _), is_inside = self._image.shape, constant(True, BOOL)
+        for axis, (coordinate, step, size) in enumerate(
+            zip(coordinates, steps, sizes, strict=True)
+        ):
+            position = coordinate * step + reach[axis]
+            is_inside &= position.within(size)
+            line = line * size + position
+        start, ahead = (
+            column * last_step + reach[len(sizes)],
+            range(0, _AT_ONCE * last_step, last_step),
+        )
+        address = self._image.data.number + (line * width + start) * self._pixel_bytes
+        positions = Variable(vector(ahead, I64) + start)
+        addresses = Variable(vector([n * self._pixel_bytes for n in ahead], I64) + address)
+        limit = broadcast(select(is_inside, width, 0), _AT_ONCE)
+        for index in loop(length, step=_AT_ONCE):
+            found[index] = select(
+                positions.value.within(limit), addresses.value, self._border.number
+            )
+            positions.value += ahead.stop
+            addresses.value += ahead.stop * self._pixel_bytes

@@ -1,0 +1,232 @@
+"""Attention, a block of queries by a block of keys at a time, with a running softmax.
+
+Scores are held transposed: a vector has those of several queries for one key. So keys and values
+are read where they lie, and the softmax never has to sum across a vector.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from jax import Array
+
+from onnxjit.compiler.types import DType
+
+from ...ops.attention import canonical_attention
+from ..elementary import exp_of_nonpositive, tanh
+from ..emit import (
+    F32,
+    I32,
+    Index,
+    Value,
+    at_least,
+    broadcast,
+    ceil_div,
+    constant,
+    floats,
+    lanes,
+    minimum,
+    select,
+    vector,
+)
+from ..flow import blocks, loop, when
+from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, broadcast_index, require
+from ..memory import Span, Variable
+from .tile import Matrix, multiply_matrices, widest
+from .transpose import transpose
+
+_KEYS = 96
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Kernel):
+    """Takes the queries, keys, values and perhaps a bias; see `canonical_attention`."""
+
+    kind = "attention"
+    takes_epilogue = False
+    heads: int
+    shared_heads: int
+    key_size: int
+    value_size: int
+    scale: float
+    softcap: float = 0
+    window: tuple[int, int] = -1, -1
+    has_past: bool = False
+    has_bias: bool = False
+    # Whether the bias has a row for each query, and not one for all.
+    bias_per_query: bool = False
+
+    @property
+    def data_operands(self) -> int:
+        return len(self.dtypes)
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return (FLOAT32,) * (3 + self.has_bias)
+
+    def rule(self, *operands: Array) -> Array:
+        return canonical_attention(
+            *operands,
+            heads=self.heads,
+            shared_heads=self.shared_heads,
+            scale=self.scale,
+            softcap=self.softcap,
+            window=self.window,
+            has_past=self.has_past,
+        )
+
+    def shape(self, q: Sizes, k: Sizes, v: Sizes, bias: Sizes = ()) -> Sizes:
+        require(len(q) > 2 and len(k) > 2 and self.heads % self.shared_heads == 0)
+        batch, queries, keys = q[0], q[-2], k[-2]
+
+        def layouts(heads: int, length: int, size: int) -> tuple[Sizes, Sizes]:
+            return (batch, length, heads * size), (batch, heads, length, size)
+
+        require(q in layouts(self.heads, queries, self.key_size))
+        require(k in layouts(self.shared_heads, keys, self.key_size))
+        require(v in layouts(self.shared_heads, keys, self.value_size))
+        if self.has_bias:
+            require(bias[2:] == (queries if self.bias_per_query else 1, keys))
+            require(bias[0] in (1, batch) and bias[1] in (1, self.heads))
+        return layouts(self.heads, queries, self.value_size)[len(q) - 3]
+
+    def work(self, *shapes: Sizes) -> int:
+        return shapes[1][-2] * (self.key_size + self.value_size + 16) // self.value_size
+
+    def emit(self, job: Job, y: Output, q: Buffer, k: Buffer, v: Buffer, *bias: Buffer) -> None:
+        batch, queries, keys, most = q.shape[0], q.shape[-2], k.shape[-2], widest(self.isa)
+        block = _QueryBlock(self, job, keys - queries if self.has_past else 0)
+        for sample, head, piece in job.tasks(batch, self.heads, ceil_div(queries, most)):
+            first, shared = piece * most, head // (self.heads // self.shared_heads)
+            own = _head(q, sample, head, self.key_size)
+            block.start(own, first, minimum(queries - first, most))
+            biases = None
+            for buffer in bias:
+                sizes = [batch, constant(self.heads)]
+                index = broadcast_index(sample * self.heads + head, sizes, buffer.shape[:2])
+                biases = Matrix(buffer.row(index * buffer.shape[2]), keys)
+            for key, count in blocks(keys, ceil_div(keys, ceil_div(keys, _KEYS))):
+                block.take_keys(_head(k, sample, shared, self.key_size), biases, key, count)
+                block.take_values(_head(v, sample, shared, self.value_size), key, count)
+            block.finish(_head(y.buffer, sample, head, self.value_size))
+
+
+def _head(x: Buffer, sample: Value, head: Value, size: int) -> Matrix:
+    """A row for each token, whether the heads are an axis or lie side by side."""
+    if len(x.shape) == 3:
+        return Matrix(x.row(sample * x.shape[1]) + head * size, x.columns)
+    return Matrix(x.row((sample * x.shape[1] + head) * x.shape[2]), size)
+
+
+class _QueryBlock:
+    """The state of some queries as the keys go by. Each of its matrices has a column for each."""
+
+    def __init__(self, kernel: Attention, job: Job, position: Index) -> None:
+        """`position` is where the first query of all stands among the keys."""
+        self._kernel, self._position, most = kernel, position, widest(kernel.isa)
+
+        def matrix(rows: int, *, fill: float | None = None) -> Matrix:
+            return Matrix(job.scratch(F32, rows * most, fill=fill), most)
+
+        self._queries, self._results = matrix(kernel.key_size, fill=0), matrix(kernel.value_size)
+        self._scores = matrix(_KEYS)
+        self._biases = matrix(_KEYS * kernel.bias_per_query, fill=0)
+        # The largest score so far, and the sum of the weights relative to that.
+        self._peak, self._total = matrix(1).data, matrix(1).data
+        # Some bit is set once a bias has been other than -inf.
+        self._sees = job.scratch(I32, most)
+
+    def _spans(self) -> Iterator[Span]:
+        """Whole vectors. What the lanes past the last query hold is never read out."""
+        return map(Span, loop(self._count, step=lanes()))
+
+    def start(self, queries: Matrix, first: Value, count: Value) -> None:
+        self._first, self._count = first, count
+        transpose(self._queries, queries.at(first), count, self._kernel.key_size)
+        for span in self._spans():
+            for row in loop(self._kernel.key_size):
+                self._queries[row][span] *= self._kernel.scale
+            self._peak[span], self._total[span], self._sees[span] = -math.inf, 0, 0
+
+    def take_keys(self, keys: Matrix, biases: Matrix | None, first: Value, count: Value) -> None:
+        """Make the weights of these keys."""
+        sizes: Any = {"rows": count, "width": self._count, "depth": self._kernel.key_size}
+        multiply_matrices(self._scores, keys.at(first), self._queries, **sizes)
+        if biases and self._kernel.bias_per_query:
+            transpose(self._biases, biases.at(self._first, first), self._count, count)
+        for span in self._spans():
+            self._weigh(span, self._finish_scores(span, biases, first, count), first, count)
+
+    def _finish_scores(
+        self, span: Span, biases: Matrix | None, first: Value, count: Value
+    ) -> Value:
+        """Cap them and add the bias. Returns the largest so far."""
+        softcap, peak, sees = (
+            self._kernel.softcap,
+            Variable(self._peak[span]),
+            Variable(self._sees[span]),
+        )
+        for key in loop(count):
+            score = self._scores[key][span]
+            if softcap:
+                score = tanh(score / softcap) * softcap
+            if (bias := self._bias(biases, first, key, span)) is not None:
+                score += bias
+                sees.value |= bias.view(I32) ^ floats(-math.inf).view(I32)
+            if softcap or bias is not None:
+                self._scores[key][span] = score
+            peak.value = at_least(peak.value, score)
+        self._sees[span] = sees.value
+        return peak.value
+
+    def _weigh(self, span: Span, peak: Value, first: Value, count: Value) -> None:
+        """Turn the scores into weights relative to this peak, and rescale what came before."""
+        shift = select(peak.equals(-math.inf), 0, peak)
+        fading, total = exp_of_nonpositive(self._peak[span] - shift), Variable(floats(0))
+        for key in loop(count):
+            self._scores[key][span] = weight = exp_of_nonpositive(self._scores[key][span] - shift)
+            total.value += weight
+        self._total[span], self._peak[span] = self._total[span] * fading + total.value, peak
+        with when(first > 0):
+            for row in loop(self._kernel.value_size):
+                self._results[row][span] *= fading
+
+    def _bias(self, biases: Matrix | None, first: Value, key: Value, span: Span) -> Value | None:
+        """What is added to one key's scores: -inf where the key is hidden."""
+        kernel, bias = self._kernel, None
+        if biases:
+            bias = self._biases[key][span] if kernel.bias_per_query else biases.data[first + key]
+            bias = broadcast(bias, lanes())
+        if max(kernel.window) < 0:
+            return bias
+        distance = first + key - (self._position + self._first + span.start)
+        ahead = distance.cast("trunc", I32) - vector(range(lanes()), I32)
+        left, right = (reach if 0 <= reach < 2**31 else 2**31 - 1 for reach in kernel.window)
+        is_near = (ahead >= -left) & (ahead <= right)
+        return select(is_near, floats(0) if bias is None else bias, -math.inf)
+
+    def take_values(self, values: Matrix, first: Value, count: Value) -> None:
+        multiply_matrices(
+            self._results,
+            Matrix(values[first], 1),
+            self._scores,
+            rows=self._kernel.value_size,
+            width=self._count,
+            depth=count,
+            step=values.stride,
+            add=first > 0,
+        )
+
+    def finish(self, target: Matrix) -> None:
+        """A query that sees no key at all gives zeros."""
+        kernel = self._kernel
+        may_hide = kernel.has_bias or max(kernel.window) >= 0
+        for span in self._spans():
+            factor, is_blind = 1 / self._total[span], self._sees[span].equals(0)
+            for row in loop(kernel.value_size):
+                result = self._results[row][span] * factor
+                self._results[row][span] = select(is_blind, 0, result) if may_hide else result
+        transpose(target.at(self._first), self._results, kernel.value_size, self._count)

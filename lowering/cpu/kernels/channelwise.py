@@ -1,0 +1,164 @@
+"""Windows in which each channel is on its own: depthwise convolution and pooling, channels-last."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from jax import Array, lax
+
+from onnxjit.compiler.types import DType
+
+from ...ops.convolution import conv_channels_last
+from ...ops.pooling import reduce_windows
+from ...windows import Window
+from ..emit import F32, Value, ceil_div, floats, fma, maximum, product
+from ..flow import loop, unrolled_spans, when
+from ..kernel import FLOAT32, WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, Sizes, require
+from ..memory import Pointer, Span, Variable
+from .addresses import Addresses, Geometry
+from .tile import Matrix, widest
+
+# The pixels of a tile, which lie along the last axis. Most images are a multiple of this, or wide.
+_PIXELS = 7
+# Up to this many taps along that axis are unrolled, so that neighbours share what they load.
+_MOST_UNROLLED = 11
+# The elements and the tiles of a task, at most.
+_TASK_ELEMENTS, _TASK_TILES = 2**14, 64
+
+# From a tap and some channels to how a result so far takes in what the tap sees.
+_Combiner: TypeAlias = Callable[[Value, Span], Callable[[Value, Value], Value]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Channelwise(Kernel):
+    geometry: Geometry
+    channels: int
+
+    def work(self, *shapes: Sizes) -> int:
+        return math.prod(self.geometry.kernel) * WORK_PER_ELEMENT // 4
+
+    @property
+    def _unrolled(self) -> int:
+        taps = self.geometry.kernel[-1]
+        return taps if taps <= _MOST_UNROLLED else 1
+
+    @property
+    def _readers(self) -> dict[int, list[tuple[int, int]]]:
+        """For each offset along the last axis, the pixels and the unrolled taps that see it."""
+        readers = defaultdict(list)
+        for pixel, tap in itertools.product(range(_PIXELS), range(self._unrolled)):
+            offset = pixel * self.geometry.strides[-1] + tap * self.geometry.dilations[-1]
+            readers[offset].append((pixel, tap))
+        return dict(sorted(readers.items()))
+
+    def emit_windows(
+        self, job: Job, y: Output, x: Buffer, identity: float, combiner: _Combiner
+    ) -> None:
+        """Addresses are found for each tile, as if it were one pixel with a wider window."""
+        (*leading, width, _), (*steps, last_step) = y.buffer.shape, self.geometry.strides
+        firsts = list(self.geometry.phases[0].values())[:: self._unrolled]
+        reaches = [(*outer, last + offset) for *outer, last in firsts for offset in self._readers]
+        most = max(1, min(_TASK_ELEMENTS // (_PIXELS * self.channels), _TASK_TILES))
+        addresses = Addresses(
+            job, x, self.channels, reaches, (*steps, last_step * _PIXELS), most=most, fill=identity
+        )
+        grid = [*leading, ceil_div(width, _PIXELS)]
+        for first, count in job.pieces(product(grid), most):
+            addresses.find(grid, first, count)
+            for index in loop(count):
+                line, place = (first + index) // grid[-1], (first + index) % grid[-1]
+                table = addresses.table.at(0, index)
+                for columns in self._column_groups():
+                    tile = self._tile(table, len(firsts), columns, identity, combiner)
+                    for pixel, results in enumerate(tile):
+                        with when(place * _PIXELS + pixel < width):
+                            target = y.row(line * width + place * _PIXELS + pixel)
+                            for span, result in zip(columns, results, strict=True):
+                                target[span] = result.value
+
+    def _tile(
+        self,
+        addresses: Matrix,
+        turns: int,
+        columns: list[Span],
+        identity: float,
+        combiner: _Combiner,
+    ) -> list[list[Variable]]:
+        tile = [[Variable(floats(identity)) for _ in columns] for _ in range(_PIXELS)]
+        for turn in loop(turns):
+            taps = (turn * self._unrolled + tap for tap in range(self._unrolled))
+            combines = [[combiner(tap, span) for span in columns] for tap in taps]
+            for index, readers in enumerate(self._readers.values()):
+                source = Pointer.at(addresses[turn * len(self._readers) + index][0], F32)
+                for column, span in enumerate(columns):
+                    seen = source[span]
+                    for pixel, tap in readers:
+                        result = tile[pixel][column]
+                        result.value = combines[tap][column](result.value, seen)
+        return tile
+
+    def _column_groups(self) -> Iterator[list[Span]]:
+        """The vectors of each tile across the channels."""
+        width = widest(self.isa) // 2
+        whole = self.channels - self.channels % width
+        if whole:
+            for first in loop(whole, step=width):
+                yield [span + first for span in unrolled_spans(width)]
+        if whole < self.channels:
+            yield [span + whole for span in unrolled_spans(self.channels - whole)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Depthwise(_Channelwise):
+    """The weights have a row for each tap."""
+
+    kind = "depthwise"
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return FLOAT32, FLOAT32
+
+    def rule(self, x: Array, weights: Array) -> Array:
+        w = weights.reshape(*self.geometry.kernel, 1, self.channels)
+        return conv_channels_last(x, w, group=self.channels, **self.geometry.attrs)
+
+    def shape(self, x: Sizes, weights: Sizes) -> Sizes:
+        taps = math.prod(self.geometry.kernel)
+        require(x[-1:] == (self.channels,) and weights == (taps, self.channels))
+        return self.geometry.output_shape(x, self.channels)
+
+    def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer) -> None:
+        def weighted(tap: Value, span: Span) -> Callable[[Value, Value], Value]:
+            weight = (weights.data + tap * self.channels)[span]
+            return lambda sum, seen: fma(seen, weight, sum)
+
+        self.emit_windows(job, y, x, 0, weighted)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pool(_Channelwise):
+    """The largest element of each window, or the sum."""
+
+    kind = "pool"
+    largest: bool
+
+    @property
+    def _identity(self) -> float:
+        return -math.inf if self.largest else 0
+
+    def rule(self, x: Array) -> Array:
+        window, combine = Window.of(self.geometry.attrs), lax.max if self.largest else lax.add
+        return reduce_windows(x, window, 1, combine, self._identity)
+
+    def shape(self, x: Sizes) -> Sizes:
+        require(x[-1:] == (self.channels,))
+        return self.geometry.output_shape(x, self.channels)
+
+    def emit(self, job: Job, y: Output, x: Buffer) -> None:
+        combine = maximum if self.largest else Value.__add__
+        self.emit_windows(job, y, x, self._identity, lambda tap, span: combine)

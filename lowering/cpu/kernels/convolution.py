@@ -1,0 +1,114 @@
+"""Products with packed weights: convolutions of any kind, and dense layers as those of one tap."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jax import Array
+
+from onnxjit.compiler.ir import INTERNAL
+from onnxjit.compiler.types import DType
+
+from ...ops.convolution import conv_channels_last, conv_transpose_channels_last
+from ...ops.integer_products import byte_matmul
+from ...ops.linalg import matmul
+from ...registry import Namespace, Tensor, op
+from ..emit import constant
+from ..kernel import Buffer, Job, Kernel, Output, Sizes, require
+from .addresses import Geometry
+from .panels import Panels
+from .product import Product
+from .tile import BYTES, FLOATS
+
+TAPS_BY_PHASE = INTERNAL + "TapsByPhase"
+
+_ONE_TAP = Geometry((1,), (1,), (1,), ((0, 0),))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PackedProduct(Kernel):
+    panels: Panels
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return self.panels.dot.left, self.panels.dot.right
+
+    @property
+    def own_dtype(self) -> DType:
+        return self.panels.dot.sums
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dense(_PackedProduct):
+    """The rows of a tensor times a matrix."""
+
+    kind = "dense"
+
+    def rule(self, x: Array, weights: Array) -> Array:
+        matrix = self.panels.unpack(weights)
+        if self.panels.dot == BYTES:
+            return byte_matmul(x, matrix)
+        return matmul(x.astype(self.own_dtype), matrix)
+
+    def shape(self, x: Sizes, weights: Sizes) -> Sizes:
+        require(x[-1:] == (self.panels.depth,) and weights == self.panels.shape)
+        return *x[:-1], self.panels.columns
+
+    def work(self, *shapes: Sizes) -> int:
+        return self.panels.words
+
+    def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer) -> None:
+        line = Buffer(x.data, [constant(1), x.rows, x.columns])
+        Product(self.panels, _ONE_TAP, y, weights).emit(job, line, [1, x.rows])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution(_PackedProduct):
+    """Channels-last. The weights' rows go by tap, those of each phase together, then by channel."""
+
+    kind = "conv"
+    geometry: Geometry
+
+    @property
+    def channels(self) -> int:
+        return self.panels.depth // math.prod(self.geometry.kernel) * self.panels.groups
+
+    def rule(self, x: Array, weights: Array) -> Array:
+        geometry, matrix = self.geometry, self.panels.unpack(weights)
+        taps = matrix.reshape(math.prod(geometry.kernel), -1, matrix.shape[1])
+        if geometry.transposed:
+            taps = taps[np.argsort(_tap_order(geometry))]
+        convolve = conv_transpose_channels_last if geometry.transposed else conv_channels_last
+        w = taps.reshape(*geometry.kernel, *taps.shape[1:])
+        return convolve(x, w, group=self.panels.groups, **geometry.attrs)
+
+    def shape(self, x: Sizes, weights: Sizes) -> Sizes:
+        require(x[-1:] == (self.channels,) and weights == self.panels.shape)
+        require(self.panels.dot == FLOATS)
+        return self.geometry.output_shape(x, self.panels.groups * self.panels.columns)
+
+    def work(self, *shapes: Sizes) -> int:
+        return self.panels.depth // len(self.geometry.phases)
+
+    def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer) -> None:
+        geometry = self.geometry
+        if self.panels.groups == 1 and has_solid_rows(geometry):
+            geometry = replace(geometry, kernel=(*geometry.kernel[:-1], 1))
+        run = self.geometry.kernel[-1] // geometry.kernel[-1]
+        Product(self.panels, geometry, y, weights).emit(job, x, y.buffer.shape[:-1], run)
+
+
+@op(TAPS_BY_PHASE)
+def taps_by_phase(xp: Namespace, taps: Tensor, *, geometry: Geometry) -> Tensor:
+    return taps[np.array(_tap_order(geometry))]
+
+
+def _tap_order(geometry: Geometry) -> list[int]:
+    return [tap for phase in geometry.phases for tap in phase]
+
+
+def has_solid_rows(geometry: Geometry) -> bool:
+    """Whether the taps along the last axis see one stretch of memory, and so can count as one."""
+    return not geometry.transposed and geometry.dilations[-1] == 1 and not any(geometry.borders[-1])

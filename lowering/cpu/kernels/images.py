@@ -1,0 +1,121 @@
+"""Kernels that sum over all the pixels of a channels-last image: pools and group normalisation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jax import Array
+
+from ...ops.normalization import group_norm_channels_last
+from ...ops.pooling import global_average_pool, global_max_pool
+from ..elementary import sqrt, square
+from ..emit import F32, Value, ceil_div, constant, floats, maximum, minimum, product
+from ..flow import loop, spans
+from ..kernel import WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, Sizes, require
+from ..memory import Pointer, Span, Variable
+from .sums import sum_along, sum_down
+from .tile import Matrix
+
+# The channels of a task.
+_WIDTH = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlobalPool(Kernel):
+    """The largest element of each channel, or the mean."""
+
+    kind = "pool"
+    largest: bool
+
+    def rule(self, x: Array) -> Array:
+        return (global_max_pool if self.largest else global_average_pool)(x, first=1)
+
+    def shape(self, x: Sizes) -> Sizes:
+        require(len(x) > 2)
+        return x[0], *[1] * (len(x) - 2), x[-1]
+
+    def emit(self, job: Job, y: Output, x: Buffer) -> None:
+        pixels, results = product(x.shape[1:-1]), job.scratch(F32, _WIDTH)
+        for image, piece in job.tasks(x.shape[0], ceil_div(x.columns, _WIDTH)):
+            first = piece * _WIDTH
+            width, own = minimum(x.columns - first, _WIDTH), _image(x, image, first)
+            if self.largest:
+                _maxima_down(results, own, pixels, width)
+            else:
+                sum_down(results, pixels, width, own.read)
+            divisor = 1 if self.largest else pixels.cast("sitofp", F32)
+            for span in spans(width):
+                y.row(image)[span + first] = results[span] / divisor
+
+
+def _maxima_down(results: Pointer, x: Matrix, rows: Value, columns: Value) -> None:
+    for span in spans(columns):
+        peak = Variable(floats(-math.inf))
+        for row in loop(rows):
+            peak.value = maximum(peak.value, x[row][span])
+        results[span] = peak.value
+
+
+def _image(x: Buffer, number: Value, channel: Value) -> Matrix:
+    return Matrix(x.data, x.columns).at(number * product(x.shape[1:-1]), channel)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupNorm(Kernel):
+    """Mean 0 and variance 1 in each run of `group_size` channels of each image."""
+
+    kind = "norm"
+    group_size: int
+    epsilon: float
+
+    def rule(self, x: Array) -> Array:
+        groups = x.shape[-1] // self.group_size
+        return group_norm_channels_last(x, epsilon=self.epsilon, num_groups=groups)
+
+    def shape(self, x: Sizes) -> Sizes:
+        require(len(x) > 2 and x[-1] % self.group_size == 0)
+        return x
+
+    def work(self, *shapes: Sizes) -> int:
+        return 2 * WORK_PER_ELEMENT
+
+    def emit(self, job: Job, y: Output, x: Buffer) -> None:
+        most = math.lcm(self.group_size, self.isa.lanes)
+        means, factors = job.scratch(F32, most), job.scratch(F32, most)
+        for image, piece in job.tasks(x.shape[0], ceil_div(x.columns, most)):
+            first = piece * most
+            width = minimum(x.columns - first, most)
+            self._emit_groups(y, x, image, first, width, means, factors)
+
+    def _emit_groups(
+        self,
+        y: Output,
+        x: Buffer,
+        image: Value,
+        first: Value,
+        width: Value,
+        means: Pointer,
+        factors: Pointer,
+    ) -> None:
+        own, pixels = _image(x, image, first), product(x.shape[1:-1])
+        count = (pixels * self.group_size).cast("sitofp", F32)
+
+        def group_means(results: Pointer, term: Callable[[Value, Span], Value]) -> None:
+            """Each channel gets that of its group."""
+            sum_down(results, pixels, width, term)
+            for channel in loop(width, step=self.group_size):
+                group = results + channel
+                mean = sum_along(constant(self.group_size), group.__getitem__) / count
+                for span in spans(self.group_size):
+                    group[span] = mean
+
+        group_means(means, own.read)
+        group_means(factors, lambda pixel, span: square(own[pixel][span] - means[span]))
+        for span in spans(width):
+            factors[span] = 1 / sqrt(factors[span] + self.epsilon)
+        for pixel in loop(pixels):
+            target = y.row(image * pixels + pixel)
+            for span in spans(width):
+                target[span + first] = (own[pixel][span] - means[span]) * factors[span]

@@ -1,0 +1,86 @@
+"""Weights as the inner loop reads them: in panels of a few vectors' width, each contiguous."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from jax import Array
+
+from onnxjit.compiler.ir import INTERNAL
+
+from ...registry import Namespace, Tensor, op
+from ..emit import Value, minimum
+from ..flow import cases
+from ..isa import Isa
+from ..kernel import Sizes
+from .tile import FLOATS, Dot, widest
+
+PACK = INTERNAL + "Pack"
+
+# A panel is read again for each tile of rows, so it should stay in the second-level cache.
+_MOST_BYTES = 2**19
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The layout of a matrix of `depth` rows, with `columns` in each of its groups."""
+
+    depth: int
+    columns: int
+    width: int
+    groups: int = 1
+    dot: Dot = FLOATS
+
+    @staticmethod
+    def choose(isa: Isa, depth: int, columns: int, groups: int = 1, dot: Dot = FLOATS) -> Panels:
+        """The widest that fit the cache, made as equal as they can be."""
+        fitting = max(_MOST_BYTES // (dot.right.itemsize * depth * isa.lanes), 2)
+        vectors = -(-columns // isa.lanes)
+        count = -(-vectors // min(widest(isa) // isa.lanes, fitting))
+        return Panels(depth, columns, -(-vectors // count) * isa.lanes, groups, dot)
+
+    @property
+    def per_group(self) -> int:
+        return -(-self.columns // self.width)
+
+    @property
+    def count(self) -> int:
+        return self.groups * self.per_group
+
+    @property
+    def words(self) -> int:
+        """The rows of a panel. Each has the terms of one word side by side for every column."""
+        return self.depth // self.dot.terms
+
+    @property
+    def shape(self) -> Sizes:
+        return self.count, self.words, self.width * self.dot.terms
+
+    @property
+    def size(self) -> int:
+        """The words of one panel."""
+        return self.words * self.width
+
+    def first_column(self, panel: Value) -> Value:
+        return panel // self.per_group * self.columns + panel % self.per_group * self.width
+
+    def widths(self, panel: Value) -> Iterator[int]:
+        """Code for each width that the panel may have. The last of a group may be narrower."""
+        last = self.columns - (self.per_group - 1) * self.width
+        width = minimum(self.columns - panel % self.per_group * self.width, self.width)
+        return cases(width, sorted({last, min(self.width, self.columns)}))
+
+    def unpack(self, packed: Array) -> Array:
+        words = packed.reshape(self.count, self.words, self.width, self.dot.terms)
+        groups = words.transpose(1, 3, 0, 2).reshape(self.depth, self.groups, -1)
+        return groups[..., : self.columns].reshape(self.depth, -1)
+
+
+@op(PACK)
+def pack(xp: Namespace, matrix: Tensor, *, panels: Panels) -> Tensor:
+    groups = matrix.reshape(panels.depth, panels.groups, panels.columns)
+    if missing := -panels.columns % panels.width:
+        groups = xp.pad(groups, [(0, 0), (0, 0), (0, missing)])
+    words = groups.reshape(panels.words, panels.dot.terms, panels.count, panels.width)
+    return words.transpose(2, 0, 3, 1).reshape(panels.shape)

@@ -1,0 +1,113 @@
+"""The loops around the tile, for a product whose weights are packed: its tasks and its blocking."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ..emit import I64, Index, Value, ceil_div, maximum, minimum, select
+from ..flow import blocks, cases, loop, unrolled_spans
+from ..kernel import Buffer, Job, Output
+from ..memory import Span, on_stack
+from ..module import current
+from .addresses import Addresses, Geometry, Phase
+from .panels import Panels
+from .tile import TALLEST, Ahead, Left, Matrix, Terms, height_for, multiply, tile_of
+
+# Weights of this many words stay in the cache, so a tile of rows goes through all of them.
+_MOST_CACHED = 2**15
+# Larger ones are taken a panel at a time, and a block of this many rows goes through each.
+_BLOCK_ROWS = 288
+# With so few terms, a call and the way through memory would take a good part of the time.
+_MOST_INLINED = 64
+# A task has about this many multiply-adds, within these numbers of rows.
+_TASK_WORK, _FEWEST_ROWS, _MOST_ROWS = 2**19, 24, 384
+_TASKS_PER_THREAD = 4
+
+
+class Product:
+    """Each row is what one window sees. A task is a piece of a block of rows, times some panels."""
+
+    def __init__(self, panels: Panels, geometry: Geometry, y: Output, weights: Buffer) -> None:
+        self._panels, self._geometry, self._y = panels, geometry, y
+        self._weights = Matrix(weights.data.to(panels.dot.word), panels.width)
+        self._height = height_for(current().isa, panels.width)
+        self._tap_words = panels.words // len(geometry.reaches)
+        self._is_cached = panels.count * panels.size <= _MOST_CACHED
+        self._task_panels = panels.count if self._is_cached else 1
+        rows = _TASK_WORK // (self._task_panels * panels.size)
+        self._task_tiles = min(max(rows, _FEWEST_ROWS), _MOST_ROWS) // self._height
+
+    def emit(self, job: Job, x: Buffer, output: Sequence[Index], run: int = 1) -> None:
+        """`output` is the result's shape without its columns. A tap reads `run` pixels on end."""
+        panels, geometry, height = self._panels, self._geometry, self._height
+        channels = panels.depth // len(geometry.reaches) // run * panels.groups
+        most = self._task_tiles * height
+        addresses = Addresses(
+            job, x, channels, geometry.reaches, geometry.input_steps, most=most, run=run
+        )
+        block_count, pieces, piece_tiles = self._split(job, Phase(geometry, output).pixels)
+        grid = block_count, len(geometry.phases), panels.count // self._task_panels, pieces
+
+        for block, number, first_panel, piece in job.tasks(*grid):
+            phase = Phase(geometry, output, number)
+            first = (block * pieces + piece) * piece_tiles * height
+            count = minimum(phase.pixels - first, piece_tiles * height)
+            addresses.find(phase.shape, first, count, phase.taps)
+            for top, tall in blocks(count, height):
+                turn = piece * piece_tiles + top // height
+                for panel in loop(first_panel + self._task_panels, first_panel):
+                    terms = self._terms(addresses, phase, top, panel, turn, pieces * piece_tiles)
+                    for row, sums in self._rows(terms, panel, tall):
+                        target = self._y.row(phase.row_of(first + top + row))
+                        for span, sum in sums:
+                            target[span + panels.first_column(panel)] = sum
+
+    def _split(self, job: Job, rows: Value) -> tuple[Index, Index, Index]:
+        """The number of blocks, of pieces in each, and of tiles in a piece."""
+        panels, block_count = self._panels, job.size
+        if not self._is_cached:
+            # Threads that split the rows each read all the weights. Those that split the panels
+            # pass their operands and results between their caches.
+            passed = rows * (panels.groups * (self._tap_words + panels.columns))
+            fewest, by_rows = ceil_div(rows, _BLOCK_ROWS), passed > panels.count * panels.size
+            block_count = select(by_rows, ceil_div(fewest, job.size) * job.size, fewest)
+        tiles = ceil_div(ceil_div(rows, self._height), block_count)
+        others = block_count * (panels.count // self._task_panels)
+        enough = minimum(ceil_div(_TASKS_PER_THREAD * job.size, others), tiles)
+        piece_tiles = ceil_div(tiles, maximum(ceil_div(tiles, self._task_tiles), enough))
+        return block_count, ceil_div(tiles, piece_tiles), piece_tiles
+
+    def _terms(
+        self,
+        addresses: Addresses,
+        phase: Phase,
+        top: Value,
+        panel: Value,
+        turn: Value,
+        turns: Index,
+    ) -> Terms:
+        """Those of one tile, which is the given turn among all that use this panel."""
+        panels, (first_tap, last_tap) = self._panels, phase.taps
+        taps, channel = last_tap - first_tap, panel // panels.per_group * self._tap_words
+        left = Left(addresses.table.at(first_tap, top), taps, channel)
+        right = self._weights.at(panel * panels.words + first_tap * self._tap_words)
+        ahead = Ahead.share(right, panels.words, taps * self._tap_words, turn, turns)
+        return Terms(left, right, self._tap_words, None if self._is_cached else ahead, panels.dot)
+
+    def _rows(
+        self, terms: Terms, panel: Value, height: Value
+    ) -> Iterator[tuple[Index, list[tuple[Span, Value]]]]:
+        """Make a tile, and give the vectors of each of its rows."""
+        panels = self._panels
+        sums = Matrix(on_stack(panels.dot.word, TALLEST * panels.width), panels.width)
+        is_whole = height.equals(self._height).cast("zext", I64)
+        for width in panels.widths(panel):
+            columns = unrolled_spans(width)
+            for inlines in cases(is_whole if panels.words <= _MOST_INLINED else 0, (0, 1)):
+                if inlines:
+                    for number, line in enumerate(tile_of(terms, self._height, width)):
+                        yield number, [(s, x.value) for s, x in zip(columns, line, strict=True)]
+                else:
+                    multiply(sums, terms, height, width)
+                    for row in loop(height):
+                        yield row, [(span, sums[row][Span(span.start)]) for span in columns]

@@ -1,0 +1,116 @@
+"""Kernels that take a tensor row by row: normalisation, softmax, and an epilogue by itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from jax import Array
+
+from onnxjit.compiler.types import DType
+
+from ...ops.activations import softmax
+from ...ops.normalization import norm
+from ..elementary import exp_of_nonpositive, sqrt, square
+from ..emit import F32, Value, at_least, ceil_div, floats, largest
+from ..flow import loop, spans
+from ..kernel import FLOAT32, WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, OutputRow, Sizes
+from ..memory import Pointer, Span, Variable
+from .sums import sum_along
+
+_TASK_ELEMENTS = 2**12
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Rowwise(Kernel):
+    def shape(self, x: Sizes) -> Sizes:
+        return x
+
+
+def _own_rows(job: Job, x: Buffer) -> Iterator[Value]:
+    for first, count in job.pieces(x.rows, ceil_div(_TASK_ELEMENTS, x.columns)):
+        yield from loop(first + count, first)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(_Rowwise):
+    """Each row over its root mean square, with its mean taken off first if `centred`."""
+
+    kind = "norm"
+    centred: bool
+    epsilon: float
+
+    def rule(self, x: Array) -> Array:
+        return norm(x, centred=self.centred, epsilon=self.epsilon)
+
+    def work(self, *shapes: Sizes) -> int:
+        return WORK_PER_ELEMENT
+
+    def emit(self, job: Job, y: Output, x: Buffer) -> None:
+        for index in _own_rows(job, x):
+            self._emit_row(y.row(index), x.row(index), x.columns)
+
+    def _emit_row(self, target: OutputRow, row: Pointer, columns: Value) -> None:
+        count = columns.cast("sitofp", F32)
+        mean = sum_along(columns, lambda span: row[span]) / count if self.centred else 0
+        variance = sum_along(columns, lambda span: square(row[span] - mean)) / count
+        factor = 1 / sqrt(variance + self.epsilon)
+        for span in spans(columns):
+            target[span] = (row[span] - mean) * factor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Softmax(_Rowwise):
+    kind = "softmax"
+    # The result holds the exponentials until their sum is known.
+    takes_epilogue = False
+
+    def rule(self, x: Array) -> Array:
+        return softmax(x, axis=-1)
+
+    def work(self, *shapes: Sizes) -> int:
+        return 2 * WORK_PER_ELEMENT
+
+    def emit(self, job: Job, y: Output, x: Buffer) -> None:
+        for index in _own_rows(job, x):
+            self._emit_row(y.buffer.row(index), x.row(index), x.columns)
+
+    def _emit_row(self, target: Pointer, row: Pointer, columns: Value) -> None:
+        peaks = Variable(floats(-math.inf))
+        for span in spans(columns):
+            peaks.value = at_least(peaks.value, span.only(row[span], -math.inf))
+        peak = largest(peaks.value)
+
+        def exponential(span: Span) -> Value:
+            target[span] = term = exp_of_nonpositive(row[span] - peak)
+            return term
+
+        whole = sum_along(columns, exponential)
+        for span in spans(columns):
+            target[span] /= whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class Elementwise(_Rowwise):
+    """Nothing but the epilogue."""
+
+    kind = "elementwise"
+    dtype: DType = FLOAT32
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return (self.dtype,)
+
+    @property
+    def own_dtype(self) -> DType:
+        return self.dtype
+
+    def rule(self, x: Array) -> Array:
+        return x
+
+    def emit(self, job: Job, y: Output, x: Buffer) -> None:
+        for index in _own_rows(job, x):
+            row, target = x.row(index), y.row(index)
+            for span in spans(x.columns):
+                target[span] = row[span]

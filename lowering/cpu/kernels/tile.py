@@ -1,0 +1,229 @@
+"""The inner loop of every product: a tile of sums that stays in the registers.
+
+Each step takes a few vectors from a row of the right operand, and multiplies them by one element
+from each of a few rows of the left one. Those rows are found through a table of addresses, so they
+may be a matrix's, or the pixels under a window.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+
+import numpy as np
+from jax.tree_util import register_dataclass
+
+from onnxjit.compiler.types import DType
+
+from ..emit import (
+    BOOL,
+    F32,
+    I8,
+    I32,
+    I64,
+    Index,
+    Type,
+    Value,
+    alike,
+    as_value,
+    ceil_div,
+    constant,
+    fma,
+    intrinsic,
+    lanes,
+    minimum,
+    select,
+    vector,
+)
+from ..epilogue import BFLOAT16
+from ..flow import Routine, blocks, cases, loop, when
+from ..isa import Isa
+from ..memory import CACHE_LINE, Pointer, Span, Variable, on_stack
+from ..module import current
+
+TALLEST = 8
+# The cache lines that a step may prefetch, and the words of one.
+_PREFETCHES, LINE_WORDS = 2, CACHE_LINE // 4
+_NEAR = 1024
+
+
+@dataclass(frozen=True, repr=False)
+class Dot:
+    """The types of a product. The loop counts in words of 32 bits, which may hold several terms."""
+
+    left: DType
+    right: DType
+    sums: DType
+
+    @property
+    def terms(self) -> int:
+        return 4 // self.left.itemsize
+
+    @property
+    def word(self) -> Type:
+        return F32 if self.sums == np.float32 else I32
+
+    def is_in(self, isa: Isa) -> bool:
+        """Whether it has an instruction for this. Where there is AMX, bfloat16 is left to XLA."""
+        if self == HALVES:
+            return "avx512bf16" in isa.features and "amx-bf16" not in isa.features
+        return self == FLOATS or not isa.features.isdisjoint({"avx512vnni", "avxvnni"})
+
+    def added(self, sums: Value, left: Value, right: Value) -> Value:
+        if self == FLOATS:
+            return fma(left, right, sums)
+        name, term = (
+            ("avx512.vpdpbusd", I8) if self == BYTES else ("avx512bf16.dpbf16ps", Type("bfloat"))
+        )
+        terms = (x.cast("bitcast", term[self.terms * lanes()]) for x in alike(left, right))
+        return intrinsic(f"x86.{name}.{32 * lanes()}", sums, *terms)
+
+    def __repr__(self) -> str:
+        return f"{self.left}*{self.right}"
+
+
+FLOATS = Dot(*[np.dtype(np.float32)] * 3)
+HALVES = Dot(BFLOAT16, BFLOAT16, np.dtype(np.float32))
+BYTES = Dot(np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int32))
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Matrix:
+    """Rows that lie `stride` elements apart."""
+
+    data: Pointer
+    stride: Index
+
+    def __getitem__(self, row: Index) -> Pointer:
+        return self.data + row * self.stride
+
+    def read(self, row: Index, span: Span) -> Value:
+        return self[row][span]
+
+    def at(self, row: Index, column: Index = 0) -> Matrix:
+        return Matrix(self[row] + column, self.stride)
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Left:
+    """The rows of a left operand. Each is made of one piece for each tap."""
+
+    # A row of addresses for each tap.
+    addresses: Matrix
+    taps: Index = 1
+    # The first element of each piece, and the distance to the next.
+    offset: Index = 0
+    step: Index = 1
+
+    @staticmethod
+    def of(matrix: Matrix, step: Index = 1) -> Left:
+        addresses = on_stack(I64, TALLEST)
+        row_bytes = matrix.stride * matrix.data.element.bytes
+        addresses[0] = vector(range(TALLEST), I64) * row_bytes + matrix.data.number
+        return Left(Matrix(addresses, 0), step=step)
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Ahead:
+    """Memory to prefetch meanwhile: this many words for each row of the right operand."""
+
+    data: Pointer
+    step: Index
+
+    @staticmethod
+    def share(right: Matrix, distance: int, depth: Index, turn: Value, turns: Index) -> Ahead:
+        """One tile's part of the weights that come next, `distance` rows on from its own.
+
+        A tile that is the only one to read its weights waits for memory, and looks just ahead.
+        """
+        step = minimum(ceil_div(right.stride, turns), _PREFETCHES * LINE_WORDS)
+        offset, is_alone = distance * right.stride + turn * step * depth, as_value(turns).equals(1)
+        return Ahead(
+            right.data + select(is_alone, _NEAR, offset), select(is_alone, right.stride, step)
+        )
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Terms:
+    """What the sums of a tile are made of."""
+
+    left: Left
+    # Whole vectors are read from its rows, whatever the tile's width.
+    right: Matrix
+    # The words of each piece of a left row.
+    depth: Index
+    ahead: Ahead | None = None
+    dot: Dot = field(default=FLOATS, metadata={"static": True})
+
+
+def widest(isa: Isa) -> int:
+    """The columns of the widest tile."""
+    return len(isa.tile_heights) * isa.lanes
+
+
+def height_for(isa: Isa, width: int) -> int:
+    """The rows of a tile with this many columns."""
+    return isa.tile_heights[ceil_div(width, isa.lanes) - 1]
+
+
+def tile_of(terms: Terms, height: int, width: int) -> list[list[Variable]]:
+    """The sums, row by row and vector by vector."""
+    left, ahead, dot = terms.left, terms.ahead, terms.dot
+    columns = [Span(start) for start in range(0, width, lanes())]
+    tile = [[Variable(constant(0, dot.word[lanes()])) for _ in columns] for _ in range(height)]
+    for tap in loop(left.taps):
+        addresses = (left.addresses[tap][row] for row in range(height))
+        pieces = [Pointer.at(address, dot.word) + left.offset for address in addresses]
+        for k in loop(terms.depth):
+            index = tap * terms.depth + k
+            factors = [terms.right[index][span] for span in columns]
+            if ahead is not None:
+                for line in range(_PREFETCHES):
+                    (ahead.data + (index * ahead.step + line * LINE_WORDS)).prefetch()
+            for piece, sums in zip(pieces, tile, strict=True):
+                element = piece[k * left.step]
+                for factor, sum in zip(factors, sums, strict=True):
+                    sum.value = dot.added(sum.value, element, factor)
+    return tile
+
+
+def multiply(
+    sums: Matrix, terms: Terms, height: Index, width: int, *, add: Value | bool = False
+) -> None:
+    """Store a tile in `sums`, or add it to them, with code that all kernels share."""
+    Routine(_multiply, (ceil_div(width, lanes()),))(sums, terms, height, as_value(add, BOOL))
+
+
+def _multiply(vectors: int, sums: Matrix, terms: Terms, height: Value, add: Value) -> None:
+    width = vectors * lanes()
+    for rows in cases(height, range(1, height_for(current().isa, width) + 1)):
+        places = itertools.product(range(rows), map(Span, range(0, width, lanes())))
+        cells = list(zip(places, itertools.chain(*tile_of(terms, rows, width)), strict=True))
+        with when(add):
+            for (row, span), sum in cells:
+                sum.value += sums[row][span]
+        for (row, span), sum in cells:
+            sums[row][span] = sum.value
+
+
+def multiply_matrices(
+    sums: Matrix,
+    left: Matrix,
+    right: Matrix,
+    *,
+    rows: Index,
+    width: Value,
+    depth: Index,
+    step: Index = 1,
+    add: Value | bool = False,
+) -> None:
+    """The same for any number of rows, and a width that is not known until the kernel runs."""
+    heights = current().isa.tile_heights
+    for vectors in cases(ceil_div(width, lanes()), range(1, len(heights) + 1)):
+        for top, height in blocks(rows, heights[vectors - 1]):
+            terms = Terms(Left.of(left.at(top), step), right, depth)
+            multiply(sums.at(top), terms, height, vectors * lanes(), add=add)

@@ -1,0 +1,136 @@
+"""Every matrix product as a MatMul."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from onnxjit.compiler.ir import Node, Value
+from onnxjit.compiler.types import static_shape
+
+from ..driver import Rewriter, rewrite
+from ..matching import Either, Op, replaces
+from .shapes import broadcasts_to, static_shapes
+
+
+@rewrite("Gemm")
+def gemm(node: Node, build: Rewriter) -> Value | None:
+    """In 16 bits it stays, since it rounds only once."""
+    shapes, attrs, bias = static_shapes(node), node.attrs, node.optional(2)
+    if shapes is None or node.output.dtype != np.float32 or len(shapes[0]) != 2:
+        return None
+    if bias is not None and not broadcasts_to(shapes[2], shapes[-1]):
+        return None
+    a, b = (
+        build("Transpose", x, perm=[1, 0]) if attrs[flag] else x
+        for x, flag in zip(node.operands, ("transA", "transB"), strict=False)
+    )
+    y = build("Mul", build("MatMul", a, b), np.float32(attrs["alpha"]))
+    if bias is None or attrs["beta"] == 0:
+        return y
+    return build("Add", y, build("Mul", bias, np.float32(attrs["beta"])))
+
+
+@rewrite("MatMul")
+def vector_product(node: Node, build: Rewriter) -> Value | None:
+    """A vector is a matrix of one row or column."""
+    (a, b), shapes = node.operands, static_shapes(node)
+    if shapes is None or node.output.dtype != np.float32:
+        return None
+    if b.rank == 1:
+        return build("Squeeze", build("MatMul", a, build("Unsqueeze", b, [1])), [-1])
+    if a.rank == 1:
+        return build("Squeeze", build("MatMul", build("Unsqueeze", a, [0]), b), [-2])
+    return None
+
+
+_PRODUCT = Op("MatMul", Op("Reshape", "x", "rows", name="flatten"), "weight", name="product")
+
+
+@replaces(Op("Reshape", Either(Op("Add", _PRODUCT, "bias"), _PRODUCT), "shape", name="root"))
+def flattened_product(
+    build: Rewriter,
+    x: Value,
+    weight: Value,
+    flatten: Node,
+    product: Node,
+    root: Node,
+    bias: Value | None = None,
+) -> Value | None:
+    """Gemm wants a matrix, so exporters reshape around it. That would end the epilogue."""
+    before, after = static_shape(x.type), static_shape(root.output.type)
+    if not (before and after and flatten.output.rank == 2) or before[:-1] != after[:-1]:
+        return None
+    if weight.shape != (before[-1], after[-1]) or (bias is not None and bias.shape != after[-1:]):
+        return None
+    build.begin(product.name)
+    y = build("MatMul", x, weight)
+    return y if bias is None else build("Add", y, bias)
+
+
+@rewrite("Einsum")
+def einsum(node: Node, build: Rewriter) -> Value | None:
+    """One that only permutes axes, as FusedMatMul's do, or that is one product."""
+    shapes = [static_shape(value.type) or () for value in node.operands]
+    terms = _spelt_out(node.attrs["equation"], list(map(len, shapes)))
+    if terms is None or not all(shapes) or any(x.dtype != np.float32 for x in node.operands):
+        return None
+    *inputs, output = terms
+    pairs = set(zip("".join(inputs), itertools.chain(*shapes), strict=True))
+    if len(sizes := dict(pairs)) != len(pairs) or 0 in sizes.values():
+        return None
+    match inputs:
+        case [only] if set(only) == set(output):
+            return _arranged(node.input(0), only, output, build)
+        case [left, right] if set(left) ^ set(right) <= set(output) < {*left, *right}:
+            return _contraction(node, left, right, output, sizes, build)
+    return None
+
+
+def _arranged(x: Value, own: str, wanted: str, build: Rewriter) -> Value:
+    return build("Transpose", x, perm=[own.index(letter) for letter in wanted])
+
+
+def _contraction(
+    node: Node, left: str, right: str, output: str, sizes: Mapping[str, int], build: Rewriter
+) -> Value:
+    shared = [letter for letter in left if letter in right]
+    batch = "".join(letter for letter in shared if letter in output)
+    depth = "".join(letter for letter in shared if letter not in output)
+    rows, columns = ("".join(c for c in term if c not in shared) for term in (left, right))
+
+    def matrices(x: Value, own: str, down: str, across: str) -> Value:
+        shape = [math.prod(sizes[letter] for letter in run) for run in (*batch, down, across)]
+        return build("Reshape", _arranged(x, own, batch + down + across, build), shape)
+
+    a, b = (
+        matrices(node.input(0), left, rows, depth),
+        matrices(node.input(1), right, depth, columns),
+    )
+    letters = batch + rows + columns
+    y = build("Reshape", build("MatMul", a, b), [sizes[letter] for letter in letters])
+    return _arranged(y, letters, output, build)
+
+
+def _spelt_out(equation: str, ranks: list[int]) -> list[str] | None:
+    """The terms of the operands and the result, with digits for the axes of an ellipsis.
+
+    None if the result is implicit, a term repeats a letter, or the equation does not fit.
+    """
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    if not arrow or len(terms := given.split(",")) != len(ranks):
+        return None
+    counts = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    spelt = [
+        term.replace("...", "0123456789"[:count][::-1])
+        for term, count in zip([*terms, result], [*counts, max(counts)], strict=True)
+    ]
+    fits = min(counts) >= 0 and [len(term) for term in spelt[:-1]] == ranks
+    plain = all(len(set(term)) == len(term) for term in spelt)
+    return spelt if fits and plain and not any(map(str.isdigit, equation)) else None
+
+
+DENSE = (gemm, vector_product, flattened_product, einsum)

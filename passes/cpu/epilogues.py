@@ -1,0 +1,137 @@
+"""Moving elementwise nodes into the epilogue of the kernel that they follow."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from onnxjit.compiler.ir import INTERNAL, Node, Value
+from onnxjit.compiler.schemas import has_mixed_dtypes
+from onnxjit.compiler.types import static_shape
+from onnxjit.lowering.cpu.call import KERNEL
+from onnxjit.lowering.cpu.epilogue import TYPES, Apply, Epilogue, Number, Operand
+from onnxjit.lowering.cpu.isa import host_isa
+from onnxjit.lowering.cpu.kernel import Kernel
+from onnxjit.lowering.cpu.kernels.rows import Elementwise
+
+from ..driver import Rewrite, Rewriter, rewrite
+from ..inference import BROADCASTING, ELEMENTWISE
+from ..matching import made_by
+
+_FUSIBLE = frozenset({*ELEMENTWISE, INTERNAL + "ExactDiv", INTERNAL + "Requantize"})
+# How far back a node looks for a kernel, and how long an epilogue may grow.
+_MOST_NODES, _MOST_STEPS = 12, 48
+# Less than this is not worth a kernel of its own.
+_FEWEST_ELEMENTS, _FEWEST_COLUMNS = 2**13, 16
+
+
+@rewrite(*_FUSIBLE)
+def fuse_epilogue(node: Node, build: Rewriter) -> Value | None:
+    """Takes in all the nodes between a kernel and this one, if nothing else reads their results."""
+    if node.output.dtype not in TYPES:
+        return None
+    before = _elementwise_before(node, build)
+    kernels = {made_by(value, KERNEL) for each in before for value in each.operands}
+    # The latest, since the others' results are in memory by then.
+    for call in sorted(
+        filter(build.holds, filter(None, kernels)), key=build.position, reverse=True
+    ):
+        nodes = _depending_on(call, before)
+        reads = Counter(value for each in nodes for value in each.operands)
+        is_closed = all(build.uses(n.output) <= reads[n.output] for n in (call, *nodes[:-1]))
+        keeps_shape = all(each.output.shape == call.output.shape for each in nodes)
+        if is_closed and keeps_shape and (fused := _extended(call, nodes, build)):
+            return fused
+    return None
+
+
+def _elementwise_before(node: Node, build: Rewriter) -> list[Node]:
+    """The node, after some of the elementwise nodes that lead to it."""
+    found = [node]
+    for each in found:
+        for producer in (made_by(value, *_FUSIBLE) for value in each.operands):
+            if (
+                producer
+                and producer not in found
+                and build.holds(producer)
+                and len(found) < _MOST_NODES
+            ):
+                found.append(producer)
+    return [*sorted(found[1:], key=build.position), node]
+
+
+def _depending_on(call: Node, nodes: list[Node]) -> list[Node]:
+    reached = [call]
+    for node in nodes:
+        if any(value.producer in reached for value in node.operands):
+            reached.append(node)
+    return reached[1:]
+
+
+def _extended(call: Node, nodes: list[Node], build: Rewriter) -> Value | None:
+    """The kernel with these nodes at the end of its epilogue, if it can have them."""
+    kernel: Kernel = call.attrs["kernel"]
+    steps, operands = list(kernel.epilogue.steps), list(call.operands)
+    numbers: dict[Value | None, int | None] = {None: None, call.output: len(steps)}
+    for node in nodes:
+        if not _is_sound(node):
+            return None
+        for value in (value for value in node.operands if value not in numbers):
+            if value.constant is not None and value.constant.size == 1:
+                steps.append(Number(value.constant.dtype, value.constant.tobytes()))
+            elif value.dtype in TYPES and static_shape(value.type) is not None:
+                steps.append(Operand(value.dtype))
+                operands.append(value)
+            else:
+                return None
+            numbers[value] = len(steps)
+        steps.append(
+            Apply(node.op, tuple(map(numbers.get, node.inputs)), tuple(node.attrs.items()))
+        )
+        numbers[node.output] = len(steps)
+
+    epilogue = Epilogue(tuple(steps))
+    fits = kernel.takes_epilogue and len(steps) <= _MOST_STEPS
+    if not (fits and epilogue.can_be_emitted(kernel.own_dtype, kernel.isa)):
+        return None
+    build.begin(call.name)
+    return build(KERNEL, *operands, **{**call.attrs, "kernel": replace(kernel, epilogue=epilogue)})
+
+
+def _is_sound(node: Node) -> bool:
+    """An epilogue has few types, and would broadcast and promote what the node itself refuses."""
+    if node.output.dtype not in (*TYPES, np.dtype(bool)):
+        return False
+    broadcasts = node.op in BROADCASTING or node.op.startswith(INTERNAL)
+    fits = broadcasts or all(set(value.shape or ()) <= {1} for value in node.operands[1:])
+    return fits and not has_mixed_dtypes(node, [x.dtype if x else None for x in node.inputs])
+
+
+def elementwise_kernels(threads: int | None) -> Rewrite:
+    """A rewrite that starts a kernel at a large elementwise node whose operand is in memory."""
+
+    @rewrite(*_FUSIBLE)
+    def start(node: Node, build: Rewriter) -> Value | None:
+        shape = static_shape(node.output.type) or ()
+        if len(shape) < 2 or math.prod(shape) < _FEWEST_ELEMENTS or shape[-1] < _FEWEST_COLUMNS:
+            return None
+        stored = (x for x in node.operands if x.shape == shape and _is_in_memory(x))
+        x, isa = next(stored, None), host_isa() if node.output.dtype in TYPES else None
+        if x is None or x.dtype not in TYPES or isa is None:
+            return None
+        copy = build(KERNEL, x, kernel=Elementwise(isa=isa, dtype=x.dtype), threads=threads)
+        assert copy.producer is not None
+        inputs = tuple(copy if value is x else value for value in node.inputs)
+        return _extended(copy.producer, [replace(node, inputs=inputs)], build)
+
+    return start
+
+
+def _is_in_memory(value: Value) -> bool:
+    """Whether it is written in any case, so that XLA has nothing to fuse a reader with."""
+    while reshape := made_by(value, "Reshape"):
+        value = reshape.input(0)
+    return made_by(value, KERNEL, "Concat") is not None

@@ -1,0 +1,221 @@
+"""Seeded kernels of every kind, with operands of odd sizes for them."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from onnxjit.lowering.cpu.epilogue import Apply, Epilogue, Number, Operand
+from onnxjit.lowering.cpu.kernel import FLOAT32
+from onnxjit.lowering.cpu.kernels.addresses import Geometry
+from onnxjit.lowering.cpu.kernels.attention import Attention
+from onnxjit.lowering.cpu.kernels.channelwise import Depthwise, Pool
+from onnxjit.lowering.cpu.kernels.convolution import Convolution, Dense
+from onnxjit.lowering.cpu.kernels.images import GlobalPool, GroupNorm
+from onnxjit.lowering.cpu.kernels.matmul import MatMul
+from onnxjit.lowering.cpu.kernels.panels import Panels, pack
+from onnxjit.lowering.cpu.kernels.rows import Elementwise, Norm, Softmax
+from onnxjit.lowering.cpu.kernels.tile import BYTES, FLOATS, HALVES
+from onnxjit.lowering.cpu.kernels.transforms import transform_weights
+from onnxjit.lowering.cpu.kernels.transpose import Interleave, Transpose
+from onnxjit.lowering.cpu.kernels.winograd import Winograd
+
+
+class Draw:
+    """Each kind gives a kernel, and a function that draws operands of new sizes for it."""
+
+    def __init__(self, isa, seed):
+        self.isa, self.rng = isa, np.random.default_rng(seed)
+
+    def size(self, most, least=1):
+        """Small sizes are as likely as large ones."""
+        return int(math.exp(self.rng.uniform(math.log(least), math.log(most + 1))))
+
+    def sizes(self, count, most):
+        return tuple(self.size(most) for _ in range(count))
+
+    def flip(self):
+        return bool(self.rng.integers(2))
+
+    def pick(self, *options):
+        return options[self.rng.integers(len(options))]
+
+    def noise(self, *shape, dtype=FLOAT32):
+        if dtype.kind in "iu":
+            return self.rng.integers(0, 256, shape).astype(dtype)
+        return self.rng.standard_normal(shape, np.float32).astype(dtype)
+
+    def weights(self, panels):
+        matrix = self.noise(panels.depth, panels.groups * panels.columns, dtype=panels.dot.right)
+        return matrix / np.float32(panels.depth**0.5) if panels.dot == FLOATS else matrix
+
+    def geometry(self, *, transposed=False):
+        rank = self.pick(1, 2, 2, 3)
+        kernel, strides = self.sizes(rank, (14, 5, 3)[rank - 1]), self.sizes(rank, 3)
+        borders = tuple(
+            tuple(int(self.rng.integers(-transposed, side)) for _ in range(2))
+            if self.flip()
+            else (0, 0)
+            for side in kernel
+        )
+        return Geometry(kernel, strides, self.sizes(rank, 2), borders, transposed)
+
+    def image(self, geometry, channels):
+        axes = zip(geometry.kernel, geometry.dilations, geometry.borders, strict=True)
+        least = [
+            1 + sum(map(abs, border))
+            if geometry.transposed
+            else max((k - 1) * d + 1 - sum(border), 1)
+            for k, d, border in axes
+        ]
+        most = (500, 30, 8)[len(least) - 1]
+        return self.noise(self.size(3), *(n + self.size(most) - 1 for n in least), channels)
+
+    def dense(self):
+        dot = self.pick(*(dot for dot in (FLOATS, FLOATS, BYTES, HALVES) if dot.is_in(self.isa)))
+        panels = Panels.choose(self.isa, self.size(700) * dot.terms, self.size(400, 3), dot=dot)
+        w = pack(np, self.weights(panels), panels=panels)
+
+        def operands():
+            return self.noise(self.size(3), self.size(400), panels.depth, dtype=dot.left), w
+
+        return Dense(isa=self.isa, panels=panels), operands
+
+    def convolution(self, *, transposed=False):
+        geometry, groups, depth = self.geometry(transposed=transposed), self.size(4), self.size(60)
+        panels = Panels.choose(self.isa, math.prod(geometry.kernel) * depth, self.size(100), groups)
+        w = pack(np, self.weights(panels), panels=panels)
+        kernel = Convolution(isa=self.isa, panels=panels, geometry=geometry)
+        return kernel, lambda: (self.image(geometry, groups * depth), w)
+
+    def transposed_convolution(self):
+        return self.convolution(transposed=True)
+
+    def winograd(self):
+        borders = tuple((self.pick(0, 1), self.pick(0, 1)) for _ in range(2))
+        geometry, channels = Geometry((3, 3), (1, 1), (1, 1), borders), self.size(150)
+        panels = Panels.choose(self.isa, 9 * channels, self.size(150, 3))
+        kernel = Winograd(isa=self.isa, panels=panels, geometry=geometry, tile=self.pick(2, 4))
+        w = self.weights(panels)
+        transformed = transform_weights(np, w.reshape(3, 3, channels, -1), tile=kernel.tile)
+        packed = pack(np, w, panels=panels), pack(np, transformed, panels=kernel.transformed_panels)
+        return kernel, lambda: (self.image(geometry, channels), *packed)
+
+    def depthwise(self):
+        geometry, channels = self.geometry(), self.size(150)
+        w = self.noise(math.prod(geometry.kernel), channels)
+        kernel = Depthwise(isa=self.isa, geometry=geometry, channels=channels)
+        return kernel, lambda: (self.image(geometry, channels), w)
+
+    def pool(self):
+        geometry, channels = self.geometry(), self.size(150)
+        kernel = Pool(isa=self.isa, geometry=geometry, channels=channels, largest=self.flip())
+        return kernel, lambda: (self.image(geometry, channels),)
+
+    def global_pool(self):
+        kernel = GlobalPool(isa=self.isa, largest=self.flip())
+        return kernel, lambda: (self.noise(self.size(3), *self.sizes(2, 30), self.size(150)),)
+
+    def group_norm(self):
+        kernel = GroupNorm(isa=self.isa, group_size=(size := self.size(40)), epsilon=0.01)
+        return kernel, lambda: (self.noise(self.size(3), self.size(400), size * self.size(20)) + 3,)
+
+    def matmul(self):
+        kernel = MatMul(isa=self.isa, transposed=self.flip(), is_batched=self.flip())
+
+        def operands():
+            (rows, columns), depth = self.sizes(2, 250), self.size(600)
+            left, right = ([self.pick(1, size) for size in (2, 3)] for _ in range(2))
+            b = self.noise(*right * kernel.is_batched, depth, columns) / np.float32(depth**0.5)
+            return self.noise(*left, rows, depth), b.mT if kernel.transposed else b
+
+        return kernel, operands
+
+    def _rows(self):
+        return (self.noise(self.size(4), self.size(30), self.size(5000)) * 3 + 2,)
+
+    def norm(self):
+        return Norm(isa=self.isa, centred=self.flip(), epsilon=0.01), self._rows
+
+    def softmax(self):
+        return Softmax(isa=self.isa), self._rows
+
+    def elementwise(self):
+        return Elementwise(isa=self.isa), self._rows
+
+    def transpose(self):
+        return Transpose(isa=self.isa), lambda: (self.noise(self.size(3), *self.sizes(2, 400)),)
+
+    def interleave(self):
+        channels, border = self.size(4, 2), (self.size(9) - 1, self.size(9) - 1)
+        kernel = Interleave(isa=self.isa, channels=channels, border=border)
+        return kernel, lambda: (self.noise(self.size(3), channels, *self.sizes(2, 150)),)
+
+    def attention(self):
+        shared, has_bias = self.size(3), self.flip()
+        kernel = Attention(
+            isa=self.isa,
+            heads=shared * self.size(3),
+            shared_heads=shared,
+            key_size=(size := self.size(80)),
+            value_size=self.size(80),
+            scale=size**-0.5,
+            softcap=self.pick(0, 0, 2.5),
+            window=self.pick((-1, -1), (-1, -1), (-1, 0), (self.size(99), self.size(9) - 2)),
+            has_past=self.flip(),
+            has_bias=has_bias,
+            bias_per_query=has_bias and self.flip(),
+        )
+        merged = self.flip(), self.flip()
+
+        def operands():
+            batch, queries, keys = self.size(3), self.size(200), self.size(400)
+
+            def heads(count, length, size, side_by_side):
+                shape = (length, count * size) if side_by_side else (count, length, size)
+                return self.noise(batch, *shape)
+
+            rows = queries if kernel.bias_per_query else 1
+            bias = self.noise(self.pick(1, batch), self.pick(1, kernel.heads), rows, keys)
+            bias[self.rng.random(bias.shape) < self.pick(0, 0.5, 0.99)] = self.pick(-np.inf, -3e38)
+            return (
+                heads(kernel.heads, queries, kernel.key_size, merged[0]),
+                heads(shared, keys, kernel.key_size, merged[1]),
+                heads(shared, keys, kernel.value_size, merged[1]),
+                *[bias] * has_bias,
+            )
+
+        return kernel, operands
+
+    def case(self, kind):
+        """With an epilogue where there can be one: two broadcast operands and an activation."""
+        kernel, own_operands = getattr(self, kind)()
+        if not kernel.takes_epilogue or kernel.own_dtype != FLOAT32 or self.pick(0, 1, 1) == 0:
+            return kernel, own_operands
+        activation = self.pick(Apply("Relu", (4,)), Apply("Clip", (4, 5)), Apply("Neg", (4,)))
+        further = Operand(FLOAT32), Operand(FLOAT32)
+        low = Number(FLOAT32, np.float32(-0.5).tobytes())
+        steps = *further, Apply("Mul", (0, 1)), Apply("Add", (3, 2)), low, activation
+        patterns = [[self.flip() for _ in range(5)] for _ in further]
+
+        def operands():
+            own = own_operands()
+            shape, _ = kernel.result(own)
+            shapes = (np.where(kept[: len(shape)], shape, 1) for kept in patterns)
+            return *own, *(self.noise(*sizes) for sizes in shapes)
+
+        return replace(kernel, epilogue=Epilogue(steps)), operands
+
+    def spoil(self, x):
+        """With a few elements that are not finite."""
+        x = x.copy()
+        for _ in range(self.size(3)):
+            x[tuple(self.rng.integers(x.shape))] = self.pick(np.nan, np.inf, -np.inf)
+        return x
+
+
+KINDS = [
+    *("dense", "convolution", "transposed_convolution", "winograd", "depthwise", "matmul"),
+    *("pool", "global_pool", "group_norm", "norm", "softmax", "attention"),
+    *("elementwise", "transpose", "interleave"),
+]

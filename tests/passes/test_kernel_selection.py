@@ -1,0 +1,249 @@
+"""Canonical forms, the kernels that are chosen for them, and their epilogues."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import onnxjit
+from tests.helpers import (
+    assert_close,
+    assert_matches_ort,
+    kernel_plan,
+    needs_kernels,
+    parse,
+    random,
+    run,
+    sample_inputs,
+)
+
+pytestmark = needs_kernels
+_MOVES = ("Reshape", "Transpose", "ChannelsFirst", "Squeeze", "Unsqueeze", "transpose[]")
+
+
+def work_of(model):
+    return [step for step in kernel_plan(model) if step not in _MOVES]
+
+
+def convolution(op, x, w, attrs, filters):
+    text = f"g (float{list(x)} x) => (y) {{ y = {op}{attrs and f'<{attrs}>'}(x, w, b) }}"
+    return parse(text, w=random(*w) / np.float32(np.prod(w[1:])), b=random(filters))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "attrs", "kernel"),
+    [
+        ((2, 4, 5, 6), (8, 4, 1, 1), "", "dense"),
+        ((2, 4, 5, 6), (8, 4, 1, 1), "strides=[2,3]", "conv"),
+        ((2, 4, 5, 6), (8, 4, 1, 1), "pads=[1,0,0,0]", "conv"),
+        ((2, 3, 9, 8), (8, 3, 3, 3), "strides=[2,1], pads=[1,0,1,1]", "conv"),
+        ((2, 3, 50, 41), (8, 3, 5, 4), "strides=[2,1], pads=[1,2,1,3]", "conv"),
+        ((2, 8, 40, 1), (8, 8, 5, 1), "strides=[2,1], dilations=[2,1], pads=[3,0,1,0]", "conv"),
+        ((2, 8, 40), (8, 8, 5), "strides=[2], dilations=[2], pads=[3,1]", "conv"),
+        ((1, 3, 30), (9, 3, 12), "strides=[5], pads=[3,1]", "conv"),
+        ((2, 32, 5, 6), (6, 16, 1, 1), "group=2", "conv"),
+        ((2, 6, 9), (9, 2, 3), "group=3, dilations=[2], pads=[2,1]", "conv"),
+        ((2, 20, 9, 8), (30, 2, 3, 2), "group=10, strides=[2,1], pads=[1,0,2,1]", "conv"),
+        ((2, 3, 5, 6, 7), (4, 3, 3, 2, 3), "strides=[2,1,3], dilations=[1,2,1]", "conv"),
+        ((2, 3, 5, 6, 7), (4, 3, 2, 3, 3), 'auto_pad="SAME_LOWER", strides=[2,2,1]', "conv"),
+        ((2, 4, 9, 8), (4, 1, 3, 2), "group=4, dilations=[1,3], pads=[1,0,2,1]", "depthwise"),
+        ((2, 4, 9), (4, 1, 4), 'group=4, auto_pad="SAME_LOWER"', "depthwise"),
+        ((2, 4, 9, 8), (8, 1, 3, 3), "group=4", "depthwise"),
+        ((2, 3, 20, 19), (3, 1, 9, 7), "group=3, strides=[2,3], pads=[4,0,1,3]", "depthwise"),
+        ((2, 3, 80), (6, 1, 63), 'group=3, auto_pad="SAME_UPPER"', "depthwise"),
+        ((1, 128, 25, 22), (32, 128, 3, 3), "pads=[1,1,1,1]", "winograd"),
+        ((2, 64, 29, 18), (80, 64, 3, 3), "pads=[0,1,1,0]", "winograd"),
+        ((1, 64, 13, 14), (64, 64, 3, 3), 'auto_pad="SAME_UPPER"', "winograd"),
+        ((1, 64, 14, 14), (64, 64, 3, 3), "pads=[5,5,5,5]", "conv"),
+        ((1, 64, 25, 22), (64, 64, 3, 3), "dilations=[2,1]", "conv"),
+        ((1, 64, 25, 22), (64, 64, 3, 3), "strides=[1,2]", "conv"),
+    ],
+)
+def test_convolution(x, w, attrs, kernel):
+    model = convolution("Conv", x, w, attrs, w[0])
+    assert work_of(model)[-1] == f"{kernel}[Add]"
+    assert_matches_ort(model)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "attrs"),
+    [
+        ((2, 3, 9), (3, 4, 8), "strides=[4], pads=[2,2]"),
+        ((1, 3, 5, 4), (3, 2, 4, 3), "strides=[2,3], pads=[1,0,2,1], output_padding=[1,0]"),
+        ((2, 3, 5, 4), (3, 1, 4, 4), "strides=[2,2], pads=[1,1,1,1], group=3"),
+        ((2, 6, 5, 4), (6, 2, 4, 3), "strides=[2,3], pads=[1,0,1,1], group=3"),
+        ((1, 3, 5, 4), (3, 2, 2, 2), "strides=[2,2], output_padding=[1,1]"),
+        ((1, 3, 5, 4), (3, 2, 3, 1), "strides=[2,3], dilations=[2,1]"),
+        ((1, 3, 5, 4), (3, 2, 3, 3), 'strides=[2,2], auto_pad="SAME_UPPER"'),
+        ((1, 3, 3, 4, 2), (3, 2, 3, 2, 2), "strides=[2,1,2]"),
+    ],
+)
+def test_transposed_convolution(x, w, attrs):
+    model = convolution("ConvTranspose", x, w, attrs, w[1] * (3 if "group" in attrs else 1))
+    assert work_of(model) == ["conv[Add]"]
+    assert_matches_ort(model)
+
+
+ARRAYS = {
+    "w": random(8, 8) / 3,
+    "v": random(8),
+    "tall": random(4, 2, 8),
+    "three": random(3),
+    "half": np.float32(0.5),
+    "flat": np.int64([-1, 8]),
+    "whole": np.int64([2, 3, 8]),
+    "two": np.int64(2),
+}
+
+
+def layer(nodes, opset=23):
+    text = f"g (float[2,3,8] x, float[2,8,3] z, float[3,8] m) => (y) {{ {nodes} }}"
+    return parse(text, opset, **{name: x for name, x in ARRAYS.items() if name in nodes})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "plan"),
+    [
+        ("y = MatMul(x, w)", ["dense[]"]),
+        ("y = MatMul(x, v)", ["dense[]"]),
+        ("y = Gemm<transB=1, alpha=0.5, beta=2.0>(m, w, v)", ["dense[Mul,Add]"]),
+        ("y = Gemm<transB=1>(m, m)", ["matmul[]"]),
+        ("y = MatMul(x, z)", ["matmul[]"]),
+        ("y = MatMul(m, z)", ["matmul[]"]),
+        ("y = com.microsoft.FusedMatMul<transB=1, alpha=0.5>(x, w)", ["dense[Mul]"]),
+        ("y = com.microsoft.FusedMatMul<transA=1, transB=1>(z, x)", ["matmul[]"]),
+        ('y = Einsum<equation="bld,hkd->bhlk">(x, tall)', ["dense[]"]),
+        ('y = Einsum<equation="...ij,...jk->...ki">(x, z)', ["matmul[]"]),
+        ('y = Einsum<equation="bij,bji->i">(x, z)', ["matmul[]"]),
+        ('y = Einsum<equation="bij,bjk->k">(x, z)', ["Einsum"]),
+        (
+            "r = Reshape(x, flat) g = Gemm(r, w, v) s = Reshape(g, whole) y = Add(s, x)",
+            ["dense[Add,Add]"],
+        ),
+        ("y = LayerNormalization(x, v, v)", ["norm[Mul,Add]"]),
+        ("y = RMSNormalization(x, v)", ["norm[Mul]"]),
+        ("y = LayerNormalization<axis=1>(x, m)", ["norm[]", "Mul"]),
+        ("y = InstanceNormalization(x, three, three)", ["norm[Mul,Add]"]),
+        ("y = Softmax(x)", ["softmax[]"]),
+        ("y = AveragePool<kernel_shape=[3], pads=[1,1]>(x)", ["pool[Div]"]),
+        ("p = MaxPool<kernel_shape=[3], strides=[2], ceil_mode=1>(x) y = Neg(p)", ["pool[Neg]"]),
+        ("y = GlobalMaxPool(x)", ["pool[]"]),
+    ],
+)
+def test_canonical_forms(nodes, plan):
+    assert work_of(layer(nodes)) == plan
+    assert_matches_ort(layer(nodes))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "plan"),
+    [
+        ("a = Add(p, v) b = Add(x, a) y = Gelu(b)", ["dense[Add,Add,Gelu]"]),
+        ("a = Mul(p, half) s = Sigmoid(a) y = Mul(p, s)", ["dense[Mul,Sigmoid,Mul]"]),
+        ("c = Less(p, x) y = Where(c, p, half)", ["dense[Less,Where]"]),
+        ("a = Pow(p, two) y = HardSwish(a)", ["dense[Pow,HardSwish]"]),
+        ("q = MatMul(p, w) y = Add(q, p)", ["dense[]", "dense[Add]"]),
+        ("q = MatMul(x, w) a = Relu(q) y = Sub(p, a)", ["dense[]", "dense[Relu,Sub]"]),
+        ("a = Relu(p) y = Concat<axis=0>(a, p)", ["dense[]", "Relu", "Concat"]),
+        ("a = Sin(p) y = Relu(a)", ["dense[]", "Sin", "Relu"]),
+        ("a = Cast<to=11>(p) b = Mul(a, a) y = Cast<to=1>(b)", ["dense[]", "Cast", "Mul", "Cast"]),
+    ],
+)
+def test_epilogues(nodes, plan):
+    model = layer(f"p = MatMul(x, w) {nodes}")
+    assert work_of(model) == plan
+    assert_matches_ort(model)
+
+
+@pytest.mark.parametrize("nodes", ["y = Clip(p, v)", "y = Add(p, two)", "y = Add(p, three)"])
+def test_an_epilogue_hides_no_fault_of_the_model(nodes):
+    model = layer(f"p = MatMul(x, w) [it] {nodes}")
+    with pytest.raises(onnxjit.ModelError, match="'it'"):
+        run(model, {"x": random(2, 3, 8), "z": random(2, 8, 3), "m": random(3, 8)})
+
+
+def test_a_large_tensor_that_is_read_twice_gets_an_elementwise_kernel():
+    text = "g (float[300,32] x) => (p, y) { p = MatMul(x, w) r = Relu(p) y = Add(r, x) }"
+    model = parse(text, w=random(32, 32))
+    assert kernel_plan(model) == ["dense[]", "elementwise[Relu,Add]"]
+    assert_matches_ort(model)
+
+
+@pytest.mark.parametrize("perm", list(itertools.permutations(range(4)))[1:], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 41, 37), (17, 19, 3, 9)], ids=str)
+def test_transpositions(shape, perm):
+    model = parse(f"g (float{list(shape)} x) => (y) {{ y = Transpose<perm={list(perm)}>(x) }}")
+    assert_close(run(model, {"x": random(*shape)}), [random(*shape).transpose(perm)], 0, 0)
+
+
+def test_a_very_deep_product_keeps_its_digits():
+    x, w = (np.abs(random(*shape)) for shape in [(1, 10**6), (10**6, 1)])
+    model = parse("g (float[1,1000000] x) => (y) { y = MatMul(x, w) }", w=w)
+    assert_close(run(model, {"x": x}), [np.float32(np.float64(x) @ w)], rtol=3e-6)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes"),
+    [
+        ("bool[5,5] m", "y = Attention<q_num_heads=2, kv_num_heads=2>(x, x, x, m)"),
+        ("float[2,5,4] k", "y = Attention<q_num_heads=2, kv_num_heads=1, is_causal=1>(x, k, k)"),
+        (
+            "float[2,2,3,4] p, float[2,1,5,8] m",
+            "y, a, b = Attention<q_num_heads=2, kv_num_heads=2, is_causal=1, softcap=2.0>"
+            "(x, x, x, m, p, p)",
+        ),
+        ("int32[2,5] m", "y = com.microsoft.Attention<num_heads=2>(x, w, c, m)"),
+        ("int32[2] m", "y = com.microsoft.Attention<num_heads=2>(x, w, c, m)"),
+        ("float[1] u", "y = com.microsoft.Attention<num_heads=2, unidirectional=1>(x, w, c)"),
+        (
+            "int32[2,5] m, float[1,2,5,5] s",
+            "y = com.microsoft.MultiHeadAttention<num_heads=2>(x, x, x, c, m, s)",
+        ),
+        (
+            "float[2,2,3,4] p",
+            'y, a, b = com.microsoft.MultiHeadAttention<num_heads=2>(x, x, x, "", "", "", p, p)',
+        ),
+    ],
+)
+def test_attention_from_any_exporter(inputs, nodes):
+    outputs = nodes.partition(" =")[0]
+    text = f"g (float[2,5,8] x, {inputs}) => ({outputs}) {{ {nodes} }}"
+    model = parse(text, 23, w=random(8, 24) / 3, c=random(24))
+    feeds = sample_inputs(model)
+    if "m" in feeds and feeds["m"].dtype != np.float32:
+        feeds["m"] = np.int32([2, 5]) if feeds["m"].ndim == 1 else feeds["m"]
+        feeds["m"][..., :1] = 1
+    assert kernel_plan(model).count("attention[]") == 1
+    assert_matches_ort(model, feeds)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "kernels"),
+    [
+        (
+            """y = Loop(three, go, x) <body = b (int64 i, bool c, float[3,8] s) => (c, t) {
+                m = MatMul(s, w) t = Tanh(m) }>""",
+            1,
+        ),
+        (
+            """y = Scan<num_scan_inputs=1, body = b (float[8] s) => (t) {
+                m = MatMul(s, w) t = Tanh(m) }>(x)""",
+            1,
+        ),
+        (
+            """p = MatMul(x, w) top = ReduceMax<keepdims=0>(x) c = Cast<to=9>(top)
+            y = If(c) <then_branch = l () => (a) { a = Relu(p) },
+                       else_branch = r () => (b) { b = Gemm<transB=1>(p, w) }>""",
+            2,
+        ),
+    ],
+)
+def test_subgraphs_get_kernels_whose_weights_are_packed_once(nodes, kernels):
+    text = f"g (float[3,8] x) => (y) <int64 three = {{3}}, bool go = {{1}}> {{ {nodes} }}"
+    model, x = parse(text, w=random(8, 8) / 3), random(3, 8)
+    assert {"Pack", "Transpose"}.isdisjoint(kernel_plan(model))
+    compiled = onnxjit.compile(model, device="cpu")
+    compiled(x)
+    assert compiled.report().kernels == {"dense": kernels}
+    for feeds in ({"x": x}, {"x": x * 0}):
+        assert_matches_ort(model, feeds)
