@@ -19,8 +19,9 @@ import numpy as np
 
 from onnxjit.compiler.ir import Graph, Value
 from onnxjit.compiler.types import byte_size
-from onnxjit.lowering.cpu.call import uninitialized
+from onnxjit.lowering.cpu.call import KERNEL, uninitialized
 from onnxjit.lowering.cpu.pool import usable_cores
+from onnxjit.lowering.settings import computing_now
 
 # Less than this is not worth the further arguments.
 _FEWEST_BYTES = 2**21
@@ -36,9 +37,13 @@ class Slabs:
 
     @staticmethod
     def needed_by(body: Graph) -> Slabs | None:
-        """One for each large value that is live at a time."""
-        sizes = {v: byte_size(v.type) or 0 for node in body.nodes for v in node.results}
-        inner = {value: size for value, size in sizes.items() if value not in body.outputs}
+        """One for each large value that is live at a time. What no kernel touches may be fused."""
+        calls = (node for node in body.nodes if node.op == KERNEL)
+        touched = {value for call in calls for value in (*call.operands, *call.results)}
+        inner = {
+            value: byte_size(value.type) or 0
+            for value in touched.difference(body.outputs, body.inputs, body.captures)
+        }
         largest = max(inner.values(), default=0)
         unread = Counter(value for node in body.nodes for value in node.operands)
         live: set[Value] = set()
@@ -59,9 +64,8 @@ class Slabs:
 
     def after(self, outputs: Any) -> Sequence[jax.Array]:
         """In a trace, the slabs as results that come after these."""
-        return uninitialized(
-            self.specs, *(y for y in jax.tree.leaves(outputs) if y.dtype == np.float32)
-        )
+        usual = (y for y in jax.tree.leaves(outputs) if y.dtype.kind in "biuf")
+        return uninitialized(self.specs, *usual)
 
 
 class Workspace:
@@ -82,7 +86,8 @@ class Workspace:
                 free = self._free[slabs.size, sharding]
                 taken = [free.pop() for _ in range(min(slabs.count, len(free)))]
             while len(taken) < slabs.count:
-                taken += _allocator(slabs.size, sharding)()
+                with computing_now():
+                    taken += _allocator(slabs.size, sharding)()
             results = compiled(*arguments, taken)
             jax.block_until_ready(returned := results[-1])
             with self._lock:

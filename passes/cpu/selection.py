@@ -71,6 +71,9 @@ class Layer:
     def result(self) -> Sizes:
         return static_shape(self.node.output.type) or ()
 
+    def is_stored(self, value: Value) -> bool:
+        return self.build.is_fixed(value) and is_stored(value)
+
     def call(self, kind: Callable[..., Kernel], *operands: Value | None, **fields: Any) -> Value:
         kernel = kind(isa=self.isa, **fields)
         return self.build(KERNEL, *operands, kernel=kernel, threads=self.threads)
@@ -118,10 +121,10 @@ def _product(layer: Layer) -> Value | None:
     # One column would use one lane of each vector.
     if columns == 1 and math.prod(layer.shape(0)) >= _LONG_COLUMN:
         return None
-    if is_stored(b) and b.rank == 2 and depth <= _DEEPEST:
+    if layer.is_stored(b) and b.rank == 2 and depth <= _DEEPEST:
         return _dense(layer, a, FLOATS)
     # XLA dequantises a weight as it multiplies.
-    if (build.is_fixed(b) and not is_stored(b)) or 1 in (a.rank, b.rank):
+    if (build.is_fixed(b) and not layer.is_stored(b)) or 1 in (a.rank, b.rank):
         return None
     swapped = _with_last_axes_swapped(b)
     if b.rank == 2:
@@ -140,7 +143,7 @@ def _dense(layer: Layer, x: Value, dot: Dot) -> Value | None:
     """The product of this and the layer's weight."""
     weight, shape = layer.node.input(1), layer.shape(1)
     fits = (x.dtype, weight.dtype) == (dot.left, dot.right) and x.rank != 1 and len(shape) == 2
-    if not (fits and dot.is_in(layer.isa) and is_stored(weight)) or shape[0] % dot.terms:
+    if not (fits and dot.is_in(layer.isa) and layer.is_stored(weight)) or shape[0] % dot.terms:
         return None
     panels = Panels.choose(layer.isa, shape[0], shape[1], dot=dot)
     return layer.call(Dense, x, layer.packed(weight, panels), panels=panels)
@@ -194,7 +197,7 @@ def _convolution(layer: Layer) -> Value | None:
     by_tap = build("Reshape", w, [taps, depth, filters])
     if geometry.transposed:
         by_tap = build(TAPS_BY_PHASE, by_tap, geometry=geometry)
-    if groups == 1 and is_stored(w) and (tile := _winograd_tile(layer, geometry)):
+    if groups == 1 and layer.is_stored(w) and (tile := _winograd_tile(layer, geometry)):
         panels = Panels.choose(layer.isa, depth, filters)
         direct, transformed = (replace(panels, depth=n * depth) for n in (taps, (tile + 2) ** 2))
         weights = (
