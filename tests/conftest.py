@@ -26,3 +26,9 @@ def pytest_configure(config):
         # Several workers share the device, and each would take most of its memory.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         jax.config.update("jax_default_device", jax.devices(device)[0])
+
+
+@pytest.fixture
+def cpu_with_kernels():
+    if isa.host_isa() is None:
+        pytest.skip("this CPU has no kernels")

@@ -12,7 +12,6 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import onnxjit
 from onnxjit.compiler.dims import substitute
-from onnxjit.lowering.cpu.isa import host_isa
 from onnxjit.passes import infer_shapes, verify
 from onnxjit.passes.cpu import tune_for_cpu, use_kernels
 from onnxjit.passes.prologue import split_prologue
@@ -174,7 +173,7 @@ def kernel_plan(model):
     return [f"{k.kind}{k.epilogue}" if k else n.op.removeprefix("onnxjit::") for n, k in kernels]
 
 
-needs_kernels = pytest.mark.skipif(host_isa() is None, reason="this CPU has no kernels")
+needs_kernels = pytest.mark.usefixtures("cpu_with_kernels")
 
 
 def body(graph):
