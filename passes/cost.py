@@ -9,9 +9,9 @@ from onnxjit.compiler import dims
 from onnxjit.compiler.dims import Dim
 from onnxjit.compiler.ir import INTERNAL, Graph, Node
 from onnxjit.compiler.types import Shape
+from onnxjit.lowering.cpu.kernel import WORK_PER_ELEMENT
 
 # What else takes as long as one multiply-add, as measured on a CPU.
-_PER_ELEMENT_MOVED = 12
 _PER_CALL = 10**7
 _PER_NODE_COMPILED = 10**8
 _PER_COMPILATION = 3 * 10**9
@@ -24,7 +24,7 @@ def running_cost(nodes: Iterable[Node]) -> Dim:
             value for value in node.operands if value.data is not None and node.op != "Gather"
         )
         for value in (*stored, *node.results):
-            weights[value.shape or ()] += _PER_ELEMENT_MOVED
+            weights[value.shape or ()] += WORK_PER_ELEMENT
         weights[multiply_adds(node)] += 1
     return _PER_CALL + sum(dims.product(shape) * weight for shape, weight in weights.items())
 

@@ -11,7 +11,7 @@ from ..no_ops import NO_OPS
 from .epilogues import elementwise_kernels, fuse_epilogue
 from .integer_convolutions import INTEGER_CONVOLUTIONS, dequantized_convolution
 from .integers import DEQUANTIZED, INTEGERS
-from .selection import select_kernels
+from .kernels import select_kernels
 from .selections import hoist_selections
 
 

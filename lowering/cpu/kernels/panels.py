@@ -10,11 +10,11 @@ from jax import Array
 from onnxjit.compiler.ir import INTERNAL
 
 from ...registry import Namespace, Tensor, op
-from ..emit import Value, minimum
+from ..emit import Value, ceil_div, minimum
 from ..flow import cases
 from ..isa import Isa
 from ..kernel import Sizes
-from .tile import FLOATS, Dot, widest
+from .tile import FLOATS, Dot
 
 PACK = INTERNAL + "Pack"
 
@@ -36,13 +36,13 @@ class Panels:
     def choose(isa: Isa, depth: int, columns: int, groups: int = 1, dot: Dot = FLOATS) -> Panels:
         """The widest that fit the cache, made as equal as they can be."""
         fitting = max(_MOST_BYTES // (dot.right.itemsize * depth * isa.lanes), 2)
-        vectors = -(-columns // isa.lanes)
-        count = -(-vectors // min(widest(isa) // isa.lanes, fitting))
-        return Panels(depth, columns, -(-vectors // count) * isa.lanes, groups, dot)
+        vectors = ceil_div(columns, isa.lanes)
+        count = ceil_div(vectors, min(len(isa.tile_heights), fitting))
+        return Panels(depth, columns, ceil_div(vectors, count) * isa.lanes, groups, dot)
 
     @property
     def per_group(self) -> int:
-        return -(-self.columns // self.width)
+        return ceil_div(self.columns, self.width)
 
     @property
     def count(self) -> int:
