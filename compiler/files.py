@@ -16,7 +16,7 @@ import onnx
 from google.protobuf import json_format, message, text_format
 
 from .errors import ModelError
-from .protos import read_raw_tensor, read_tensor
+from .protos import read_raw_tensor, read_tensor, stored_bytes
 from .schemas import qualify
 from .text import printable
 from .types import NDArray, aligned_bytes
@@ -77,7 +77,7 @@ class ModelFile:
             if not inside or Path(location).is_absolute() or ".." in Path(location).parts:
                 raise ValueError("it lies outside the model's folder")
             size, offset = target.stat().st_size, int(entries.get("offset", 0))
-            length = int(entries.get("length", size - offset))
+            length = int(entries.get("length", stored_bytes(tensor)))
             if not 0 <= offset <= offset + length <= size:
                 raise ValueError(f"{length} bytes at offset {offset} do not fit its {size} bytes")
             if not target.is_file():

@@ -88,6 +88,8 @@ def _opset_of_meaning(node: Node, source: int) -> int:
             return 29
         case "ScatterElements" | "ScatterND" if attrs["reduction"] == "mean":
             return 29
+        case "Attention" if node.optional(3):
+            return min(24, source)
         case "GroupNormalization":
             return 21
         case "AveragePool" | "LpPool" | "MaxPool" if attrs["ceil_mode"]:

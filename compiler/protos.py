@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -13,7 +14,18 @@ from onnx import helper, numpy_helper
 from . import dims
 from .dims import Dim
 from .errors import ModelError
-from .types import UNKNOWN, DType, MapType, NDArray, OptionalType, SequenceType, TensorType, Type
+from .types import (
+    UNKNOWN,
+    DType,
+    MapType,
+    NDArray,
+    OptionalType,
+    SequenceType,
+    TensorType,
+    Type,
+    is_float,
+    is_integer,
+)
 
 # Exporters write these for a size they know nothing about, so two of them need not agree.
 _PLACEHOLDER_DIMS = frozenset({"", "?", "*", "-1", "None"})
@@ -37,6 +49,15 @@ def read_tensor(tensor: onnx.TensorProto) -> NDArray:
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
         raise ModelError(f"cannot read tensor {tensor.name!r}: {error}") from error
+
+
+def stored_bytes(tensor: onnx.TensorProto) -> int:
+    """The length of its raw data. Elements of under 8 bits are packed."""
+    dtype = read_dtype(tensor.data_type)
+    bits = dtype.itemsize * 8
+    if is_integer(dtype) or is_float(dtype):
+        bits = (ml_dtypes.iinfo if is_integer(dtype) else ml_dtypes.finfo)(dtype).bits
+    return -(-math.prod(tensor.dims) * bits // 8)
 
 
 def read_raw_tensor(tensor: onnx.TensorProto, raw: NDArray) -> NDArray:

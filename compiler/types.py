@@ -23,6 +23,7 @@ NDArray: TypeAlias = npt.NDArray[Any]
 Shape: TypeAlias = tuple[Dim, ...]
 
 STRING = np.dtype(object)
+HALVES = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 TWO_BITS = np.dtype(ml_dtypes.int2), np.dtype(ml_dtypes.uint2)
 MOST_CONTENTS = 64
 CONTENT_DTYPES = frozenset(map(np.dtype, ("int64", "int32", "bool")))

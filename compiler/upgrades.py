@@ -318,3 +318,12 @@ def batched_scan(node: Draft, build: Builder) -> None:
         results[len(states) :] = (inner("Pad", y, pads, None, [0]) for y in results[len(states) :])
     row_graph = Graph("row", tuple(rows), tuple(results), tuple(inner.nodes))
     node.attrs = {"body": row_graph, "num_scan_inputs": len(rows)}
+
+
+@upgrade("Attention", before=24)
+def mask_broadcasts_over_keys(node: Draft, build: Builder) -> None:
+    """Later, a mask with one column hides all the other keys."""
+    _, k, _, mask, past, *_ = *node.inputs, None, None
+    if mask is not None:
+        counts = [build("Shape", x, start=-2, end=-1) for x in (k, past) if x is not None]
+        node.set_input(3, build("Expand", mask, build("Add", *counts) if past else counts[0]))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ from onnxjit.compiler.schemas import has_mixed_dtypes
 from onnxjit.compiler.text import printable
 from onnxjit.compiler.types import STRING, TensorType, Type
 
+from . import xla
+from .cpu.clients import keeping_denormals, own_device
 from .faults import Fault, FaultLog, recording
 from .registry import RULES
 from .settings import computing_now, tracing
@@ -46,10 +49,23 @@ def _compiled(node: Node, operands: Sequence[Any]) -> list[Any]:
 
     with computing_now(), tracing(), jax.default_matmul_precision("highest"):
         results: list[Any]
-        results, code = jax.jit(compute)({i: x for i, x in enumerate(operands) if i not in known})
+        results, code = _on_the_cpu(compute)(
+            {i: x for i, x in enumerate(operands) if i not in known}
+        )
         if code is not None and code.item():
             raise Fault(log.messages[code.item() - 1].removeprefix(": "))
         return results
+
+
+def _on_the_cpu(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Jitted as a model's own calls are, so that a constant gives what an input would."""
+    if (device := own_device(has_threads=True)) is None:
+        return jax.jit(function)
+    return jax.jit(
+        lambda operands: keeping_denormals(partial(function, operands)),
+        out_shardings=jax.sharding.make_single_device_sharding(device),
+        compiler_options=xla.cpu_compiler_options(),
+    )
 
 
 def _is_text(operand: Any) -> bool:

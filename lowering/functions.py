@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import ChainMap
 from typing import Any
 
+import numpy as np
+
 from onnxjit.compiler.functions import function_body
 from onnxjit.compiler.ir import Node, Value
 from onnxjit.compiler.schemas import find_schema
-from onnxjit.compiler.types import TensorType
+from onnxjit.compiler.types import HALVES, DType, TensorType
 
 from .interpreter import Interpreter
 from .registry import RULES, Rule
@@ -28,10 +30,24 @@ def standard_function(name: str, *, static: str = "") -> None:
         return Value("", TensorType(operand.dtype, operand.shape))
 
     def rule(*operands: Any, node: Node, **attrs: Any) -> tuple[Any, ...]:
+        # The definitions would keep sums and counts in 16 bits.
+        half = next((x.dtype for x in operands if x is not None and x.dtype in HALVES), None)
+        operands = tuple(map(_widened, operands))
         body = function_body(node, [describe(*item) for item in enumerate(operands)])
         traced = (x for index, x in enumerate(operands) if x is not None and index not in known)
         env = ChainMap(dict(zip(body.inputs, traced, strict=True)))
         results = iter(Interpreter(body, RULES).run(body, env))
-        return tuple(value and next(results) for value in node.outputs)
+        return tuple(value and _narrowed(next(results), value, half) for value in node.outputs)
 
     RULES[name] = Rule(rule, static=known, takes_node=True)
+
+
+def _widened(operand: Any) -> Any:
+    is_half = operand is not None and operand.dtype in HALVES
+    return operand.astype(np.float32) if is_half else operand
+
+
+def _narrowed(result: Any, output: Value, half: DType | None) -> Any:
+    if half is None or result.dtype != np.float32:
+        return result
+    return result.astype(half if output.dtype is None else output.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -29,10 +29,12 @@ class Window:
     pads: Padding
     auto_pad: str
     ceil_mode: bool
+    is_pool: bool
 
     @staticmethod
     def of(attrs: Mapping[str, Any], kernel: Ints | None = None) -> Window:
         """`kernel` is the weight's spatial shape, for a convolution."""
+        is_pool, ceil_mode = kernel is None, bool(attrs.get("ceil_mode"))
         kernel = tuple(attrs["kernel_shape"] if kernel is None else kernel)
         if attrs.get("kernel_shape", kernel) != kernel:
             raise ValueError(
@@ -48,7 +50,7 @@ class Window:
         if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
             raise ValueError(f"auto_pad cannot be {auto_pad!r}")
         pairs = list(zip(pads[:rank], pads[rank:], strict=True))
-        return Window(kernel, strides, dilations, pairs, auto_pad, bool(attrs.get("ceil_mode")))
+        return Window(kernel, strides, dilations, pairs, auto_pad, ceil_mode, is_pool)
 
     def along(self, axis: int) -> Window:
         """The window that slides along this axis alone."""
@@ -59,9 +61,8 @@ class Window:
         kernel, strides, dilations = (
             only(x, 1) for x in (self.kernel, self.strides, self.dilations)
         )
-        return Window(
-            kernel, strides, dilations, only(self.pads, (0, 0)), self.auto_pad, self.ceil_mode
-        )
+        pads = only(self.pads, (0, 0))
+        return replace(self, kernel=kernel, strides=strides, dilations=dilations, pads=pads)
 
     @property
     def extents(self) -> list[int]:
@@ -81,9 +82,21 @@ class Window:
             return (size + stride - 1) // stride
         slack = size + before + after - self.extents[axis]
         if not self.ceil_mode:
-            return slack // stride + 1
+            count = slack // stride + 1
+            if not self._may_overhang(axis, size):
+                return count
+            # As in onnxruntime, a first window may overhang the input by less than a stride.
+            return dims.maximum(count, dims.minimum((slack - 1) // stride + 2, 1))
         # A window that would start in the end padding is dropped.
         return dims.minimum((slack + stride - 1) // stride, (size + before - 1) // stride) + 1
+
+    def _may_overhang(self, axis: int, size: Dim) -> bool:
+        least = self.extents[axis] - sum(self.pads[axis])
+        if not self.is_pool or least <= 1:
+            return False
+        return (
+            not dims.is_nonnegative(size - least) if isinstance(size, dims.Expr) else size < least
+        )
 
     def padding(self, sizes: Ints) -> Padding:
         """The padding that the attributes ask for."""
@@ -93,12 +106,12 @@ class Window:
         return [self.split(max(total, 0)) for total in totals]
 
     def covering(self, sizes: Ints) -> Padding:
-        """The padding that holds every window: more at the end with ceil_mode."""
-        spans = self._spans(sizes)
-        if not self.ceil_mode:
-            return self.padding(sizes)
-        axes = zip(self.padding(sizes), spans, sizes, strict=True)
-        return [(before, max(span - size - before, after)) for (before, after), span, size in axes]
+        """The padding that holds every window: more at the end where the last overhangs."""
+        spans, padding = self._spans(sizes), list(self.padding(sizes))
+        for axis, (size, (before, after)) in enumerate(zip(sizes, padding, strict=True)):
+            if self.ceil_mode or self._may_overhang(axis, size):
+                padding[axis] = before, max(spans[axis] - size - before, after)
+        return padding
 
     def split(self, total: int) -> tuple[int, int]:
         """An amount of automatic padding, shared between the two ends."""

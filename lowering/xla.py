@@ -1,4 +1,4 @@
-"""Every name of JAX and XLA that is not public. A missing one costs speed, and nothing else."""
+"""Every name of JAX and XLA that is not public. Each has a fallback, should it go."""
 
 from __future__ import annotations
 
@@ -14,13 +14,15 @@ from .settings import computing_now
 
 # XLA stops at 256-bit vectors by default, even where the CPU has wider ones.
 _WIDE_VECTORS = "xla_cpu_prefer_vector_width", 512
+_DENORMALS = "xla_cpu_ftz", False
+
 # By default it would expand every quantised weight first, and hold them all at once.
 _LATE_EXPANSION = "xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
 
 
-def cpu_compiler_options(*, saves_memory: bool) -> dict[str, Any]:
+def cpu_compiler_options(*, saves_memory: bool = False) -> dict[str, Any]:
     """Those that this XLA knows."""
-    wanted = [_WIDE_VECTORS, _LATE_EXPANSION] if saves_memory else [_WIDE_VECTORS]
+    wanted = [_WIDE_VECTORS, _DENORMALS, *[_LATE_EXPANSION] * saves_memory]
     return {name: value for name, value in wanted if _is_known(name, value)}
 
 

@@ -51,7 +51,7 @@ def scale_and_shift(norm: Node, bias: Value | None, build: Rewriter) -> tuple[Va
 @rewrite("BatchNormalization")
 def absorb_batch_norm(node: Node, build: Rewriter) -> Value | None:
     layer = adjustable_layer(node.input(0), build)
-    if layer is None or not is_scale_and_shift(node, build):
+    if layer is None or not is_scale_and_shift(node, build) or build.feeds_a_step(node):
         return None
     # Whatever goes wrong from here on is the layer's doing, so errors should name that.
     build.begin(layer.name)

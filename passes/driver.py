@@ -19,6 +19,7 @@ from onnxjit.compiler.types import UNKNOWN, Type
 from onnxjit.lowering.registry import is_pure
 
 from .inference import infer_node, infer_subgraph
+from .rounding import nodes_before_steps
 
 RewriteFunction: TypeAlias = Callable[[Node, "Rewriter"], Value | Results | None]
 
@@ -101,6 +102,7 @@ class _Sweep:
     ) -> None:
         self.names = Names(value.name for value in graph.values())
         self.rewrites_for = cache(lambda op: [r for r in rewrites if not r.ops or op in r.ops])
+        self.before_steps = cache(lambda: nodes_before_steps(graph))
         self.fixed: set[Value] = set()
         # Nodes that are as they were belong to both graphs, and their values cannot be renamed.
         self.shared: set[Node] = set()
@@ -148,6 +150,10 @@ class Rewriter(Builder):
     def is_fixed(self, value: Value) -> bool:
         """Whether the value follows from constants and weights, so it is computed only once."""
         return value.data is not None or value in self._sweep.fixed
+
+    def feeds_a_step(self, node: Node) -> bool:
+        """Whether a Floor, a comparison or the like would magnify a change in its last bit."""
+        return node.name in self._sweep.before_steps()
 
     def holds(self, node: Node) -> bool:
         """Whether the node is of the graph being built, and not of one around it."""

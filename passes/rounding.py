@@ -1,47 +1,50 @@
-"""Keeping XLA from changing a rounding where a later node would magnify the change."""
+"""Where the last bit of a result matters, so that no rewrite may change how it is rounded."""
 
 from __future__ import annotations
 
-from onnxjit.compiler.ir import INTERNAL, Graph, Node, Value
+from collections.abc import Sequence
+
+from onnxjit.compiler.ir import Graph, Node, Value
 from onnxjit.compiler.types import is_float
 
-from .driver import Rewriter, rebuild, rewrite
-
-# The last bit of an operand can change the result of these by a whole step.
+# The last bit of an operand can change the result of these by a whole step, or make it NaN.
 _STEPS = {
-    *("Ceil", "Floor", "Round", "Sign", "Mod", "Range", "Resize", "Shrink", "ThresholdedRelu"),
-    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Cast", "CastLike"),
+    *("Ceil", "Floor", "Round", "Sign", "Mod", "Range", "Shrink", "ThresholdedRelu", "OneHot"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "NonZero", "Unique"),
+    *("ArgMax", "ArgMin", "Hardmax", "TopK", "QuantizeLinear", "DynamicQuantizeLinear"),
+    *("Sqrt", "Log", "Log1p", "Reciprocal", "Acos", "Acosh", "Asin", "Atanh", "GridSample"),
+    *("Cast", "CastLike", "Pow"),
 }
+
 # These sum in no fixed order, so the last bit of their results is arbitrary in any case.
-_INEXACT = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "Softmax", "Shape", "Size"}
+_LAYERS = {
+    *("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "Attention", "RNN", "GRU", "LSTM"),
+    *("Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization", "GroupNormalization"),
+    "InstanceNormalization",
+}
 
 
-def protect_divisions(graph: Graph, *, outputs: bool = False) -> Graph:
-    """Divide exactly ahead of a step: floor(41k / 41) is k, but floor(41k * (1/41)) may not be.
-
-    With `outputs`, whatever reads the graph's outputs counts as a step.
-    """
-    sensitive = set(graph.outputs if outputs else ())
-    nodes = list(graph.walk())
-    for node in reversed(nodes):
-        for subgraph in node.subgraphs.values():
-            sensitive.update(subgraph.outputs)
-        reaches_step = node.op not in _INEXACT and not sensitive.isdisjoint(node.results)
-        if reaches_step or node.subgraphs or _is_step(node):
-            sensitive.update(node.operands)
-    names = {node.output.name for node in nodes if node.op == "Div" and node.output in sensitive}
-
-    @rewrite("Div")
-    def divide_exactly(node: Node, build: Rewriter) -> Value | None:
-        dtype = node.output.dtype
-        if node.output.name not in names or dtype is None or not is_float(dtype):
-            return None
-        return build(INTERNAL + "ExactDiv", *node.inputs)
-
-    return rebuild(graph, [divide_exactly]) if names else graph
+def nodes_before_steps(graph: Graph) -> set[str]:
+    """The names of the nodes whose results reach a step, or the edge of a function's domain."""
+    names, sensitive = set(), set[Value]()
+    for node in reversed(list(graph.walk())):
+        sensitive.update(_stepping_operands(node))
+        if not sensitive.isdisjoint(node.results):
+            names.add(node.name)
+            if node.op not in _LAYERS and node.op not in ("Shape", "Size"):
+                sensitive.update(node.operands)
+    return names
 
 
-def _is_step(node: Node) -> bool:
-    if node.op in ("Cast", "CastLike") and node.output.dtype is not None:
-        return not is_float(node.output.dtype)
-    return node.op in _STEPS
+def _stepping_operands(node: Node) -> Sequence[Value]:
+    match node.op:
+        case "Cast" | "CastLike" if node.output.dtype is not None and is_float(node.output.dtype):
+            return ()
+        case "Div" | "Resize":
+            return node.operands[1:]
+        case "Pow" if (exponent := node.input(1).constant) is not None:
+            return () if ((exponent >= 0) & (exponent % 1 == 0)).all() else node.operands
+        case op if op in _STEPS or op.startswith("ai.onnx.ml::"):
+            return node.operands
+    inner = [value for subgraph in node.subgraphs.values() for value in subgraph.outputs]
+    return [*node.operands, *inner] if inner else ()

@@ -12,7 +12,6 @@ from onnxjit.compiler.limits import check_tensor_sizes
 from .cpu import tune_for_cpu, use_kernels
 from .cpu.halves import widen_halves
 from .precision import NARROW_TYPES, narrow_products
-from .rounding import protect_divisions
 
 _PRECISIONS = (None, "tf32", *NARROW_TYPES)
 
@@ -44,10 +43,8 @@ class Tuning:
         """JAX's name for it. Left alone, JAX takes TF32 on a GPU and bfloat16 on a TPU."""
         return "highest" if self.precision is None or self.platform == "cpu" else "tensorfloat32"
 
-    def apply(self, graph: Graph, *, feeds_sizes: bool = False) -> Graph:
-        """`feeds_sizes` says that a later segment may take a size from the outputs."""
+    def apply(self, graph: Graph) -> Graph:
         check_tensor_sizes(graph)
-        graph = protect_divisions(graph, outputs=feeds_sizes)
         if self.optimize and self.platform == "cpu":
             graph = tune_for_cpu(graph if self.precision in NARROW_TYPES else widen_halves(graph))
         if self.precision in NARROW_TYPES:

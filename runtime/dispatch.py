@@ -74,8 +74,8 @@ _Made = TypeVar("_Made", bound=_Entry)
 
 
 class Dispatcher:
-    def __init__(self, segment: Segment, target: Target, *, is_last: bool) -> None:
-        self._segment, self._target, self._is_last = segment, target, is_last
+    def __init__(self, segment: Segment, target: Target) -> None:
+        self._segment, self._target = segment, target
         self._buckets = target.bucketing and segment.kind is Kind.COMPILED
         self._executables = Recent[_Entry](MOST_EXECUTABLES)
         self._routes = Recent[_Route](_MOST_ROUTES)
@@ -176,7 +176,9 @@ class Dispatcher:
         if (graph := self._specialized(call)) is None:
             return _Steered()
         graph, names = weights_as_inputs(graph)
-        return _Tunable(Executable(self._tuned(graph), self._target, self._entropies), names)
+        return _Tunable(
+            Executable(self._target.tuning.apply(graph), self._target, self._entropies), names
+        )
 
     def _specialized(self, call: Call) -> Graph | None:
         """None if even static shapes leave a control-flow node to be steered."""
@@ -185,11 +187,8 @@ class Dispatcher:
             graph = fold_constants(graph)
         return graph if self._segment.kind is not Kind.STEERED or _is_one_trace(graph) else None
 
-    def _tuned(self, graph: Graph) -> Graph:
-        return self._target.tuning.apply(graph, feeds_sizes=not self._is_last)
-
     def _build(self, graph: Graph) -> Executable:
-        return Executable(self._tuned(graph), self._target, self._entropies)
+        return Executable(self._target.tuning.apply(graph), self._target, self._entropies)
 
 
 def _is_one_trace(graph: Graph) -> bool:

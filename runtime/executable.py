@@ -18,6 +18,7 @@ from onnxjit.compiler.text import printable
 from onnxjit.compiler.types import NDArray
 from onnxjit.lowering import xla
 from onnxjit.lowering.cpu.call import KERNEL
+from onnxjit.lowering.cpu.clients import keeping_denormals
 from onnxjit.lowering.interpreter import named_in, trace
 from onnxjit.lowering.interrupts import Interrupts
 from onnxjit.lowering.registry import is_random
@@ -38,7 +39,7 @@ class Executable:
         self._placement = inline_placement(body, target.tuning) or target.placement
         self._weights: Sequence[jax.Array | None] = self._shared_weights
         embedded: dict[int, NDArray] = {}
-        if self._placement is not target.placement:
+        if is_inline := self._placement is not target.placement:
             self._weights, embedded = inline_weights(self._shared_weights, self._placement)
         self._receive: Callable[[Any], Any] = self._placement.receive
         self._compiled: jax.stages.Compiled | None = None
@@ -70,7 +71,8 @@ class Executable:
 
         def called(weights: Any, inputs: Any, entropy: Any, _: Any) -> tuple[Any, Any, Any]:
             weights = [embedded.get(index, weight) for index, weight in enumerate(weights)]
-            outputs, fault = model(interrupts, weights, inputs, entropy)
+            compute = partial(model, interrupts, weights, inputs, entropy)
+            outputs, fault = keeping_denormals(compute) if is_inline else compute()
             return outputs, fault, slabs.after(outputs) if slabs else ()
 
         # Profiles tell the segments of a model apart by this name.

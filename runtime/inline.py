@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -12,38 +11,38 @@ import numpy as np
 
 from onnxjit.compiler.ir import Graph
 from onnxjit.compiler.types import NDArray
-from onnxjit.lowering import xla
 from onnxjit.lowering.cpu.call import KERNEL
+from onnxjit.lowering.cpu.clients import own_device
 from onnxjit.lowering.cpu.pool import MOST_THREADS, usable_cores
 from onnxjit.passes.cost import running_cost
 from onnxjit.passes.inference.kernels import specs_of
 from onnxjit.passes.targets import Tuning
 
-from .devices import Placement
+from .devices import Device, Placement
 
 # About two milliseconds, and a third of that, below which a second core only costs time.
 _BRIEF, _TINY = 3 * 10**8, 10**8
 # With cold caches each argument costs a call microseconds, and a constant costs it nothing.
 _MOST_EMBEDDED_BYTES = 2**14
-_CREATING = threading.Lock()
 
 
 def inline_placement(body: Graph, tuning: Tuning) -> Placement | None:
-    """For a body that is brief or has kernels, and no loop.
+    """For a body that stays on one CPU device.
 
     XLA's threads would compete with those of the kernels, so it gets them only for much work.
     """
-    nodes = list(body.walk())
-    if not tuning.uses_kernels or any(node.subgraphs and node.op != "If" for node in nodes):
+    if tuning.platform != "cpu" or not tuning.is_local:
         return None
+    nodes = list(body.walk())
     calls = (node for node in nodes if node.op == KERNEL)
     own = sum(call.attrs["kernel"].total_work(specs_of(call)) for call in calls)
     rest = running_cost(node for node in nodes if node.op != KERNEL)
-    if not isinstance(rest, int) or (rest > _BRIEF and not own):
-        return None
     helpers = min(usable_cores(), tuning.threads or MOST_THREADS) - 1
-    with _CREATING:
-        return _placement(rest > _TINY and rest * helpers > own)
+    if isinstance(rest, int) and (own or rest <= _BRIEF):
+        device = own_device(has_threads=rest > _TINY and rest * helpers > own)
+    else:
+        device = own_device(has_threads=True)
+    return device and _placement(device)
 
 
 def inline_weights(
@@ -60,9 +59,8 @@ def inline_weights(
 
 
 @cache
-def _placement(has_threads: bool) -> Placement | None:
-    device = xla.synchronous_cpu_device(has_threads=has_threads)
-    return device and _InlinePlacement(device)
+def _placement(device: Device) -> Placement:
+    return _InlinePlacement(device)
 
 
 class _InlinePlacement(Placement):

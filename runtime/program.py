@@ -43,7 +43,7 @@ class Program:
         self.masked = mask_selections(graph) if target.tuning.optimize else graph
         self.segments = split_segments(expose_sizes(self.masked), in_loop=in_loop)
         self._dispatchers = {
-            segment.graph: Dispatcher(segment, target, is_last=segment is self.segments[-1])
+            segment.graph: Dispatcher(segment, target)
             for segment in self.segments
             if segment.kind is not Kind.HOST
         }

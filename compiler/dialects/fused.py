@@ -10,14 +10,17 @@ import onnx
 
 from ..builder import Builder, Results
 from ..expansions import MICROSOFT, expansion
+from ..halves import in_float32
 from ..ir import Value
-from .legacy import scaled
+from .legacy import parametric_softplus, scaled, scaled_tanh
 
 # The parameters of the activations that can be fused, in the order that they are listed in.
 _ACTIVATIONS = {
     **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh", "HardSwish"), ()),
     **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
     "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+    **dict.fromkeys(("ScaledTanh", "ParametricSoftplus"), ("alpha", "beta")),
 }
 
 
@@ -28,26 +31,31 @@ def plus(build: Builder, x: Value, *terms: Value | None) -> Value:
 
 
 @expansion(MICROSOFT + "Gelu", MICROSOFT + "BiasGelu")
+@in_float32
 def gelu(build: Builder, x: Value, bias: Value | None = None) -> Value:
     return build("Gelu", plus(build, x, bias))
 
 
 @expansion(MICROSOFT + "FastGelu")
+@in_float32
 def fast_gelu(build: Builder, x: Value, bias: Value | None = None) -> Value:
     return build("Gelu", plus(build, x, bias), approximate="tanh")
 
 
 @expansion(MICROSOFT + "QuickGelu")
+@in_float32
 def quick_gelu(build: Builder, x: Value, *, alpha: float = 1.702) -> Value:
     return build("Mul", x, build("Sigmoid", scaled(build, x, alpha)))
 
 
 @expansion(MICROSOFT + "GemmFastGelu")
+@in_float32
 def gemm_fast_gelu(build: Builder, x: Value, weight: Value, bias: Value | None = None) -> Value:
     return fast_gelu(build, build("MatMul", x, weight), bias)
 
 
 @expansion(MICROSOFT + "BiasSplitGelu")
+@in_float32
 def bias_split_gelu(build: Builder, x: Value, bias: Value) -> Value:
     signal, gate = build.several(2, "Split", build("Add", x, bias), axis=-1, num_outputs=2)
     return build("Mul", signal, build("Gelu", gate))
@@ -78,12 +86,15 @@ def skip_layer_norm(
     epsilon: float = 1e-12,
     outputs: Sequence[bool],
 ) -> Results:
-    total, count = plus(build, x, skip, bias), 3 if any(outputs[1:3]) else 1
-    results = build.several(count, "LayerNormalization", total, scale, shift, epsilon=epsilon)
-    return *results, *[None] * (3 - count), total
+    y, total = normalized_sum(build, scale, shift, x, skip, bias, epsilon=epsilon)
+    if not any(outputs[1:3]):
+        return y, None, None, total
+    _, *statistics = build.several(3, "LayerNormalization", total, scale, epsilon=epsilon)
+    return y, *statistics, total
 
 
 @expansion(MICROSOFT + "SkipSimplifiedLayerNormalization")
+@in_float32
 def skip_simplified_layer_norm(
     build: Builder,
     x: Value,
@@ -113,19 +124,45 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> Results:
+    rows = embedding_rows(build, ids, segment_ids, words, positions, segments, position_ids)
+    y, total = normalized_sum(build, scale, shift, *rows, epsilon=epsilon)
+    return y, mask_lengths(build, ids, mask), total
+
+
+def embedding_rows(
+    build: Builder,
+    ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    positions: Value,
+    segments: Value | None,
+    position_ids: Value | None = None,
+) -> list[Value]:
+    """Each token's word and position, and its segment if there are any."""
     length = build("Gather", build("Shape", ids), 1)
-    total = plus(
-        build,
-        build("Gather", words, ids),
-        build("Gather", positions, position_ids or build("Range", 0, length, 1)),
-        build("Gather", segments, segment_ids) if segments and segment_ids else None,
-    )
+    tables = (words, ids), (positions, position_ids or build("Range", 0, length, 1))
+    pairs = (*tables, (segments, segment_ids))
+    return [build("Gather", table, indices) for table, indices in pairs if table and indices]
+
+
+@in_float32
+def normalized_sum(
+    build: Builder,
+    scale: Value,
+    shift: Value | None,
+    first: Value,
+    *terms: Value | None,
+    epsilon: float,
+) -> tuple[Value, Value]:
+    total = plus(build, first, *terms)
+    return build("LayerNormalization", total, scale, shift, epsilon=epsilon), total
+
+
+def mask_lengths(build: Builder, ids: Value, mask: Value | None) -> Value:
     if mask is None:
-        lengths = build("Expand", np.int32(0), build("Shape", ids, end=1))
-    else:
-        ones = build("Cast", build("Equal", mask, np.int32(1)), to=onnx.TensorProto.INT32)
-        lengths = build("ReduceSum", ones, [1], keepdims=0)
-    return build("LayerNormalization", total, scale, shift, epsilon=epsilon), lengths, total
+        return build("Expand", np.int32(0), build("Shape", ids, end=1))
+    ones = build("Cast", build("Equal", mask, np.int32(1)), to=onnx.TensorProto.INT32)
+    return build("ReduceSum", ones, [1], keepdims=0)
 
 
 @expansion(MICROSOFT + "FusedMatMul", MICROSOFT + "TransposeMatMul")
@@ -145,19 +182,30 @@ def fused_matmul(
         equation = f"{'i...j' if rows_first else '...ij'}->...{'ji' if transposed else 'ij'}"
         return build("Einsum", x, equation=equation) if transposed or rows_first else x
 
-    product = build("MatMul", arranged(a, transA, transBatchA), arranged(b, transB, transBatchB))
-    return scaled(build, product, alpha)
+    a, b = arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)
+    return build("MatMul", a, b) if alpha == 1 else _scaled_product(build, a, b, alpha=alpha)
 
 
-def _activated(build: Builder, x: Value, name: str, parameters: Sequence[float]) -> Value:
+@in_float32
+def _scaled_product(build: Builder, a: Value, b: Value, *, alpha: float) -> Value:
+    return scaled(build, build("MatMul", a, b), alpha)
+
+
+def _activated(build: Builder, x: Value, name: str, parameters: Sequence[Any]) -> Value:
     if name == "Clip":
         return build("Clip", x, *(build.constant_like(bound, x) for bound in parameters))
     if name and name not in _ACTIVATIONS:
         raise NotImplementedError(f"the activation is {name!r}")
-    return build(name, x, **dict(zip(_ACTIVATIONS[name], parameters, strict=False))) if name else x
+    if not name:
+        return x
+    pairs = zip(_ACTIVATIONS[name], parameters, strict=False)
+    attrs = {key: number for key, number in pairs if number is not None}
+    legacy = {"ScaledTanh": scaled_tanh, "ParametricSoftplus": parametric_softplus}
+    return legacy[name](build, x, **attrs) if name in legacy else build(name, x, **attrs)
 
 
 @expansion(MICROSOFT + "FusedConv")
+@in_float32
 def fused_conv(
     build: Builder,
     x: Value,
@@ -174,13 +222,15 @@ def fused_conv(
 
 
 @expansion(MICROSOFT + "FusedGemm")
+@in_float32
 def fused_gemm(
     build: Builder,
     *operands: Value | None,
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
+    activation_gamma: float | None = None,
     **attrs: Any,
 ) -> Value:
-    parameters = [item for item in (activation_alpha, activation_beta) if item is not None]
+    parameters = activation_alpha, activation_gamma if activation == "Selu" else activation_beta
     return _activated(build, build("Gemm", *operands, **attrs), activation, parameters)

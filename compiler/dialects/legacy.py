@@ -9,6 +9,7 @@ import onnx
 
 from ..builder import Builder, Operand
 from ..expansions import expansion
+from ..halves import in_float32
 from ..ir import Value
 from ..protos import read_dtype
 
@@ -18,16 +19,19 @@ def scaled(build: Builder, x: Value, factor: float) -> Value:
 
 
 @expansion("Scale")
+@in_float32
 def scale(build: Builder, x: Value, *, scale: float = 1.0) -> Value:
     return build("Mul", x, build.constant_like(scale, x))
 
 
 @expansion("Affine")
+@in_float32
 def affine(build: Builder, x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
     return build("Add", scaled(build, x, alpha), build.constant_like(beta, x))
 
 
 @expansion("ImageScaler")
+@in_float32
 def image_scaler(
     build: Builder, x: Value, *, scale: float = 1.0, bias: Sequence[float] = (0.0,)
 ) -> Value:
@@ -36,11 +40,13 @@ def image_scaler(
 
 
 @expansion("ScaledTanh")
+@in_float32
 def scaled_tanh(build: Builder, x: Value, *, alpha: float, beta: float) -> Value:
     return scaled(build, build("Tanh", scaled(build, x, beta)), alpha)
 
 
 @expansion("ParametricSoftplus")
+@in_float32
 def parametric_softplus(build: Builder, x: Value, *, alpha: float, beta: float) -> Value:
     return scaled(build, build("Softplus", scaled(build, x, beta)), alpha)
 

@@ -1,8 +1,13 @@
-"""Upgrades in the `ai.onnx.ml` domain."""
+"""What converters of classical models write: old `ai.onnx.ml` forms, and CDist."""
 
 from __future__ import annotations
 
+import numpy as np
+import onnx
+
 from ..builder import Builder, Results
+from ..expansions import MICROSOFT, expansion
+from ..ir import Value
 from ..types import STRING
 from ..upgrades import EVERY_OPSET, Draft, upgrade
 
@@ -27,3 +32,16 @@ def classes_by_position(node: Draft, build: Builder) -> None:
     names = node.attrs.pop("classes_strings", ())
     node.op = "ai.onnx.ml::CategoryMapper"
     node.attrs |= {"cats_strings": names, "cats_int64s": tuple(range(len(names)))}
+
+
+@expansion(MICROSOFT + "CDist")
+def distances(build: Builder, a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
+    """From two norms and a product. Those cancel for near points, so they are in float64."""
+    if metric not in ("euclidean", "sqeuclidean"):
+        raise NotImplementedError(f"the metric is {metric!r}")
+    left, right = (build("Cast", x, to=onnx.TensorProto.DOUBLE) for x in (a, b))
+    rows = build("ReduceSumSquare", left, [1])
+    columns = build("ReduceSumSquare", right, [1], keepdims=0)
+    squares = build("Gemm", left, right, build("Add", rows, columns), alpha=-2.0, transB=1)
+    squares = build("Clip", squares, np.float64(0))
+    return build("CastLike", build("Sqrt", squares) if metric == "euclidean" else squares, a)

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..builder import Builder
+from ..builder import Builder, Results
 from ..expansions import MICROSOFT, expansion
+from ..halves import in_float32
 from ..ir import Value
-from .fused import plus
+from .channels_last import to_channels_first, to_channels_last
+from .fused import embedding_rows, mask_lengths, normalized_sum, plus
 from .legacy import scaled
 
 Operand = Value | None
@@ -47,8 +49,7 @@ def _pool(name: str) -> Callable[..., Value]:
     def compute(build: Builder, x: Value, *, channels_last: int = 0, **attrs: Any) -> Value:
         if not channels_last:
             return build(name, x, **attrs)
-        pooled = build(name, build("Einsum", x, equation="n...c->nc..."), **attrs)
-        return build("Einsum", pooled, equation="nc...->n...c")
+        return to_channels_last(build, build(name, to_channels_first(build, x), **attrs))
 
     return compute
 
@@ -87,6 +88,7 @@ def where(build: Builder, condition: Value, *operands: Operand) -> Value:
 
 
 @expansion(MICROSOFT + "MatMulIntegerToFloat")
+@in_float32
 def matmul_to_float(
     build: Builder,
     a: Value,
@@ -98,8 +100,7 @@ def matmul_to_float(
     bias: Operand = None,
 ) -> Value:
     product = build("Cast", build("MatMulInteger", a, b, a_zero, b_zero), to=onnx.TensorProto.FLOAT)
-    scale = build("Cast", build("Mul", a_scale, b_scale), to=onnx.TensorProto.FLOAT)
-    return plus(build, build("CastLike", build("Mul", product, scale), b_scale), bias)
+    return plus(build, build("Mul", product, build("Mul", a_scale, b_scale)), bias)
 
 
 @expansion(MICROSOFT + "DynamicQuantizeMatMul")
@@ -136,6 +137,23 @@ def gemm(
     return y if y_scale is None else _requantized(build, y, y_scale, y_zero, a)
 
 
+@expansion(MICROSOFT + "QEmbedLayerNormalization")
+def embed_layer_norm(
+    build: Builder, ids: Value, segment_ids: Operand, *operands: Any, epsilon: float = 1e-12
+) -> Results:
+    """Three tables, a scale and a shift; the mask; then five scales and five zero points."""
+    (*tables, scale, shift), mask = operands[:5], operands[5]
+    parameters = list(zip(operands[6:11], operands[11:], strict=True))
+    rows = embedding_rows(build, ids, segment_ids, *tables)
+    terms = (dequantize(build, x, *pair) for x, pair in zip(rows, parameters, strict=False))
+    scale, shift = (
+        dequantize(build, scale, *parameters[3]),
+        dequantize(build, shift, *parameters[4]),
+    )
+    y, _ = normalized_sum(build, scale, shift, *terms, epsilon=epsilon)
+    return y, mask_lengths(build, ids, mask)
+
+
 def _codes(build: Builder, packed: Value, axis: int, bits: int) -> Value:
     """The codes in each byte, lowest first, along a new axis that is counted from the end."""
     if bits not in (2, 4, 8):
@@ -165,8 +183,11 @@ def matmul_n_bits(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Value:
     """`accuracy_level` permits a coarser product, and does not demand it."""
+    if weight_prepacked:
+        raise NotImplementedError("its weight is packed for one kind of GPU")
     blocks = -(-K // block_size)
 
     def rows(x: Value, count: int, in_bytes: bool) -> Value:
@@ -189,7 +210,12 @@ def matmul_n_bits(
     else:
         centred = build("Sub", build("CastLike", codes, scales), per_weight(zeros))
         weight = build("Mul", centred, per_weight(scales))
-    return plus(build, build("MatMul", a, weight), bias)
+    return _biased_product(build, a, weight, bias) if bias else build("MatMul", a, weight)
+
+
+@in_float32
+def _biased_product(build: Builder, a: Value, b: Value, bias: Value) -> Value:
+    return build("Add", build("MatMul", a, b), bias)
 
 
 @expansion(MICROSOFT + "GatherBlockQuantized")

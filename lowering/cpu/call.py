@@ -5,8 +5,6 @@ Other platforms, exports, meshes and derivatives all get the ordinary rule.
 
 from __future__ import annotations
 
-import ctypes
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -23,10 +21,10 @@ from onnxjit.compiler.ir import INTERNAL
 from .. import xla
 from ..registry import op
 from ..settings import is_on_a_mesh, tracing
-from .handler import Handler, Signature, doing_nothing, generate
+from .ffi import foreign_function
+from .handler import Signature, doing_nothing, generate
 from .isa import runnable
 from .kernel import Broadcast, Kernel, Rows
-from .native import link
 from .pool import start_workers, usable_cores
 
 KERNEL = INTERNAL + "Kernel"
@@ -35,8 +33,6 @@ KERNEL = INTERNAL + "Kernel"
 _LEAST_WORK_PER_THREAD = 200_000
 
 _PRIMITIVE = Primitive("onnxjit_kernel")
-_REGISTERING = threading.Lock()
-_registered: set[str] = set()
 
 
 @op(KERNEL)
@@ -127,27 +123,20 @@ def _foreign_call(*operands: Array, kernel: Kernel, threads: int | None) -> Arra
     if 0 in shape:
         return jnp.zeros(shape, dtype)
     handler = generate(kernel, Signature.of(kernel, operands))
-    _register(handler)
     worthwhile = max(kernel.total_work(operands) // _LEAST_WORK_PER_THREAD, 1)
     start_workers(kernel.isa, count := min(worthwhile, usable_cores(), threads or worthwhile))
     workspace = jax.ShapeDtypeStruct((count, handler.workspace_bytes), np.uint8)
     specs = jax.ShapeDtypeStruct(shape, dtype), workspace
-    result, _ = jax.ffi.ffi_call(handler.name, specs)(*operands)
+    result: Array
+    result, _ = foreign_function(handler.name, handler.module, specs)(*operands)
     return result
 
 
 def uninitialized(specs: Sequence[jax.ShapeDtypeStruct], *earlier: Array) -> Sequence[Array]:
     """Arrays that nothing is written to, and that XLA takes to be made after the earlier ones."""
-    _register(handler := doing_nothing(runnable()[0]))
-    return jax.ffi.ffi_call(handler.name, specs)(*earlier)
-
-
-def _register(handler: Handler) -> None:
-    with _REGISTERING:
-        if handler.name not in _registered:
-            function = ctypes.CFUNCTYPE(None)(link(handler.module, handler.name))
-            jax.ffi.register_ffi_target(handler.name, jax.ffi.pycapsule(function), platform="cpu")
-            _registered.add(handler.name)
+    handler = doing_nothing(runnable()[0])
+    arrays: Sequence[Array] = foreign_function(handler.name, handler.module, specs)(*earlier)
+    return arrays
 
 
 _PRIMITIVE.def_impl(_ordinary)

@@ -14,6 +14,9 @@ _ROUNDER = 1.5 * 2**_FRACTION_BITS
 _LN2_HEAD = 355 / 512
 _LN2_TAIL = math.log(2) - _LN2_HEAD
 
+# Below this, exp rounds to 0.
+_LEAST_EXPONENT = -104
+
 # exp(r) within half of log(2) from 0.
 _EXP_FITTED = 1.0, 0.9999997, 0.4999915, 0.16667636, 0.04189793, 0.008290314
 # erf(x) / x as a ratio of polynomials in x * x, fitted up to where erf rounds to 1.
@@ -51,20 +54,25 @@ def _exp_series(r: Value, first: int, last: int) -> Value:
 
 
 def exp(x: Value) -> Value:
-    n, r = _reduced(_clamped(x, -104, 89))
+    n, r = _reduced(_clamped(x, _LEAST_EXPONENT, 89))
     # The exponent goes in two steps, since 2 ** n alone may be out of range.
     exponent = (n << 16) >> 16
     half = exponent >> 1
     return _exp_series(r, 0, 7) * _power_of_two(half) * _power_of_two(exponent - half)
 
 
-def exp_of_nonpositive(x: Value) -> Value:
-    """Shorter than `exp`, for the terms of a sum. What would be a denormal is 0."""
-    x = at_least(x, -88)
-    shifted = fma(x, 1 / math.log(2), _ROUNDER + _BIAS)
+def exp_of_nonpositive(x: Value, *, flushes: bool = False) -> Value:
+    """Shorter than `exp`, and shorter still if what would be a denormal may be 0."""
+    # The power of two is this much too large and the polynomial too small, so both are normal.
+    lift = 0 if flushes else 64
+    bounded = at_least(x, -88 if flushes else _LEAST_EXPONENT)
+    shifted = fma(bounded, 1 / math.log(2), _ROUNDER + _BIAS + lift)
     # The rounding of log(2) shows only in results that are tiny.
-    r = fma(shifted - (_ROUNDER + _BIAS), -math.log(2), x)
-    return _polynomial(r, _EXP_FITTED) * (shifted.view(I32) << _FRACTION_BITS).view(F32)
+    r = fma(shifted - (_ROUNDER + _BIAS + lift), -math.log(2), bounded)
+    power = (shifted.view(I32) << _FRACTION_BITS).view(F32)
+    series = _polynomial(r, [term / 2**lift for term in _EXP_FITTED])
+    # Some CPUs are slow to underflow, which masked scores would do all the time.
+    return series * (power if flushes else select(x < _LEAST_EXPONENT, 0, power))
 
 
 def expm1(x: Value) -> Value:

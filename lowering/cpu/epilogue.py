@@ -22,6 +22,7 @@ from onnxjit.compiler.types import DType, NDArray
 from ..faults import FaultLog, recording
 from ..interpreter import literal
 from ..registry import RULES
+from ..rounding import ROUNDED
 from ..settings import computing_now, tracing
 from . import elementary
 from .emit import (
@@ -186,11 +187,14 @@ def _primitive(equation: Any, inputs: list[Value]) -> list[Value]:
     name, parameters = equation.primitive.name, equation.params
     source, target = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
     match name:
+        # A rule's own function of such a name only makes up for what XLA's lacks.
+        case "jit" if source == np.float32 and parameters["name"] in ("exp", "logistic"):
+            return [_FLOAT_FUNCTIONS[parameters["name"]](*inputs)]
         case "jit":
             return _emitted(parameters["jaxpr"], inputs)
         case "custom_jvp_call":
             return _emitted(parameters["call_jaxpr"], inputs)
-        case "optimization_barrier" | "stop_gradient" | "copy":
+        case "optimization_barrier" | "stop_gradient" | "copy" | ROUNDED.name:
             return inputs
         case "broadcast_in_dim" | "reshape" | "squeeze" if equation.outvars[0].aval.size == 1:
             return inputs

@@ -1,4 +1,4 @@
-"""A kernel as a handler of XLA's foreign function interface (xla/ffi/api/c_api.h).
+"""A kernel as a handler of XLA's foreign function interface.
 
 A handler takes the kernel's operands, and has two results: the kernel's, and a workspace with a
 row for each thread that it may use.
@@ -15,23 +15,15 @@ import numpy as np
 
 from onnxjit.compiler.types import DType
 
-from .emit import I8, I32, I64, PTR, Value
+from .emit import I64, PTR, Value
 from .epilogue import TYPES
-from .flow import digest, function, leave, when
+from .ffi import BUFFER_DATA, BUFFER_DIMS, FRAME_ARGUMENTS, FRAME_RESULTS, field, handler_function
+from .flow import digest, function
 from .isa import Isa
 from .kernel import Broadcast, Buffer, Job, Kernel, Output
 from .memory import Pointer
 from .module import Module, new_module
 from .pool import run_together
-
-# Where the fields lie in XLA's structures, in bytes.
-FRAME_EXTENSION, FRAME_ARGUMENTS, FRAME_RESULTS = 8, 72, 112
-BUFFER_DATA, BUFFER_DIMS = 24, 40
-_EXTENSION_METADATA, _METADATA_VERSION = 24, 24
-# The oldest version of the interface that has all of those, and no traits.
-_VERSION_AND_TRAITS = 0, 1, 0
-
-_NULL = Value(PTR, "null")
 
 
 @dataclass(frozen=True)
@@ -72,47 +64,27 @@ def generate(kernel: Kernel, signature: Signature) -> Handler:
             kernel.emit(job := Job(seat, workspace), output, *own)
 
         name = f"onnxjit_{kernel.kind}_{digest(module)}"
-        with function(name, PTR, result=PTR) as (frame,):
-            _answer_version_query(frame)
+        with handler_function(name) as frame:
             _, workspace = _results(frame, signature)
             run_together(Value(PTR, "@body"), frame, workspace.shape[0])
-            leave(_NULL)
     return Handler(name, module, job.workspace_bytes)
 
 
 @cache
 def doing_nothing(isa: Isa) -> Handler:
-    with (
-        new_module(isa) as module,
-        function(name := "onnxjit_nothing", PTR, result=PTR) as (frame,),
-    ):
-        _answer_version_query(frame)
-        leave(_NULL)
+    with new_module(isa) as module, handler_function(name := "onnxjit_nothing"):
+        pass
     return Handler(name, module, 0)
 
 
-def _field(structure: Value, offset: int) -> Value:
-    return (Pointer(structure, I8) + offset).to(PTR)[0]
-
-
-def _buffers(frame: Value, field: int, types: Sequence[tuple[DType, int]]) -> list[Buffer]:
-    buffers, addresses = [], Pointer(_field(frame, field), PTR)
+def _buffers(frame: Value, side: int, types: Sequence[tuple[DType, int]]) -> list[Buffer]:
+    buffers, addresses = [], Pointer(field(frame, side), PTR)
     for index, (dtype, rank) in enumerate(types):
-        data = Pointer(_field(addresses[index], BUFFER_DATA), TYPES[dtype])
-        dims = Pointer(_field(addresses[index], BUFFER_DIMS), I64)
+        data = Pointer(field(addresses[index], BUFFER_DATA), TYPES[dtype])
+        dims = Pointer(field(addresses[index], BUFFER_DIMS), I64)
         buffers.append(Buffer(data, [dims[axis] for axis in range(rank)]))
     return buffers
 
 
 def _results(frame: Value, signature: Signature) -> list[Buffer]:
     return _buffers(frame, FRAME_RESULTS, [signature.result, (np.dtype(np.uint8), 2)])
-
-
-def _answer_version_query(frame: Value) -> None:
-    """XLA calls a handler once, with an extension and no buffers, as it is registered."""
-    extension = _field(frame, FRAME_EXTENSION)
-    with when(extension.differs(_NULL)):
-        metadata = Pointer(_field(extension, _EXTENSION_METADATA), I8)
-        for index, number in enumerate(_VERSION_AND_TRAITS):
-            (metadata + _METADATA_VERSION).to(I32)[index] = number
-        leave(_NULL)

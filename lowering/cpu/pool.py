@@ -21,25 +21,21 @@ from typing import Any
 
 import numpy as np
 
+from .cores import fetch_and_add, float_mode, load, pause, set_float_mode, swap
 from .emit import (
-    BOOL,
     I32,
     I64,
     PTR,
     VOID,
     Index,
     Value,
-    as_value,
     call,
     call_at,
     ceil_div,
     constant,
-    instruction,
-    intrinsic,
     minimum,
     product,
     unravel,
-    write,
 )
 from .flow import function, leave, loop, when, while_
 from .isa import Isa
@@ -138,10 +134,10 @@ class Team:
 
 
 def _drawn(counter: Pointer, start: Value, stop: Value) -> Iterator[Value]:
-    task = Variable(start + _fetch_and_add(counter, 1))
+    task = Variable(start + fetch_and_add(counter, 1))
     with while_(lambda: task.value < stop):
         yield task.value
-        task.value = start + _fetch_and_add(counter, 1)
+        task.value = start + fetch_and_add(counter, 1)
 
 
 def run_together(body: Value, frame: Value, seats: Value) -> None:
@@ -166,7 +162,8 @@ def _pool() -> Pointer:
 
 
 def _run(body: Value, frame: Value, count: Value) -> None:
-    seats, mode = on_stack(I64, MOST_THREADS * _RECORD), _float_mode()
+    # Workers treat denormals as the caller does.
+    seats, mode = on_stack(I64, MOST_THREADS * _RECORD), float_mode()
     for number in loop(count):
         seat = seats + number * _RECORD
         seat[_NEXT_TASK], seat[_NUMBER], seat[_SEATS], seat[_FLOAT_MODE] = 0, number, count, mode
@@ -176,7 +173,7 @@ def _run(body: Value, frame: Value, count: Value) -> None:
         leave()
 
     pool, taken = _pool(), Variable(1)
-    workers, callers = _load(pool + _WORKERS), _fetch_and_add(pool + _CALLERS, 1) + 1
+    workers, callers = load(pool + _WORKERS), fetch_and_add(pool + _CALLERS, 1) + 1
     fair_share = minimum(count, (workers + 1) // callers)
     for index in loop(workers):
         with when(taken.value < fair_share):
@@ -186,15 +183,15 @@ def _run(body: Value, frame: Value, count: Value) -> None:
     call_at(body, VOID, frame, seats.address)
     for number in loop(taken.value, start=1):
         _close(seats + number * _RECORD)
-    _fetch_and_add(pool + _CALLERS, -1)
+    fetch_and_add(pool + _CALLERS, -1)
 
 
 def _offer(seat: Pointer, worker: Pointer) -> Value:
     """Whether the worker was free to be given the seat."""
     seat.to(PTR)[_WORKER] = worker.address
     mailbox, offer = worker + _MAILBOX, seat.number + _OFFERED
-    given = Variable(_swap(mailbox, _IDLE, offer))
-    with when(~given.value), when(_swap(mailbox, _ASLEEP, offer)):
+    given = Variable(swap(mailbox, _IDLE, offer))
+    with when(~given.value), when(swap(mailbox, _ASLEEP, offer)):
         _release(worker, _WAKE)
         given.value = True
     return given.value
@@ -204,34 +201,34 @@ def _close(seat: Pointer) -> None:
     """Take the seat back, or else wait for its worker's last task."""
     worker = Pointer(seat.to(PTR)[_WORKER], I64)
     mailbox, running, spins = worker + _MAILBOX, seat.number + _RUNNING, Variable(0)
-    with when(~_swap(mailbox, seat.number + _OFFERED, _IDLE)):
-        with while_(lambda: _load(mailbox).equals(running) & (spins.value < _SPINS)):
-            _pause()
+    with when(~swap(mailbox, seat.number + _OFFERED, _IDLE)):
+        with while_(lambda: load(mailbox).equals(running) & (spins.value < _SPINS)):
+            pause()
             spins.value += 1
         # The worker may have lost its core, and can then have this one.
         with (
             when(spins.value.equals(_SPINS)),
-            when(_swap(mailbox, running, seat.number + _AWAITED)),
+            when(swap(mailbox, running, seat.number + _AWAITED)),
         ):
             _acquire(worker, _DONE)
-            _swap(mailbox, seat.number + _AWAITED, _ASLEEP)
+            swap(mailbox, seat.number + _AWAITED, _ASLEEP)
 
 
 def _serve(worker: Pointer) -> None:
     mailbox, spins = worker + _MAILBOX, Variable(0)
     with while_(lambda: True):
-        offer = _load(mailbox)
-        with when(offer > _ASLEEP), when(_swap(mailbox, offer, offer + _RUNNING)):
+        offer = load(mailbox)
+        with when(offer > _ASLEEP), when(swap(mailbox, offer, offer + _RUNNING)):
             seat = Pointer.at(offer, I64)
-            _set_float_mode(seat[_FLOAT_MODE])
+            set_float_mode(seat[_FLOAT_MODE])
             call_at(seat.to(PTR)[_BODY], VOID, seat.to(PTR)[_FRAME], seat.address)
-            with when(~_swap(mailbox, offer + _RUNNING, _IDLE)):
+            with when(~swap(mailbox, offer + _RUNNING, _IDLE)):
                 _release(worker, _DONE)
                 _acquire(worker, _WAKE)
             spins.value = 0
-        _pause()
+        pause()
         spins.value += 1
-        with when(spins.value > _SPINS), when(_swap(mailbox, _IDLE, _ASLEEP)):
+        with when(spins.value > _SPINS), when(swap(mailbox, _IDLE, _ASLEEP)):
             _acquire(worker, _WAKE)
             spins.value = 0
 
@@ -242,47 +239,3 @@ def _acquire(worker: Pointer, lock: int) -> None:
 
 def _release(worker: Pointer, lock: int) -> None:
     call_at(_pool().to(PTR)[_RELEASE], VOID, worker.to(PTR)[lock])
-
-
-def _load(word: Pointer) -> Value:
-    return instruction(I64, f"load atomic i64, {word.address} seq_cst, align 8")
-
-
-def _fetch_and_add(word: Pointer, amount: int) -> Value:
-    return instruction(I64, f"atomicrmw add {word.address}, i64 {amount} seq_cst")
-
-
-def _swap(word: Pointer, old: Index, new: Index) -> Value:
-    """Compare and swap. Whether the word held `old`."""
-    pair = current().fresh("%pair")
-    write(f"{pair} = cmpxchg {word.address}, {as_value(old)}, {as_value(new)} seq_cst seq_cst")
-    return instruction(BOOL, f"extractvalue {{i64, i1}} {pair}, 1")
-
-
-def _is_x86() -> bool:
-    return current().isa.architecture == "x86_64"
-
-
-def _pause() -> None:
-    if _is_x86():
-        intrinsic("x86.sse2.pause", result=VOID)
-    else:
-        intrinsic("aarch64.isb", constant(15, I32), result=VOID)
-
-
-def _float_mode() -> Value:
-    """The control register that says whether denormals are flushed. Workers copy the caller's."""
-    if not _is_x86():
-        return intrinsic("aarch64.get.fpcr", result=I64)
-    register = on_stack(I32, 1)
-    intrinsic("x86.sse.stmxcsr", register.address, result=VOID)
-    return register[0].cast("zext", I64)
-
-
-def _set_float_mode(mode: Value) -> None:
-    if not _is_x86():
-        intrinsic("aarch64.set.fpcr", mode, result=VOID)
-        return
-    register = on_stack(I32, 1)
-    register[0] = mode.cast("trunc", I32)
-    intrinsic("x86.sse.ldmxcsr", register.address, result=VOID)

@@ -1,4 +1,4 @@
-"""Activation functions."""
+"""Activation functions. At a kink, each has the slope that PyTorch gives it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..registry import op
+from ..rounding import quotient, rounded
+from . import denormals
 from .common import axis_index, widened
 from .reductions import first_extreme
 
@@ -23,7 +25,7 @@ def activation(name: str) -> Callable[[F], F]:
     def register(formula: F) -> F:
         @op(name)
         def rule(x: Array, **attrs: Any) -> Array:
-            return formula(widened(x), **attrs).astype(x.dtype)
+            return rounded(formula(widened(x), **attrs)).astype(x.dtype)
 
         return formula
 
@@ -32,17 +34,18 @@ def activation(name: str) -> Callable[[F], F]:
 
 @op("Relu")
 def relu(x: Array) -> Array:
-    return jnp.maximum(x, 0)
+    y: Array = jax.nn.relu(x)
+    return y
 
 
 @op("PRelu")
 def parametric_relu(x: Array, slope: Array) -> Array:
-    return jnp.where(x < 0, slope * x, x)
+    return jnp.where(x > 0, x, rounded(slope * x))
 
 
 @activation("LeakyRelu")
 def leaky_relu(x: Array, *, alpha: float) -> Array:
-    return jnp.where(x < 0, alpha * x, x)
+    return jnp.where(x > 0, x, alpha * x)
 
 
 @activation("ThresholdedRelu")
@@ -62,17 +65,19 @@ def selu(x: Array, *, alpha: float, gamma: float) -> Array:
 
 @activation("Celu")
 def celu(x: Array, *, alpha: float) -> Array:
-    return jnp.maximum(x, 0) + alpha * jnp.expm1(jnp.minimum(x, 0) / alpha)
+    return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) / alpha))
 
 
 @activation("Sigmoid")
 def sigmoid(x: Array) -> Array:
-    return lax.logistic(x)
+    y: Array = denormals.logistic(x)
+    return y
 
 
 @activation("HardSigmoid")
 def hard_sigmoid(x: Array, *, alpha: float, beta: float) -> Array:
-    return jnp.clip(alpha * x + beta, 0, 1)
+    ramp = rounded(alpha * x) + beta
+    return jnp.where(ramp <= 0, 0, jnp.where(ramp >= 1, 1, ramp))
 
 
 @activation("HardSwish")
@@ -104,7 +109,7 @@ def mish(x: Array) -> Array:
 def gelu(x: Array, *, approximate: str) -> Array:
     if approximate == "tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
-        return x * lax.logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
     if approximate != "none":
         raise ValueError(f"approximate cannot be {approximate!r}")
     return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
@@ -117,7 +122,8 @@ def shrink(x: Array, *, bias: float, lambd: float) -> Array:
 
 @activation("Softmax")
 def softmax(x: Array, *, axis: int) -> Array:
-    return jax.nn.softmax(x, axis)
+    terms = denormals.exp(x - lax.stop_gradient(x.max(axis, keepdims=True, initial=-math.inf)))
+    return quotient(terms, terms.sum(axis, keepdims=True))
 
 
 @activation("LogSoftmax")

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from onnxjit.compiler.ir import INTERNAL
 from onnxjit.compiler.protos import read_dtype
@@ -14,6 +14,7 @@ from onnxjit.compiler.types import STRING, DType, NDArray, is_float, is_integer
 
 from ..faults import Fault
 from ..registry import Namespace, Tensor, op
+from .common import widened
 
 # It has an exponent and nothing else: the byte b is 2 ** (b - 127), and 255 is NaN.
 _E8M0 = np.dtype("float8_e8m0fnu")
@@ -44,9 +45,30 @@ def convert(
         return _small_float(xp, x, dtype, saturate)
     if is_integer(dtype) and dtype.kind not in "iu":
         # ONNX leaves floats out of range open. They become 0, as with NumPy's int4 and int2.
-        whole, limits = x.astype(np.int64), jnp.iinfo(dtype)
+        whole, limits = convert(xp, x, np.dtype(np.int64)), jnp.iinfo(dtype)
         x = xp.where(is_float(x.dtype) & ((whole < limits.min) | (whole > limits.max)), 0, whole)
+    elif is_integer(dtype) and is_float(x.dtype):
+        x = _truncated(xp, widened(x), dtype)
     return x.astype(dtype)
+
+
+def cast_to(x: Array, dtype: DType) -> Array:
+    """What Cast makes of a traced tensor."""
+    result: Array = convert(jnp, x, dtype)
+    return result
+
+
+def _truncated(xp: Namespace, x: Tensor, dtype: DType) -> Tensor:
+    """Signed integers with the low bits of the result.
+
+    ONNX leaves NaN and floats out of range open, and NumPy and XLA differ. These are the results of
+    onnxruntime on x86: the least integer of 32 or 64 bits, which a narrower type then wraps round.
+    """
+    signed = np.dtype(np.int64 if dtype.itemsize == 8 else np.int32)
+    bound = -float(np.iinfo(signed).min)
+    if dtype.kind == "u" and dtype.itemsize == signed.itemsize:
+        x = xp.where(x >= 2 * bound, 0, xp.where(x >= bound, x - 2 * bound, x))
+    return xp.where(xp.abs(x) < bound, x, -bound).astype(signed)
 
 
 def _small_float(xp: Namespace, x: Tensor, dtype: DType, saturate: int) -> Tensor:
@@ -60,11 +82,14 @@ def _small_float(xp: Namespace, x: Tensor, dtype: DType, saturate: int) -> Tenso
 
 def _power_of_two(xp: Namespace, x: Tensor, saturate: int, round_mode: str) -> Tensor:
     x = xp.abs(x if x.dtype == np.float64 else x.astype(np.float32))
-    fraction, exponent = xp.frexp(x)
+    # The least of them, 2 ** -127, is a denormal, which not every frexp takes.
+    fraction, exponent = xp.frexp(xp.where(x < 1, x * 2, x))
     rounds_up = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}[round_mode]
-    biased = xp.where(x == 0, 0, xp.maximum(exponent + rounds_up + 126, 0))
-    biased = xp.minimum(xp.where(xp.isinf(x), 255, biased), 254 if saturate else 255)
-    return _reinterpreted(xp, xp.where(xp.isnan(x), 255, biased).astype(np.uint8), _E8M0)
+    biased = exponent - (x < 1) + rounds_up + 126
+    too_small, too_large = x * 2 < 2.0**-126, (biased > 254) | xp.isinf(x)
+    biased = xp.where(too_small, 0, xp.where(too_large, 254, biased))
+    is_nan = xp.isnan(x) if saturate else xp.isnan(x) | too_small | too_large
+    return _reinterpreted(xp, xp.where(is_nan, 255, biased).astype(np.uint8), _E8M0)
 
 
 def _parsed(texts: NDArray, dtype: DType) -> NDArray:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from onnxjit.compiler.types import DType, NDArray, is_float
 
 from ..registry import Ints
+from ..rounding import quotient
+
+_Array = TypeVar("_Array", Array, NDArray)
 
 
 def axis_index(axis: int, rank: int) -> int:
@@ -28,9 +32,14 @@ def ints(operand: NDArray) -> list[int]:
     return [item if operand.dtype == object else int(item) for item in operand.flat]
 
 
-def widened(x: Array) -> Array:
+def widened(x: _Array) -> _Array:
     """Floats of fewer than 32 bits as float32, for sums and other chains of arithmetic."""
     return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
+
+
+def average(x: Array, axes: Ints) -> Array:
+    """The mean of floats, with the axes kept. That of equal whole numbers is exact."""
+    return quotient(x.sum(axes, keepdims=True), math.prod(x.shape[axis] for axis in axes))
 
 
 def lowest(dtype: DType) -> Any:

@@ -29,8 +29,7 @@ def conv(x: Array, w: Array, bias: Array | None = None, *, group: int, **attrs: 
     window = Window.of(attrs, w.shape[2:])
     window.output_shape(x.shape[2:])
     y = lax.conv_general_dilated(
-        x,
-        w,
+        *_operands(x, w, bias),
         window.strides,
         window.padding(x.shape[2:]),
         rhs_dilation=window.dilations,
@@ -47,7 +46,7 @@ def conv_transpose(
     # (in, out / group, ...) becomes (out, in / group, ...).
     grouped = w.reshape(group, -1, *w.shape[1:]).swapaxes(1, 2)
     kernel = grouped.reshape(-1, *grouped.shape[2:])
-    y = _transposed(x, kernel, window, window.cropping(x.shape[2:], attrs), group)
+    y = _transposed(*_operands(x, kernel, bias), window, window.cropping(x.shape[2:], attrs), group)
     return _add_bias(y, bias)
 
 
@@ -65,10 +64,15 @@ def _transposed(x: Array, w: Array, window: Window, cropping: Padding, group: in
     )
 
 
+def _operands(x: Array, w: Array, bias: Array | None) -> tuple[Array, Array]:
+    """In 16 bits, the sums could overflow where the bias brings them back."""
+    return (x, w) if bias is None else (widened(x), widened(w))
+
+
 def _add_bias(y: Array, bias: Array | None) -> Array:
     if bias is not None and bias.shape != y.shape[1:2]:
         raise ValueError(f"the bias must have {y.shape[1]} elements")
-    return y if bias is None else y + along(bias, 1, y.ndim)
+    return y if bias is None else (y + along(bias, 1, y.ndim)).astype(bias.dtype)
 
 
 @op(INTERNAL + "Conv")

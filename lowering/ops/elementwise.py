@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import partial, reduce
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,63 +14,107 @@ from onnxjit.compiler.types import NDArray, is_float
 
 from ..faults import require
 from ..registry import Namespace, Tensor, op
+from ..rounding import quotient, rounded
+from . import denormals
+from .casts import cast_to
 from .common import widened
 
 # Operators that are the function of this name in NumPy and in jax.numpy.
-UNARY = {
-    "Abs": "abs", "Neg": "negative", "Sign": "sign", "Reciprocal": "reciprocal",
-    "Ceil": "ceil", "Floor": "floor", "Round": "rint", "Sqrt": "sqrt",
-    "Exp": "exp", "Expm1": "expm1", "Log": "log", "Log1p": "log1p",
+_UNARY = {
+    "Neg": "negative", "Reciprocal": "reciprocal", "Sqrt": "sqrt",
+    "Ceil": "ceil", "Floor": "floor", "Round": "rint", "Expm1": "expm1", "Log1p": "log1p",
     "Sin": "sin", "Cos": "cos", "Tan": "tan", "Asin": "asin", "Acos": "acos", "Atan": "atan",
     "Sinh": "sinh", "Cosh": "cosh", "Tanh": "tanh",
     "Asinh": "asinh", "Acosh": "acosh", "Atanh": "atanh",
-    "Not": "logical_not", "BitwiseNot": "invert", "IsNaN": "isnan",
+    "Not": "logical_not", "BitwiseNot": "invert", "IsNaN": "isnan", "Sign": "sign",
 }  # fmt: skip
-# Likewise, folded over the operands from the left.
-FOLDED = {
-    "Add": "add", "Sub": "subtract", "Mul": "multiply",
-    "Sum": "add", "Max": "maximum", "Min": "minimum",
+
+# Likewise, of two operands.
+_BINARY = {
+    "Add": "add", "Sub": "subtract",
     "Equal": "equal", "Less": "less", "LessOrEqual": "less_equal",
     "Greater": "greater", "GreaterOrEqual": "greater_equal",
     "And": "logical_and", "Or": "logical_or", "Xor": "logical_xor",
     "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor",
 }  # fmt: skip
 
+UNARY = (*_UNARY, "Abs", "Exp", "Log")
+BINARY = (*_BINARY, "Mul", "Div", "Mod", "Pow", "BitShift")
+VARIADIC = ("Sum", "Mean", "Max", "Min")
+
 _LARGEST_UNROLLED_POWER = 4
 
 
 def _register_unary(name: str, function: str) -> None:
-    op(name)(lambda xp, x: getattr(xp, function)(x))
+    op(name)(lambda xp, x: rounded(getattr(xp, function)(x)))
 
 
-def _register_folded(name: str, function: str) -> None:
-    op(name)(lambda xp, *operands: reduce(getattr(xp, function), operands))
+def _register_binary(name: str, function: str) -> None:
+    op(name)(lambda xp, a, b: getattr(xp, function)(a, b))
 
 
-for _name, _function in UNARY.items():
+for _name, _function in _UNARY.items():
     _register_unary(_name, _function)
-for _name, _function in FOLDED.items():
-    _register_folded(_name, _function)
+for _name, _function in _BINARY.items():
+    _register_binary(_name, _function)
+
+
+@op("Abs")
+def absolute(xp: Namespace, x: Tensor) -> Tensor:
+    """Its slope at 0 is 0."""
+    return xp.where(x == 0, 0, xp.abs(x))
+
+
+@op("Exp")
+def exp(xp: Namespace, x: Tensor) -> Tensor:
+    return np.exp(x) if xp is np else rounded(denormals.exp(x))
+
+
+@op("Log")
+def log(xp: Namespace, x: Tensor) -> Tensor:
+    return np.log(x) if xp is np else rounded(denormals.log(x))
+
+
+@op("Mul")
+def multiply(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
+    return rounded(xp.multiply(a, b))
+
+
+@op("Max")
+def maximum(xp: Namespace, *operands: Tensor) -> Tensor:
+    return reduce(partial(_extreme, xp, xp.greater, xp.maximum), operands)
+
+
+@op("Min")
+def minimum(xp: Namespace, *operands: Tensor) -> Tensor:
+    return reduce(partial(_extreme, xp, xp.less, xp.minimum), operands)
+
+
+def _extreme(xp: Namespace, beats: Any, best: Any, a: Tensor, b: Tensor) -> Tensor:
+    """A tie shares the gradient. The loser gets none, not even 0 times an infinite one."""
+    if not is_float(a.dtype):
+        return best(a, b)
+    return xp.where(beats(a, b), a, xp.where(beats(b, a), b, best(a, b)))
+
+
+@op("Sum")
+def total(xp: Namespace, *operands: Tensor) -> Tensor:
+    return reduce(xp.add, map(widened, operands)).astype(operands[0].dtype)
 
 
 @op("Mean")
 def mean(*operands: Array) -> Array:
-    return (reduce(jnp.add, map(widened, operands)) / len(operands)).astype(operands[0].dtype)
+    return quotient(reduce(jnp.add, map(widened, operands)), len(operands)).astype(
+        operands[0].dtype
+    )
 
 
 @op("Div")
 def divide(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
     if is_float(a.dtype):
-        return a / b
+        return a / b if xp is np else quotient(a, b)
     divisor = _nonzero(xp, b)
     return xp.where(b == 0, 0, (a - xp.fmod(a, divisor)) // divisor)
-
-
-@op(INTERNAL + "ExactDiv")
-def exact_divide(a: Array, b: Array) -> Array:
-    """Correctly rounded. XLA multiplies by the reciprocal of a divisor that it sees broadcast."""
-    # Either choice is b, but the divisor now looks different for each element.
-    return jnp.divide(a, jnp.where(a == a, b, lax.optimization_barrier(b)))
 
 
 @op(INTERNAL + "Materialize")
@@ -98,12 +143,12 @@ def power(base: Array, exponent: Array | NDArray) -> Array:
     if isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= base.ndim:
         count = exponent.item()
         if count in range(1, _LARGEST_UNROLLED_POWER + 1):
-            return lax.integer_pow(widened(base), int(count)).astype(base.dtype)
+            return rounded(lax.integer_pow(widened(base), int(count))).astype(base.dtype)
     if is_float(base.dtype):
         wide = widened(base)
-        return jnp.power(wide, exponent.astype(wide.dtype)).astype(base.dtype)
+        return rounded(jnp.power(wide, exponent.astype(wide.dtype))).astype(base.dtype)
     if is_float(exponent.dtype):
-        return jnp.power(base.astype(np.float64), exponent.astype(np.float64)).astype(base.dtype)
+        return cast_to(jnp.power(base.astype(np.float64), exponent.astype(np.float64)), base.dtype)
     whole = jnp.power(base, jnp.abs(exponent).astype(base.dtype))
     return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, whole)
 
@@ -115,7 +160,7 @@ def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
 
 @op("Erf")
 def erf(x: Array) -> Array:
-    return lax.erf(x if is_float(x.dtype) else x.astype(np.float64)).astype(x.dtype)
+    return rounded(lax.erf(x if is_float(x.dtype) else x.astype(np.float64))).astype(x.dtype)
 
 
 @op("IsInf")
@@ -130,6 +175,9 @@ def where(xp: Namespace, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 @op("Clip", inspects="low high")
 def clip(xp: Namespace, x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
+    """At a bound, the gradient goes to `x`."""
     if low is not None:
-        x = xp.maximum(x, low.reshape(()))
-    return x if high is None else xp.minimum(x, high.reshape(()))
+        x = xp.where(x < (low := low.reshape(())), low, x)
+    if high is not None:
+        x = xp.where(x > (high := high.reshape(())), high, x)
+    return x

@@ -23,8 +23,10 @@ from .attention import (
     split_heads,
     within_window,
 )
+from .common import widened
 from .integer_products import integer_matmul
 from .linalg import matmul
+from .normalization import rms_norm
 
 
 def _refuse(**features: Any) -> None:
@@ -83,7 +85,8 @@ def _self_attention(
     outputs: int,
     **others: Any,
 ) -> tuple[Array, ...]:
-    _refuse(**others)
+    # rotary_embedding_dim means nothing without do_rotary.
+    _refuse(**{**others, "rotary_embedding_dim": None})
     parts = jnp.split(projected, np.cumsum(qkv_hidden_sizes[:2]) if qkv_hidden_sizes else 3, -1)
     q, k, v = (split_heads(part, num_heads) for part in parts)
     options: Any = {
@@ -111,8 +114,9 @@ def projected_attention(
     **attrs: Any,
 ) -> tuple[Array, ...]:
     _refuse(past_sequence_length=past_length)
-    projected = matmul(x, weight) if bias is None else matmul(x, weight) + bias
-    return _self_attention(projected, mask, score_bias, past, outputs=outputs, **attrs)
+    projected = matmul(widened(x), weight) + (0 if bias is None else bias)
+    results = _self_attention(projected, mask, score_bias, past, outputs=outputs, **attrs)
+    return tuple(y.astype(x.dtype) for y in results)
 
 
 @op(MICROSOFT + "QAttention")
@@ -131,8 +135,9 @@ def quantized_attention(
     **attrs: Any,
 ) -> tuple[Array, ...]:
     product = integer_matmul(x, weight, x_zero, weight_zero).astype(np.float32)
-    projected = (product * (x_scale * weight_scale)).astype(bias.dtype) + bias
-    return _self_attention(projected, mask, None, past, outputs=outputs, **attrs)
+    projected = product * (widened(x_scale) * weight_scale) + bias
+    results = _self_attention(projected, mask, None, past, outputs=outputs, **attrs)
+    return tuple(y.astype(bias.dtype) for y in results)
 
 
 @op(MICROSOFT + "MultiHeadAttention")
@@ -159,11 +164,11 @@ def multi_head_attention(
         return [part.reshape(*x.shape[:2], -1) for part in jnp.unstack(x, axis=3)]
 
     parts = unpacked(q) if k is None else [q, *unpacked(k)] if v is None else [q, k, v]
-    width = parts[0].shape[-1]
+    width, dtype = parts[0].shape[-1], q.dtype
     biases: list[Any] = [0, 0, 0] if bias is None else jnp.split(bias, [width, 2 * width])
     # Keys and values that come in heads are projections from an earlier step, bias included.
     q, k, v = (
-        x if x.ndim == 4 else split_heads(x + b, num_heads)
+        x if x.ndim == 4 else split_heads(widened(x) + b, num_heads)
         for x, b in zip(parts, biases, strict=True)
     )
     past = None if past_key is None or past_value is None else (past_key, past_value)
@@ -172,7 +177,14 @@ def multi_head_attention(
         "unidirectional": unidirectional,
         "mask_filter_value": mask_filter_value,
     }
-    return _attention(q, k, v, mask, score_bias, past, **options)
+    y, k, v = _attention(q, k, v, mask, score_bias, past, **options)
+    return y.astype(dtype), k.astype(dtype), v.astype(dtype)
+
+
+def _normalized(heads: Array, scale: Array | None, epsilon: float) -> Array:
+    return (
+        heads if scale is None else rms_norm(heads, scale, axis=-1, epsilon=epsilon, stash_type=1)
+    )
 
 
 @op(MICROSOFT + "GroupQueryAttention", static="total")
@@ -189,6 +201,11 @@ def group_query_attention(
     position_ids: Array | None = None,
     score_bias: Array | None = None,
     sinks: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    q_norm: Array | None = None,
+    k_norm: Array | None = None,
+    query_lengths: Array | None = None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -198,8 +215,26 @@ def group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     smooth_softmax: int = -1,
+    causal: int = 1,
+    qk_output: int = 0,
+    sliding_window_cache: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
 ) -> tuple[Array, Array, Array]:
     """`last` is the last position of each row, and `total` the longest row's length."""
+    _refuse(
+        k_scale=k_scale,
+        v_scale=v_scale,
+        query_seqlens=query_lengths,
+        qk_output=qk_output,
+        sliding_window_cache=sliding_window_cache,
+        k_quant_type=k_quant_type != "NONE",
+        v_quant_type=v_quant_type != "NONE",
+    )
     if k is None or v is None:
         heads = split_heads(q, num_heads + 2 * kv_num_heads)
         q, k, v = jnp.split(heads, [num_heads, num_heads + kv_num_heads], 1)
@@ -209,14 +244,20 @@ def group_query_attention(
             split_heads(k, kv_num_heads),
             split_heads(v, kv_num_heads),
         )
+    q = _normalized(q, q_norm, q_norm_epsilon or qk_norm_epsilon)
+    k = _normalized(k, k_norm, k_norm_epsilon or qk_norm_epsilon)
     batch, _, length, _ = q.shape
+    is_first = total.item() == length
     ends = last.reshape(batch, 1) + 1
     # A first prompt starts at 0 and may be padded at its end. Later tokens end at `last`.
-    starts = jnp.zeros_like(ends) if total.item() == length else ends - length
+    starts = jnp.zeros_like(ends) if is_first else ends - length
     require((starts >= 0) & (ends <= total.item()), "a sequence length is out of range")
     positions = starts + jnp.arange(length)
     if do_rotary and cos is not None and sin is not None:
-        at = positions if position_ids is None else position_ids
+        at = positions
+        if position_ids is not None:
+            # Of a first prompt's, only the very first is read.
+            at = position_ids.ravel()[0] + positions if is_first else position_ids
         q, k = (
             rotate(x, at_positions(cos, at), at_positions(sin, at), rotary_interleaved)
             for x in (q, k)
@@ -236,7 +277,10 @@ def group_query_attention(
     if score_bias is not None:
         scores = scores.at[..., : score_bias.shape[-1]].add(score_bias)
     reach = local_window_size - 1 if local_window_size > 0 else -1
-    scores = within_window(scores, starts[..., None, None], reach, 0)
+    if causal:
+        scores = within_window(scores, starts[..., None, None], reach, 0)
+    else:
+        scores = jnp.where(jnp.arange(k.shape[2]) < ends[..., None, None], scores, -np.inf)
     if sinks is not None or smooth_softmax == 1:
         # A further score that takes a share of the attention and has no value.
         sink = jnp.broadcast_to(

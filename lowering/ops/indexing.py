@@ -13,8 +13,10 @@ from onnxjit.compiler.types import NDArray, is_float
 
 from ..faults import require
 from ..registry import Ints, Namespace, Tensor, op
+from ..rounding import quotient
 from ..windows import strided
-from .common import along, axis_index, axis_indices, ints
+from .casts import cast_to
+from .common import along, axis_index, axis_indices, ints, widened
 
 
 def slice_range(size: int, start: int, end: int, step: int) -> range:
@@ -113,8 +115,11 @@ def write_at(x: Array, index: tuple[Array, ...], updates: Array, reduction: str)
         return x
     if reduction == "mean":
         return _write_mean(x, index, updates)
-    written: Array = getattr(x.at[index], methods[reduction])(updates, mode="drop")
-    return written
+    if x.dtype == bool:
+        methods |= {"add": "max", "mul": "min"}
+    wide, terms = (x, updates) if reduction == "none" else (widened(x), widened(updates))
+    written: Array = getattr(wide.at[index], methods[reduction])(terms, mode="drop")
+    return written.astype(x.dtype)
 
 
 def _write_mean(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
@@ -122,7 +127,7 @@ def _write_mean(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
     wide = np.float64 if is_float(x.dtype) else np.uint64 if x.dtype.kind == "u" else np.int64
     sums = write_at(x.astype(wide), index, updates.astype(wide), "add")
     counts = write_at(jnp.ones(x.shape, wide), index, jnp.ones(updates.shape, wide), "add")
-    return (sums / counts if is_float(x.dtype) else sums // counts).astype(x.dtype)
+    return (quotient(sums, counts) if is_float(x.dtype) else sums // counts).astype(x.dtype)
 
 
 @op("ScatterElements")
@@ -140,7 +145,7 @@ def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str) -> A
 @op("OneHot", static="depth")
 def one_hot(indices: Array, depth: NDArray, values: Array, *, axis: int) -> Array:
     count, axis = int(depth.item()), axis_index(axis, indices.ndim + 1)
-    chosen = jnp.expand_dims(indices.astype(np.int64), axis)
+    chosen = jnp.expand_dims(cast_to(indices, np.dtype(np.int64)), axis)
     classes = along(jnp.arange(count), axis, chosen.ndim)
     return jnp.where((chosen == classes) | (chosen + count == classes), values[1], values[0])
 

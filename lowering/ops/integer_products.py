@@ -12,9 +12,9 @@ from onnxjit.compiler.ir import INTERNAL
 from onnxjit.compiler.types import is_float
 
 from ..registry import Namespace, Tensor, op
+from ..rounding import quotient
 from .common import along, widened
 from .convolution import conv
-from .elementwise import exact_divide
 from .linalg import matmul
 from .quantization import as_number, broadcastable, saturated
 
@@ -99,7 +99,9 @@ def quantized_matmul(
 
 
 def _requantized(product: Array, scales: Array, y_scale: Array, y_zero: Array) -> Array:
-    return requantize(product, exact_divide(scales, _per_row(widened(y_scale))), _per_row(y_zero))
+    return requantize(
+        product, quotient(widened(scales), _per_row(widened(y_scale))), _per_row(y_zero)
+    )
 
 
 @op(INTERNAL + "Requantize")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -65,7 +66,11 @@ def _scaled(x: Array, factor: float) -> Array:
 
 @op("Einsum")
 def einsum(*operands: Array, equation: str) -> Array:
-    result = _product(partial(jnp.einsum, equation.replace(" ", "")), *operands)
+    letters = Counter(filter(str.isalpha, equation))
+    # Unless it is one plain product, it has intermediate sums, which could overflow 16 bits.
+    is_plain = len(operands) == 2 and ("->" not in equation or 1 not in letters.values())
+    factors = operands if is_plain else map(widened, operands)
+    result = _product(partial(jnp.einsum, equation.replace(" ", "")), *factors)
     return result.astype(operands[0].dtype)
 
 

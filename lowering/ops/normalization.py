@@ -13,19 +13,21 @@ from onnxjit.compiler.ir import INTERNAL
 from onnxjit.compiler.protos import read_dtype
 
 from ..registry import Ints, op
-from .common import along, axis_index, widened
+from ..rounding import quotient
+from .common import along, average, axis_index, widened
+from .elementwise import absolute
 
 
 def _standardized(x: Array, axes: Ints, epsilon: float) -> tuple[Array, Array, Array]:
     """`x` with mean 0 and variance 1 over the axes; its mean; its inverse deviation."""
-    mean = jnp.mean(x, axes, keepdims=True)
+    mean = average(x, axes)
     centred = x - mean
-    inverse = lax.rsqrt(jnp.mean(centred * centred, axes, keepdims=True) + epsilon)
+    inverse = lax.rsqrt(average(centred * centred, axes) + epsilon)
     return centred * inverse, mean, inverse
 
 
 def _over_rms(x: Array, axes: Ints, epsilon: float) -> Array:
-    return x * lax.rsqrt(jnp.mean(x * x, axes, keepdims=True) + epsilon)
+    return x * lax.rsqrt(average(x * x, axes) + epsilon)
 
 
 def _per_channel(vector: Array, x: Array) -> Array:
@@ -59,7 +61,9 @@ def batch_norm(
         axes = (0, *range(2, x.ndim))
         current = jnp.mean(wide, axes), jnp.var(wide, axes)
         pairs = zip((mean, variance), current, strict=True)
-        running = [(old * momentum + new * (1 - momentum)).astype(old.dtype) for old, new in pairs]
+        running = [
+            (widened(old) * momentum + new * (1 - momentum)).astype(old.dtype) for old, new in pairs
+        ]
         mean, variance = current
     y = (wide - _per_channel(mean, x)) * lax.rsqrt(_per_channel(variance, x) + epsilon)
     return _affine(y, scale, bias).astype(x.dtype), *running
@@ -120,9 +124,9 @@ def rms_norm(x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: i
 def lp_norm(x: Array, *, axis: int, p: int) -> Array:
     # Dividing by the largest element first keeps the powers from overflowing.
     largest = lax.stop_gradient(jnp.abs(widened(x)).max(axis, keepdims=True, initial=0))
-    unit = x / jnp.where(largest == 0, 1, largest)
-    powers = (jnp.abs(unit) ** p).sum(axis, keepdims=True)
-    return (unit / jnp.where(largest == 0, 1, powers) ** (1 / p)).astype(x.dtype)
+    unit = quotient(widened(x), jnp.where(largest == 0, 1, largest))
+    powers = (absolute(jnp, unit) ** p).sum(axis, keepdims=True)
+    return quotient(unit, jnp.where(largest == 0, 1, powers) ** (1 / p)).astype(x.dtype)
 
 
 def _stashed(x: Array, stash_type: int) -> Array:

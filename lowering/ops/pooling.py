@@ -16,11 +16,12 @@ from onnxjit.compiler.ir import INTERNAL
 from onnxjit.compiler.types import NDArray
 
 from ..registry import Ints, op
+from ..rounding import quotient
 from ..settings import varying
 from ..windows import Window
 from . import reductions
-from .common import along, ints, lowest, widened
-from .elementwise import materialize
+from .common import along, average, ints, lowest, widened
+from .elementwise import absolute, materialize
 from .indexing import checked, write_at
 
 # A larger window goes axis by axis. Along a longer one, slices take too long to compile.
@@ -44,11 +45,14 @@ def reduce_windows(
     x: Array, window: Window, first: int, combine: Callable[..., Array], identity: Any
 ) -> Array:
     channels_last = first == 1
-    if channels_last and math.prod(window.kernel) <= _MOST_JOINT_TAPS:
-        return reduce(combine, window.taps(x, first, identity))
-    if channels_last and max(window.kernel) <= _LONGEST_SIDE:
-        for axis in range(len(window.kernel)):
-            x = materialize(reduce(combine, window.along(axis).taps(x, first, identity)))
+    by_taps = _first_maximum if combine is lax.max else combine
+    # JAX has no gradient for the maximum of a dilated window.
+    needs_taps = combine is lax.max and max(window.dilations) > 1
+    if (channels_last or needs_taps) and math.prod(window.kernel) <= _MOST_JOINT_TAPS:
+        return reduce(by_taps, window.taps(x, first, identity))
+    if needs_taps or (channels_last and max(window.kernel) <= _LONGEST_SIDE):
+        for axis in reversed(range(len(window.kernel))):
+            x = materialize(reduce(by_taps, window.along(axis).taps(x, first, identity)))
         return x
 
     def on_all_axes(spatial: Any, other: Any) -> list[Any]:
@@ -64,6 +68,11 @@ def reduce_windows(
         window_dilation=on_all_axes(window.dilations, 1),
     )
     return pooled
+
+
+def _first_maximum(earlier: Array, later: Array) -> Array:
+    """In a tie the earlier one gets the whole gradient, as in PyTorch."""
+    return jnp.where((later > earlier) | (later != later), later, earlier)
 
 
 def _spatial(x: Array, first: int) -> Ints:
@@ -97,7 +106,7 @@ def average_pool(x: Array, *, first: int, count_include_pad: int, **attrs: Any) 
         along(counts, first + axis, x.ndim)
         for axis, counts in enumerate(window_counts(window, sizes, count_include_pad))
     ]
-    return (sums / reduce(jnp.multiply, counts).astype(sums.dtype)).astype(x.dtype)
+    return quotient(sums, reduce(jnp.multiply, counts)).astype(x.dtype)
 
 
 def window_counts(window: Window, sizes: Ints, include_pad: int) -> Iterator[NDArray]:
@@ -112,7 +121,7 @@ def window_counts(window: Window, sizes: Ints, include_pad: int) -> Iterator[NDA
 
 @pool("LpPool")
 def lp_pool(x: Array, *, first: int, p: float, **attrs: Any) -> Array:
-    sums = reduce_windows(jnp.abs(widened(x)) ** p, Window.of(attrs), first, lax.add, 0)
+    sums = reduce_windows(absolute(jnp, widened(x)) ** p, Window.of(attrs), first, lax.add, 0)
     return reductions.root(sums, p).astype(x.dtype)
 
 
@@ -122,17 +131,23 @@ def _spatial_axes(x: Array, first: int) -> tuple[int, ...]:
 
 @pool("GlobalAveragePool")
 def global_average_pool(x: Array, *, first: int) -> Array:
-    return jnp.mean(x, _spatial_axes(x, first), keepdims=True)
+    return average(widened(x), _spatial_axes(x, first)).astype(x.dtype)
 
 
 @pool("GlobalMaxPool")
 def global_max_pool(x: Array, *, first: int) -> Array:
-    return reductions.maximum(x, _spatial_axes(x, first))
+    """The first of equal maxima gets the whole gradient."""
+    axes = _spatial_axes(x, first)
+    if not axes or any(x.shape[axis] == 0 for axis in axes):
+        return reductions.maximum(x, axes)
+    pixels = lax.collapse(x, first, first + len(axes))
+    best = reductions.first_extreme(pixels, first, largest=True)
+    return jnp.expand_dims(jnp.take_along_axis(pixels, best, first, mode="clip"), axes[1:])
 
 
 @pool("GlobalLpPool")
 def global_lp_pool(x: Array, *, first: int, p: float) -> Array:
-    sums = reductions.total(jnp.abs(widened(x)) ** p, _spatial_axes(x, first))
+    sums = reductions.total(absolute(jnp, widened(x)) ** p, _spatial_axes(x, first))
     return reductions.root(sums, p).astype(x.dtype)
 
 

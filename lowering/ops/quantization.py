@@ -14,9 +14,10 @@ from onnxjit.compiler.protos import read_dtype
 from onnxjit.compiler.types import DType, is_float
 
 from ..registry import op
+from ..rounding import quotient, rounded
 from .casts import convert
 from .common import along, axis_index, widened
-from .elementwise import exact_divide, materialize
+from .elementwise import materialize
 
 # Floats near this one are 1 apart, so a whole number added to it shows in the lowest bits.
 _UNIT_STEPS = np.float32(1.5 * 2**23)
@@ -46,7 +47,9 @@ def saturated(scaled: Array, zero: Array | None, dtype: DType, saturate: int = 1
     if zero is not None:
         scaled = scaled + zero.astype(scaled.dtype)
     if not is_float(dtype):
-        scaled = jnp.clip(scaled, jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+        # NaN gets the lowest code, as in onnxruntime.
+        low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+        scaled = jnp.where(scaled > low, jnp.where(scaled < high, scaled, high), low)
     if dtype in (np.int8, np.uint8) and scaled.dtype == np.float32:
         # XLA's CPU code converts floats to integers one at a time.
         return (scaled + _UNIT_STEPS).view(np.int32).astype(dtype)
@@ -69,7 +72,7 @@ def quantize(
     own = scale.dtype if is_float(scale.dtype) and scale.dtype.itemsize > 1 else np.float32
     working = read_dtype(precision) if precision else own
     divisor = broadcastable(scale.astype(working), x, axis, block_size)
-    scaled = exact_divide(x.astype(working), divisor)
+    scaled = quotient(x.astype(working), divisor)
     if zero is None:
         return saturated(scaled, None, read_dtype(output_dtype or onnx.TensorProto.UINT8), saturate)
     return saturated(
@@ -95,7 +98,7 @@ def dequantize(
         )
         spread = partial(jnp.expand_dims, axis=axis + 1)
     centred = as_number(x) if zero is None else as_number(x) - spread(as_number(zero))
-    y = centred.astype(np.float32) * spread(widened(scale))
+    y = rounded(centred.astype(np.float32) * spread(widened(scale)))
     y = y if y.shape == shape else materialize(y).reshape(shape)
     return y.astype(read_dtype(output_dtype) if output_dtype else scale.dtype)
 
@@ -122,6 +125,6 @@ _extremes.defjvp(partial(jax.jvp, lambda x: (x.min(initial=0), x.max(initial=0))
 @op("DynamicQuantizeLinear")
 def quantize_dynamically(x: Array) -> tuple[Array, Array, Array]:
     (low, high), byte = _extremes(x), np.dtype(np.uint8)
-    scale = jnp.where(low == high, 1, exact_divide(high - low, jnp.float32(255)))
-    zero = saturated(-low / scale, None, byte)
-    return saturated(exact_divide(x, scale), zero, byte), scale, zero
+    scale = jnp.where(low == high, 1, quotient(high - low, jnp.float32(255)))
+    zero = saturated(quotient(-low, scale), None, byte)
+    return saturated(quotient(x, scale), zero, byte), scale, zero

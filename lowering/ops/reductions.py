@@ -14,7 +14,11 @@ from jax.scipy.special import logsumexp
 from onnxjit.compiler.types import NDArray, is_float
 
 from ..registry import op
-from .common import axis_index, axis_indices, highest, ints, lowest, widened
+from ..rounding import rounded
+from . import denormals
+from .casts import cast_to
+from .common import average, axis_index, axis_indices, highest, ints, lowest, widened
+from .elementwise import absolute
 
 Axes = tuple[int, ...]
 # Takes the tensor and the axes, and keeps the reduced dims.
@@ -28,7 +32,7 @@ def reduction(name: str) -> Callable[[Reducer], Reducer]:
             x: Array, axes: NDArray | None = None, *, keepdims: int, noop_with_empty_axes: int
         ) -> Array:
             chosen = reduced_axes([] if axes is None else ints(axes), x.ndim, noop_with_empty_axes)
-            result = reducer(widened(x), chosen).astype(x.dtype)
+            result = cast_to(rounded(reducer(widened(x), chosen)), x.dtype)
             return result if keepdims else result.squeeze(chosen)
 
         return reducer
@@ -55,7 +59,7 @@ def product(x: Array, axes: Axes) -> Array:
 @reduction("ReduceMean")
 def mean(x: Array, axes: Axes) -> Array:
     if is_float(x.dtype):
-        return jnp.mean(x, axes, keepdims=True)
+        return average(x, axes)
     sums = total(x, axes)
     return lax.div(sums, sums.dtype.type(max(math.prod(x.shape[axis] for axis in axes), 1)))
 
@@ -79,7 +83,7 @@ def _keep_nan(extreme: Array, x: Array, axes: Axes) -> Array:
 
 @reduction("ReduceL1")
 def l1_norm(x: Array, axes: Axes) -> Array:
-    return total(jnp.abs(x), axes)
+    return total(absolute(jnp, x), axes)
 
 
 @reduction("ReduceSumSquare")
@@ -100,7 +104,7 @@ def l2_norm(x: Array, axes: Axes) -> Array:
 
 @reduction("ReduceLogSum")
 def log_sum(x: Array, axes: Axes) -> Array:
-    return jnp.log(total(_as_float(x), axes))
+    return denormals.log(total(_as_float(x), axes))
 
 
 @reduction("ReduceLogSumExp")

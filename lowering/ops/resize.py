@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,14 +18,15 @@ from onnxjit.compiler.types import NDArray, is_float
 from ..registry import Ints, op
 from .common import along, axis_indices, ints, widened
 
-# Coordinates are float32, as in other runtimes: on a tie, the precision picks the sample.
+# Interpolation places its samples in float32, as other runtimes do.
 _F32 = np.float32
 
-_ROUNDINGS: dict[str, Callable[[NDArray], NDArray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - _F32(0.5)),
-    "round_prefer_ceil": lambda x: np.floor(x + _F32(0.5)),
-    "floor": np.floor,
-    "ceil": np.ceil,
+# The whole number that each mode makes of n / d.
+_ROUNDINGS: dict[str, Callable[[NDArray, int], NDArray]] = {
+    "round_prefer_floor": lambda n, d: -((d - 2 * n) // (2 * d)),
+    "round_prefer_ceil": lambda n, d: (2 * n + d) // (2 * d),
+    "floor": lambda n, d: n // d,
+    "ceil": lambda n, d: -(-n // d),
 }
 
 
@@ -32,33 +34,53 @@ _ROUNDINGS: dict[str, Callable[[NDArray], NDArray]] = {
 class _Axis:
     old: int
     new: int
-    scale: np.float32
-    start: np.float32
-    end: np.float32
+    # These are all float32, or all fractions.
+    scale: Any
+    start: Any
+    end: Any
 
-    def coordinates(self, transformation: str) -> NDArray:
-        """Where each output sample lies in the input."""
-        x, half = np.arange(self.new, dtype=_F32), _F32(0.5)
-        last, steps = self.old - 1, max(self.new - 1, 1)
+    def coordinates(self, x: NDArray, transformation: str) -> NDArray:
+        """Where these output samples lie in the input."""
+        half, last, steps = type(self.scale)(0.5), self.old - 1, max(self.new - 1, 1)
         centred = (x + half) / self.scale - half
         match transformation:
             case "half_pixel":
-                return centred
+                at = centred
             case "half_pixel_symmetric":
-                return centred + self.old * half * (1 - self.new / (self.scale * self.old))
+                at = centred + self.old * half * (1 - self.new / (self.scale * self.old))
             case "pytorch_half_pixel":
-                return centred if self.new > 1 else np.zeros_like(x)
+                at = centred if self.new > 1 else x * 0
             case "tf_half_pixel_for_nn":
-                return (x + half) / self.scale
+                at = (x + half) / self.scale
             case "align_corners":
-                return x * last / steps
+                at = x * last / steps
             case "asymmetric":
-                return x / self.scale
+                at = x / self.scale
             case "tf_crop_and_resize" if self.new > 1:
-                return self.start * last + x * (self.end - self.start) * last / steps
+                at = self.start * last + x * (self.end - self.start) * last / steps
             case "tf_crop_and_resize":
-                return np.full_like(x, half * (self.start + self.end) * last)
-        raise ValueError(f"coordinate_transformation_mode cannot be {transformation!r}")
+                at = x * 0 + half * (self.start + self.end) * last
+            case _:
+                raise ValueError(f"coordinate_transformation_mode cannot be {transformation!r}")
+        return np.asarray(at)
+
+    def nearest(self, transformation: str, rounding: str, *, by_size: bool) -> NDArray:
+        """The input sample of each output, in exact arithmetic: a rounding would decide a tie."""
+        if not self.new:
+            return np.zeros(0, np.int64)
+        scale = Fraction(self.new, self.old) if by_size else _meant(self.scale)
+        exact = _Axis(self.old, self.new, scale, _meant(self.start), _meant(self.end))
+        first, second = exact.coordinates(np.array([Fraction(0), Fraction(1)]), transformation)
+        divisor = math.lcm(first.denominator, second.denominator)
+        steps = np.arange(self.new, dtype=object) * int((second - first) * divisor)
+        return _ROUNDINGS[rounding](int(first * divisor) + steps, divisor)
+
+
+def _meant(number: np.float32) -> Fraction:
+    """The simple fraction that a float stands for, such as 3/5 or 1/3."""
+    exact = Fraction(float(number))
+    simple = (exact.limit_denominator(2**bits) for bits in range(16))
+    return next((each for each in simple if _F32(float(each)) == number), exact)
 
 
 def resized_sizes(
@@ -70,6 +92,8 @@ def resized_sizes(
     before = np.array(old, _F32)
     if len(old) != (len(sizes or ()) if scales is None else scales.size):
         raise ValueError(f"it needs a scale or a size for each of {len(old)} axes")
+    if min(sizes or (), default=0) < 0 or (scales is not None and not (scales > 0).all()):
+        raise ValueError("a size cannot be negative, and a scale must be positive")
     if scales is not None:
         return ints(np.floor(before * scales.astype(_F32))), scales.astype(_F32)
     ratios = np.array(sizes, _F32) / np.maximum(before, 1)
@@ -109,13 +133,15 @@ def resize(
     starts, ends = np.array(box, _F32)
 
     y = x if mode == "nearest" else widened(x if is_float(x.dtype) else x.astype(np.float64))
+    by_size = scales is None and keep_aspect_ratio_policy == "stretch"
     inside: Any = True
     for axis, plan in zip(chosen, map(_Axis, old, new, factors, starts, ends), strict=True):
         if plan.new == plan.old and plan.scale == plan.end == 1 and plan.start == 0:
             continue
-        at = plan.coordinates(coordinate_transformation_mode)
+        at = plan.coordinates(np.arange(plan.new, dtype=_F32), coordinate_transformation_mode)
         if mode == "nearest":
-            y = _pick(y, _ROUNDINGS[nearest_mode](at), axis)
+            picks = plan.nearest(coordinate_transformation_mode, nearest_mode, by_size=by_size)
+            y = _pick(y, picks, axis)
         else:
             y = _interpolate(y, axis, *_filter_taps(at, plan, mode, filter_attrs))
         if crops:

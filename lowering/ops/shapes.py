@@ -15,7 +15,7 @@ from onnxjit.compiler.protos import read_dtype
 from onnxjit.compiler.types import NDArray, is_float
 
 from ..registry import Ints, Namespace, Tensor, op
-from .common import axis_index, axis_indices, ints
+from .common import axis_index, axis_indices, ints, widened
 from .elementwise import materialize
 
 
@@ -128,7 +128,10 @@ def range_length(start: NDArray, limit: NDArray, delta: NDArray) -> int:
     if delta.item() == 0:
         raise ValueError("the step is 0")
     if is_float(delta.dtype):
-        return max(math.ceil(float((limit - start).item()) / float(delta.item())), 0)
+        span = float((widened(limit) - widened(start)).item())
+        if not math.isfinite(steps := span / float(delta.item())):
+            raise ValueError("the range has no end")
+        return max(math.ceil(steps), 0)
     length: int = max_dim(-((start.item() - limit.item()) // delta.item()), 0)
     return length
 

@@ -81,10 +81,10 @@ def tokenize(
     patterns = [_compiled(pattern, longest=True) for pattern in separators or [tokenexp]]
 
     def tokens(text: str) -> list[str]:
+        if tokenexp == "." or tuple(separators) == ("",):
+            return list(text)
         if tokenexp:
             return list(_matches(patterns[0], text, mincharnum))
-        if tuple(separators) == ("",):
-            return list(text)
         pieces = [text]
         for pattern in patterns:
             pieces = [part for piece in pieces for part in _between(pattern, piece)]

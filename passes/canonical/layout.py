@@ -72,7 +72,7 @@ def transpose_from_last(node: Node, build: Rewriter) -> Value | None:
     )
 
 
-@rewrite(*ELEMENTWISE, INTERNAL + "ExactDiv")
+@rewrite(*ELEMENTWISE)
 def elementwise(node: Node, build: Rewriter) -> Value | None:
     if (rank := _rank_if_movable(node, node.operands)) is None:
         return None

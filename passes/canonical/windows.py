@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
+from onnxjit.compiler.halves import in_float32
 from onnxjit.compiler.ir import INTERNAL, Node, Value
 from onnxjit.lowering.windows import Window
 
@@ -22,12 +24,12 @@ def convolution(node: Node, build: Rewriter) -> Value | None:
     w = build("Transpose", node.input(1), perm=[*range(2, rank), 1, 0])
     is_pointwise = math.prod([*kernel, *window.strides]) == 1
     if is_pointwise and group == 1 and not any(map(any, window.padding(sizes))):
-        return _biased(build("MatMul", x, build("Reshape", w, [channels, filters])), node, build)
+        return _layer(node, build, "MatMul", x, build("Reshape", w, [channels, filters]))
     if 1 < group == channels < filters:
         # With a copy of its channel for each filter, it is a plain depthwise convolution.
         copies = build("Tile", build("Unsqueeze", x, [rank]), [*[1] * rank, filters // group])
         x, group = build("Reshape", copies, [*[0] * (rank - 1), filters]), filters
-    return _biased(build(INTERNAL + "Conv", x, w, **{**node.attrs, "group": group}), node, build)
+    return _layer(node, build, INTERNAL + "Conv", x, w, **{**node.attrs, "group": group})
 
 
 @rewrite("ConvTranspose")
@@ -39,7 +41,9 @@ def transposed_convolution(node: Node, build: Rewriter) -> Value | None:
     w = build("Reshape", node.input(1), [group, channels // group, filters, *kernel])
     w = build("Transpose", w, perm=[*range(3, rank + 1), 1, 0, 2])
     before, after = zip(*window.cropping(sizes, node.attrs), strict=True)
-    y = build(
+    return _layer(
+        node,
+        build,
         INTERNAL + "ConvTranspose",
         to_last(node.input(0), rank, build),
         build("Reshape", w, [*kernel, channels // group, group * filters]),
@@ -48,13 +52,17 @@ def transposed_convolution(node: Node, build: Rewriter) -> Value | None:
         dilations=window.dilations,
         pads=before + after,
     )
-    return _biased(y, node, build)
 
 
-def _biased(y: Value, node: Node, build: Rewriter) -> Value:
-    """The node's result, from its channels-last sums."""
+def _layer(node: Node, build: Rewriter, op: str, x: Value, w: Value, /, **attrs: Any) -> Value:
+    """The node's result, from the operator that gives its channels-last sums."""
+
+    @in_float32
+    def biased(build: Rewriter, x: Value, w: Value, bias: Value) -> Value:
+        return build("Add", build(op, x, w, **attrs), bias)
+
     bias = node.optional(2)
-    return to_first(y if bias is None else build("Add", y, bias), build)
+    return to_first(biased(build, x, w, bias) if bias else build(op, x, w, **attrs), build)
 
 
 @rewrite("MaxPool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "LRN")

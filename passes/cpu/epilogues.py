@@ -21,7 +21,7 @@ from ..driver import Rewrite, Rewriter, rewrite
 from ..inference import BROADCASTING, ELEMENTWISE
 from ..matching import made_by
 
-_FUSIBLE = frozenset({*ELEMENTWISE, INTERNAL + "ExactDiv", INTERNAL + "Requantize"})
+_FUSIBLE = frozenset({*ELEMENTWISE, INTERNAL + "Requantize"})
 # How far back a node looks for a kernel, and how long an epilogue may grow.
 _MOST_NODES, _MOST_STEPS = 12, 48
 # Less than this is not worth a kernel of its own.

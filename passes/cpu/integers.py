@@ -53,9 +53,7 @@ def requantized(
 ) -> Value:
     """The codes for these sums, whose columns come last."""
     a_scale, b_scale, scale = (build("Cast", x, to=_FLOAT) for x in (a_scale, b_scale, scale))
-    scales = build("Mul", a_scale, b_scale)
-    is_folded = scales.constant is not None and scale.constant is not None
-    factor = build("Div" if is_folded else INTERNAL + "ExactDiv", scales, scale)
+    factor = build("Div", build("Mul", a_scale, b_scale), scale)
     return build(INTERNAL + "Requantize", sums, factor, zero)
 
 

@@ -11,7 +11,7 @@ from onnxjit.compiler.dims import Dim
 from onnxjit.compiler.ir import INTERNAL, Node
 from onnxjit.compiler.types import UNKNOWN, Shape, TensorType, Type
 from onnxjit.lowering.ops.common import axis_index
-from onnxjit.lowering.ops.elementwise import FOLDED, UNARY
+from onnxjit.lowering.ops.elementwise import BINARY, UNARY, VARIADIC
 from onnxjit.lowering.ops.reductions import reduced_axes
 
 from .rules import (
@@ -26,7 +26,7 @@ from .rules import (
     type_rule,
 )
 
-BROADCASTING = (*FOLDED, "BitShift", "Div", "Mean", "Mod", "Pow", "PRelu", "Where")
+BROADCASTING = (*BINARY, *VARIADIC, "PRelu", "Where")
 _POINTWISE = (
     *UNARY,
     *("Cast", "Celu", "Clip", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "IsInf"),
@@ -48,7 +48,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(reduce(both, column) for column in zip(*aligned, strict=True))
 
 
-@shape_rule(*BROADCASTING, INTERNAL + "ExactDiv")
+@shape_rule(*BROADCASTING)
 def broadcasting(node: Node) -> Shape:
     return broadcast_shapes(*map(shape_of, node.operands))
 

@@ -9,6 +9,7 @@ from onnxjit.compiler.dims import Dim
 from onnxjit.compiler.ir import Node
 from onnxjit.compiler.types import STRING, MapType, SequenceType, Shape, TensorType, Type
 from onnxjit.lowering.ops.ml import ML
+from onnxjit.lowering.ops.ml.hashing import MURMUR, hash_dtype
 from onnxjit.lowering.ops.ml.maps import CAST_TARGETS
 from onnxjit.lowering.ops.ml.preprocessing import listed
 
@@ -104,3 +105,8 @@ def detections(node: Node) -> list[Type]:
 def tokens(node: Node) -> list[Type]:
     shape = node.input(0).shape
     return [TensorType(STRING, None if shape is None else (*shape, dims.fresh()))]
+
+
+@type_rule(MURMUR)
+def hashes(node: Node) -> list[Type]:
+    return [TensorType(hash_dtype(node.attrs.get("positive", 1)), node.input(0).shape)]

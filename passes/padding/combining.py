@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxjit.compiler import dims
 from onnxjit.compiler.builder import Results
-from onnxjit.compiler.ir import INTERNAL, Node, Value
+from onnxjit.compiler.ir import Node, Value
 from onnxjit.compiler.types import Shape, is_float
 from onnxjit.lowering.ops.common import highest, lowest
 from onnxjit.lowering.ops.reductions import reduced_axes
@@ -33,7 +33,7 @@ def holds_floats(value: Value) -> bool:
     return value.dtype is not None and is_float(value.dtype)
 
 
-@padding_rule(*ELEMENTWISE, INTERNAL + "ExactDiv", "GeGLU", "SwiGLU")
+@padding_rule(*ELEMENTWISE, "GeGLU", "SwiGLU")
 def elementwise(node: Node, pad: Padder) -> Results:
     shape = true_shape(node.output)
     if node.op == "Clip":

@@ -74,6 +74,9 @@ def pool(node: Node, pad: Padder) -> Value | Results:
     (x, spatial), window = _image(node), Window.of(node.attrs)
     demand(len(node.outputs) == 1, "its indices depend on the size")
     attrs = _explicit_pads(node, pad, window)
+    for axis in () if attrs else varying_axes(x, spatial):
+        slack = true_shape(x)[axis] + sum(window.pads[axis - 2]) - window.extents[axis - 2]
+        demand(dims.is_nonnegative(slack), "its window is larger than its input")
     fill = extreme(x, high=False) if node.op == "MaxPool" else 0
     (y,) = pad.again(node, pad.masked(x, spatial, fill), **attrs)
     overhangs = attrs or window.ceil_mode or any(after for _, after in window.pads)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxjit.compiler.builder import Results
 from onnxjit.compiler.ir import Node, Value
 
 from ..driver import Rewrite, Rewriter
@@ -34,6 +35,15 @@ def _activation(op: str, pattern: Op | Either, **attrs: Any) -> Rewrite:
     return replace
 
 
+def _unless_before_a_step(inexact: Rewrite) -> Rewrite:
+    """For a formula that gives round numbers exactly, where the operator may be a bit off."""
+
+    def function(node: Node, build: Rewriter) -> Value | Results | None:
+        return None if build.feeds_a_step(node) else inexact.function(node, build)
+
+    return Rewrite(function, inexact.ops)
+
+
 _CUBE = Either(Op("Pow", "x", 3), Op("Mul", Op("Mul", "x", "x"), "x"))
 _CUBIC = Either(
     Op("Mul", Op("Add", "x", Op("Mul", _CUBE, 0.044715)), math.sqrt(2 / math.pi)),
@@ -58,4 +68,7 @@ def hard_swish(build: Rewriter, x: Value, gate: Node) -> Value | None:
     return build("HardSwish", x) if sixth and _is_single(x) else None
 
 
-ACTIVATIONS = (gelu, tanh_gelu, silu, mish, hard_sigmoid, clipped_hard_swish, hard_swish)
+ACTIVATIONS = (
+    *(gelu, tanh_gelu, silu, mish),
+    *map(_unless_before_a_step, (hard_sigmoid, clipped_hard_swish, hard_swish)),
+)

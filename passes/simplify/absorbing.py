@@ -79,6 +79,8 @@ def absorb_scale_or_bias(node: Node, build: Rewriter) -> Value | None:
             continue
         if node.op == "Div" and (other.constant is None or not other.constant.all()):
             continue
+        if node.op in ("Mul", "Div") and build.feeds_a_step(node):
+            continue
         build.begin(layer.name)
         channels = build("Expand", build("Reshape", other, [-1]), build("Shape", y, start=1, end=2))
         weight, (bias, attrs) = layer.input(1), bias_of(layer, build)

@@ -7,7 +7,7 @@ from functools import lru_cache
 import jax
 import numpy as np
 
-from onnxjit.lowering.cpu import handler, native, pool
+from onnxjit.lowering.cpu import ffi, handler, native, pool
 
 _libc = ctypes.CDLL(None)
 
@@ -38,11 +38,9 @@ def frame_of(arguments, results, allocate=np.zeros, address=lambda array: array.
         return record(len(items), zip(range(0, 8 * len(items), 8), items, strict=True))
 
     def buffer(x):
-        return record(
-            6, [(handler.BUFFER_DATA, address(x)), (handler.BUFFER_DIMS, listed(x.shape))]
-        )
+        return record(6, [(ffi.BUFFER_DATA, address(x)), (ffi.BUFFER_DIMS, listed(x.shape))])
 
-    groups = {handler.FRAME_ARGUMENTS: arguments, handler.FRAME_RESULTS: results}
+    groups = {ffi.FRAME_ARGUMENTS: arguments, ffi.FRAME_RESULTS: results}
     record(24, [(field, listed([*map(buffer, arrays)])) for field, arrays in groups.items()])
     return records[::-1]
 

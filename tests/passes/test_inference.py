@@ -38,7 +38,7 @@ def test_dims_are_related():
         """
         all: f32[1,2,new+past] = Concat(k, x, axis=2)
         up: f32[1,5,2*new+2*past+1] = ConvTranspose(all, w, strides=[2])
-        y: f32[1,5,new+past] = MaxPool(up, kernel_shape=[2], strides=[2])
+        y: f32[1,5,max(1,new+past)] = MaxPool(up, kernel_shape=[2], strides=[2])
         """,
         w=random(2, 5, 3),
     )

@@ -9,7 +9,7 @@ from jaxlib import xla_client
 
 import onnxjit
 from onnxjit.lowering import xla
-from onnxjit.runtime import inline
+from onnxjit.lowering.cpu import clients
 from tests.helpers import assert_close, needs_kernels, parse, random
 
 W, B = random(256, 256) / 16, random(256)
@@ -27,9 +27,9 @@ def expected(x, v):
 
 @pytest.fixture
 def new_clients():
-    inline._placement.cache_clear()
+    clients._device.cache_clear()
     yield
-    inline._placement.cache_clear()
+    clients._device.cache_clear()
 
 
 def watched():

@@ -185,9 +185,13 @@ class _QueryBlock:
     def _weigh(self, span: Span, peak: Value, first: Value, count: Value) -> None:
         """Turn the scores into weights relative to this peak, and rescale what came before."""
         shift = select(peak.equals(-math.inf), 0, peak)
-        fading, total = exp_of_nonpositive(self._peak[span] - shift), Variable(floats(0))
+        fading, total = (
+            exp_of_nonpositive(self._peak[span] - shift, flushes=True),
+            Variable(floats(0)),
+        )
         for key in loop(count):
-            self._scores[key][span] = weight = exp_of_nonpositive(self._scores[key][span] - shift)
+            score = self._scores[key][span] - shift
+            self._scores[key][span] = weight = exp_of_nonpositive(score, flushes=True)
             total.value += weight
         self._total[span], self._peak[span] = self._total[span] * fading + total.value, peak
         with when(first > 0):

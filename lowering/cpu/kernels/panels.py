@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 from jax import Array
 
 from onnxjit.compiler.ir import INTERNAL
@@ -80,6 +81,9 @@ class Panels:
 @op(PACK)
 def pack(xp: Namespace, matrix: Tensor, *, panels: Panels) -> Tensor:
     groups = matrix.reshape(panels.depth, panels.groups, panels.columns)
+    if groups.dtype == np.float32:
+        # Training decays unused weights to denormals, which some CPUs multiply very slowly.
+        groups = xp.where(xp.abs(groups) < np.finfo(np.float32).tiny, 0, groups)
     if missing := -panels.columns % panels.width:
         groups = xp.pad(groups, [(0, 0), (0, 0), (0, missing)])
     words = groups.reshape(panels.words, panels.dot.terms, panels.count, panels.width)

@@ -14,6 +14,8 @@ from onnxjit.compiler.types import STRING, DType, NDArray, is_float
 
 from ...faults import require
 from ...registry import Ints, Namespace, Tensor, op
+from ...rounding import quotient, rounded
+from ..casts import convert
 from ..indexing import gather
 from . import ML
 from .scores import Floats, feature_rows
@@ -29,14 +31,14 @@ _LIST_TYPES: dict[str, DType] = {
 def scaler(x: Array, *, offset: Floats = (0,), scale: Floats = (1,)) -> Array:
     wide = x if x.dtype == np.float64 else x.astype(np.float32)
     y = (wide - np.array(offset, np.float32)) * np.array(scale, np.float32)
-    return y.reshape(x.shape).astype(np.float32)
+    return rounded(y).reshape(x.shape).astype(np.float32)
 
 
 @op(ML + "Normalizer")
 def normalizer(x: Array, *, norm: str) -> Array:
     rows = feature_rows(x)
     sizes = jnp.linalg.norm(rows, {"MAX": np.inf, "L1": 1, "L2": 2}[norm], 1, keepdims=True)
-    return jnp.where(sizes == 0, rows, rows / sizes).reshape(x.shape).astype(np.float32)
+    return jnp.where(sizes == 0, rows, quotient(rows, sizes)).reshape(x.shape).astype(np.float32)
 
 
 @op(ML + "Binarizer")
@@ -131,7 +133,9 @@ def category_mapper(
 @op(ML + "OneHotEncoder")
 def one_hot_encoder(xp: Namespace, x: Tensor, *, zeros: int, **attrs: Any) -> Tensor:
     categories = listed(attrs, "cats")
-    positions = positions_among(xp, x if x.dtype == STRING else x.astype(np.int64), categories)
+    positions = positions_among(
+        xp, x if x.dtype == STRING else convert(xp, x, np.dtype(np.int64)), categories
+    )
     if not zeros:
         require(positions < len(categories), "a value is not among the categories")
     return (positions[..., None] == xp.arange(len(categories))).astype(np.float32)

@@ -13,6 +13,7 @@ from jax import Array, lax
 from onnxjit.compiler.types import NDArray
 
 from ...registry import Ints, op
+from ...rounding import quotient
 from ...settings import varying
 from . import ML
 from .scores import best_label, feature_rows, for_both_classes, transformed
@@ -64,7 +65,7 @@ class _Forest:
             return jnp.where(jnp.isnan(total), 0, total).astype(rows.dtype)
 
         totals: Array = lax.map(score, rows, batch_size=max(_PATHS_AT_ONCE // len(self.roots), 1))
-        return totals / len(self.roots) if aggregate == "AVERAGE" else totals
+        return quotient(totals, len(self.roots)) if aggregate == "AVERAGE" else totals
 
     def _descend(self, row: Array) -> Array:
         def step(_: Array, positions: Array) -> Array:

@@ -1,0 +1,74 @@
+"""XLA's foreign function interface (xla/ffi/api/c_api.h), as generated code sees it."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+
+from .emit import I8, I32, I64, PTR, Value, call_at
+from .flow import function, leave, when
+from .memory import Pointer, on_stack
+from .module import Module
+from .native import link
+
+# Where the fields lie in XLA's structures, in bytes.
+FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT, FRAME_ARGUMENTS, FRAME_RESULTS = 8, 16, 24, 72, 112
+BUFFER_DATA, BUFFER_DIMS = 24, 40
+API_SCHEDULE, API_COUNT_THREADS = 136, 144
+_EXTENSION_METADATA, _METADATA_VERSION = 24, 24
+
+# The oldest version of the interface that has all of those, and no traits.
+_VERSION_AND_TRAITS = 0, 1, 0
+
+_NULL = Value(PTR, "null")
+
+_REGISTERING = threading.Lock()
+_registered: set[str] = set()
+
+
+@contextmanager
+def handler_function(name: str) -> Iterator[Value]:
+    """Write a function that XLA can call. Yields its call frame."""
+    with function(name, PTR, result=PTR) as (frame,):
+        _answer_version_query(frame)
+        yield frame
+        leave(_NULL)
+
+
+def _answer_version_query(frame: Value) -> None:
+    """XLA calls a handler once, with an extension and no buffers, as it is registered."""
+    extension = field(frame, FRAME_EXTENSION)
+    with when(extension.differs(_NULL)):
+        metadata = Pointer(field(extension, _EXTENSION_METADATA), I8)
+        for index, number in enumerate(_VERSION_AND_TRAITS):
+            (metadata + _METADATA_VERSION).to(I32)[index] = number
+        leave(_NULL)
+
+
+def field(structure: Value, offset: int) -> Value:
+    return (Pointer(structure, I8) + offset).to(PTR)[0]
+
+
+def call_runtime(frame: Value, entry: int, *arguments: Value) -> None:
+    """Call a function in XLA's table whose arguments are the context and these pointers."""
+    fields = _NULL, field(frame, _FRAME_CONTEXT), *arguments
+    record = on_stack(I64, 1 + len(fields))
+    record[0] = 8 * (1 + len(fields))
+    for index, pointer in enumerate(fields, start=1):
+        record.to(PTR)[index] = pointer
+    call_at(field(field(frame, _FRAME_API), entry), PTR, record.address)
+
+
+def foreign_function(name: str, module: Module, results: Any) -> Callable[..., Any]:
+    """The module's handler of this name, as a JAX function with results of these shapes."""
+    with _REGISTERING:
+        if name not in _registered:
+            address = ctypes.CFUNCTYPE(None)(link(module, name))
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
+            _registered.add(name)
+    return jax.ffi.ffi_call(name, results)
