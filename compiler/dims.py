@@ -17,6 +17,8 @@ from .text import quote
 
 # Opaque terms nest, and a deep network could make them grow without bound.
 _LONGEST_TERM = 200
+# So could a sum, which each addition sorts anew.
+_MOST_TERMS = 32
 _serials = itertools.count()
 
 
@@ -31,6 +33,12 @@ class Atom:
     nonnegative: bool = field(default=True, compare=False)
     anonymous: bool = field(default=False, compare=False)
     probe: Probe | None = field(default=None, compare=False)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A number that another process has given to a size must not be given again here."""
+        vars(self).update(state)
+        while self.anonymous and self.function is None and next(_serials) < int(self.text[1:]):
+            pass
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -139,7 +147,11 @@ def symbol(name: str) -> Expr:
 
 def fresh() -> Expr:
     """A size about which nothing is known."""
-    return _from_atom(Atom(f"?{next(_serials)}", anonymous=True))
+    return _unnamed(nonnegative=True)
+
+
+def _unnamed(*, nonnegative: bool) -> Expr:
+    return _from_atom(Atom(f"?{next(_serials)}", nonnegative=nonnegative, anonymous=True))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -153,9 +165,13 @@ def is_nonnegative(dim: Dim) -> bool:
     """Whether the dim is provably 0 or more, or a probe vouches for that."""
     if isinstance(dim, int):
         return dim >= 0
-    if all(c >= 0 and all(atom.nonnegative for atom in m) for m, c in dim.terms):
+    if _has_no_negative_term(dim.terms):
         return True
     return dim.probe is not None and dim.probe.assume_nonnegative(dim)
+
+
+def _has_no_negative_term(terms: Iterable[tuple[Monomial, int]]) -> bool:
+    return all(c >= 0 and all(atom.nonnegative for atom in m) for m, c in terms)
 
 
 def is_equal(a: Dim, b: Dim) -> bool:
@@ -292,7 +308,7 @@ def _associative(function: str, a: Dim, b: Dim, *, nonnegative: bool) -> Expr:
 def _opaque(function: str, args: tuple[Dim, ...], *, nonnegative: bool) -> Expr:
     text = f"{function}({','.join(map(str, args))})"
     if len(text) > _LONGEST_TERM:
-        return _from_atom(Atom(f"?{next(_serials)}", nonnegative=nonnegative, anonymous=True))
+        return _unnamed(nonnegative=nonnegative)
     anonymous = any(isinstance(arg, Expr) and arg.anonymous for arg in args)
     probe = next((arg.probe for arg in args if isinstance(arg, Expr) and arg.probe), None)
     return _from_atom(Atom(text, function, args, None, nonnegative, anonymous, probe))
@@ -313,4 +329,6 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     for monomial, coefficient in terms:
         sums[monomial] = sums.get(monomial, 0) + coefficient
     kept = sorted(((m, c) for m, c in sums.items() if c), key=lambda t: (-len(t[0]), t[0]))
+    if len(kept) > _MOST_TERMS:
+        return _unnamed(nonnegative=_has_no_negative_term(kept))
     return Expr(tuple(kept)) if kept and kept[0][0] else sums.get((), 0)

@@ -9,6 +9,9 @@ from .text import printable
 class Error(Exception):
     """Base of every onnxjit error."""
 
+    # The name of a node whose operands make no sense.
+    node_name: str | None = None
+
 
 class ModelError(Error):
     """The model cannot be read, or breaks the rules of ONNX."""
@@ -22,8 +25,12 @@ class InputError(Error):
     """An argument does not fit the model."""
 
 
+class TooLargeError(UnsupportedError, InputError):
+    """A tensor does not fit the limit or the memory, whether the model or an input sizes it."""
+
+
 class DeviceError(Error):
-    """The requested device is not available."""
+    """The requested device is not available, or JAX cannot run in this process."""
 
 
 @contextmanager

@@ -23,6 +23,8 @@ from .types import NDArray, aligned_bytes
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO | onnx.ModelProto
 
+_Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
+
 _PARSE_ERRORS = (
     message.DecodeError,
     json_format.ParseError,
@@ -47,11 +49,18 @@ class ModelFile:
     mapped: bool = False
 
     @property
-    def has_external_data(self) -> bool:
-        graphs = list(_graphs(self.model.graph))
-        constants = (a.t for graph in graphs for node in graph.node for a in node.attribute)
-        tensors = (*(tensor for graph in graphs for tensor in graph.initializer), *constants)
-        return any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in tensors)
+    def data_locations(self) -> set[str]:
+        """The files that hold its external data, as the model names them."""
+        external = (t for t in _tensors(self.model) if t.data_location == onnx.TensorProto.EXTERNAL)
+        entries = (entry for tensor in external for entry in tensor.external_data)
+        return {entry.value for entry in entries if entry.key == "location"}
+
+    @property
+    def paths(self) -> list[Path]:
+        """Every file that the model is read from."""
+        if self.path is None:
+            return []
+        return [self.path, *(self.path.parent / location for location in self.data_locations)]
 
     def operator_counts(self) -> Counter[str]:
         """The nodes as the file has them, at every depth, but for Constant."""
@@ -92,7 +101,19 @@ class ModelFile:
             raise ModelError(f"{problem}: {error}") from error
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    roots: list[_Body] = [model.graph, *model.functions]
+    for body in (graph for root in roots for graph in _graphs(root)):
+        attributes = [attribute for node in body.node for attribute in node.attribute]
+        sparse = [attribute.sparse_tensor for attribute in attributes]
+        if isinstance(body, onnx.GraphProto):
+            yield from body.initializer
+            sparse += body.sparse_initializer
+        yield from (tensor for each in attributes for tensor in (each.t, *each.tensors))
+        yield from (tensor for each in sparse for tensor in (each.values, each.indices))
+
+
+def _graphs(graph: _Body) -> Iterator[_Body]:
     yield graph
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         if attribute.HasField("g"):

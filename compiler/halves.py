@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-import numpy as np
 import onnx
 
 from .builder import Builder
@@ -18,20 +17,24 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def in_float32(function: F) -> F:
-    """Widen the 16-bit operands of a function that builds nodes, and narrow its results again."""
+    """Widen the operands of a function that builds nodes on floats, if they have 16 bits.
+
+    Its results get the type of the first operand.
+    """
 
     @wraps(function)
-    def wrapped(build: Builder, *operands: Value | None, **attrs: Any) -> Any:
-        floats = (x.dtype for x in operands if x and x.dtype in (*HALVES, np.float32))
-        dtype = next(floats, None)
-        if dtype is None or dtype not in HALVES:
+    def wrapped(build: Builder, first: Value, *others: Value | None, **attrs: Any) -> Any:
+        operands = first, *others
+        if not any(x.dtype in HALVES for x in operands if x and x.dtype is not None):
             return function(build, *operands, **attrs)
 
         def wide(x: Value | None) -> Value | None:
-            return build("Cast", x, to=onnx.TensorProto.FLOAT) if x and x.dtype in HALVES else x
+            return x and build("Cast", x, to=onnx.TensorProto.FLOAT)
 
         def narrow(y: Value | None) -> Value | None:
-            return build("Cast", y, to=write_dtype(dtype)) if y and y.dtype == np.float32 else y
+            if y is None or first.dtype is None:
+                return y and build("CastLike", y, first)
+            return build("Cast", y, to=write_dtype(first.dtype))
 
         results = function(build, *map(wide, operands), **attrs)
         return narrow(results) if isinstance(results, Value) else [*map(narrow, results)]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
+from types import MappingProxyType
 from typing import Any
 
 import networkx as nx
@@ -54,6 +55,12 @@ class Value:
     @property
     def dtype(self) -> DType | None:
         return self.type.dtype if isinstance(self.type, TensorType) else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the producer, or a deep graph would overflow the stack. Its node restores it."""
+        if self.data is None:
+            return Value, (self.name, self.type)
+        return partial(Value.stored, is_weight=self.is_weight), (self.name, self.data)
 
     def __repr__(self) -> str:
         return f"{quote(self.name)}: {self.type}"
@@ -108,8 +115,18 @@ class Node:
         operands = ", ".join("_" if type is None else str(type) for type in types)
         return f"node {self.name!r}, {quote(self.op)}({operands})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored_node, (self.op, self.name, self.inputs, self.outputs, dict(self.attrs))
+
     def __repr__(self) -> str:
         return self.describe(value.type if value else None for value in self.inputs)
+
+
+def _restored_node(op: str, name: str, inputs: Any, outputs: Any, attrs: dict[str, Any]) -> Node:
+    node = Node(op, name, inputs, outputs, MappingProxyType(attrs))
+    for value in node.results:
+        value.producer = value.producer or node
+    return node
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -188,6 +205,9 @@ class Graph:
         from .surgery import to_surgeon
 
         return to_surgeon(self.to_onnx())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graph, tuple(getattr(self, each.name) for each in fields(self))
 
     def __str__(self) -> str:
         from .printer import format_graph

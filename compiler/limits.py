@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .errors import UnsupportedError
+from .errors import TooLargeError
 from .ir import Graph
 from .types import byte_size
 
@@ -16,7 +16,7 @@ MOST_TENSOR_BYTES = 2**36
 
 def check_bytes(count: int, subject: object) -> None:
     if count > MOST_TENSOR_BYTES:
-        raise UnsupportedError(
+        raise TooLargeError(
             f"{subject} needs a tensor of {count >> 30:,} GiB;"
             f" the limit is {MOST_TENSOR_BYTES >> 30} GiB"
         )

@@ -1,11 +1,14 @@
-"""Writing files so that a reader finds either the old one or the whole new one."""
+"""Saving a model, with its external data."""
 
 from __future__ import annotations
 
+import io
 import itertools
-import tempfile
+import mmap
+import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -13,8 +16,10 @@ from typing import BinaryIO
 import onnx
 from onnx import numpy_helper
 
-from .errors import InputError
+from .errors import InputError, ModelError
+from .files import open_model
 from .ir import Graph
+from .replacing import is_stream, replacing
 from .types import STRING, NDArray
 from .writer import write_model
 
@@ -24,37 +29,87 @@ _LARGEST_INLINE_TENSOR = 1024
 _ALIGNMENT = 64
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path in a new folder. What is in that moves next to `path` if the block ends well."""
+def save_model(graph: Graph, destination: str | os.PathLike[str] | BinaryIO) -> None:
+    if isinstance(destination, str | os.PathLike):
+        with staged(graph, Path(destination)):
+            return
+    if not hasattr(destination, "write") or isinstance(destination, io.TextIOBase):
+        kind = type(destination).__name__
+        raise InputError(f"a model is saved to a path or a binary file, not to a {kind}")
+    if _is_large(graph):
+        raise InputError("a model of 2 GB needs a data file beside it; save it to a path")
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".onnxjit-") as folder:
-            draft = Path(folder, path.name)
-            yield draft
-            for file in sorted(Path(folder).iterdir(), key=draft.__eq__):
-                file.replace(path.with_name(file.name))
-    except OSError as error:
-        raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from error
+        destination.write(write_model(graph).SerializeToString())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot write to the file: {error}") from error
 
 
 @contextmanager
-def staged(graph: Graph, path: Path, *, external_data: bool = False) -> Iterator[Path]:
-    """Save the model aside and yield where. A model of 2 GB has external data in any case."""
-    stored = graph.stored_data()
+def staged(
+    graph: Graph, path: Path, *, external_data: bool = False, in_place: bool = False
+) -> Iterator[Path]:
+    """Save the model aside and yield where. A model of 2 GB has external data in any case.
+
+    The data files of the model that is replaced go with it, if they are named after it or the new
+    one is made from it `in_place`, unless another model beside it uses them.
+    """
+    if is_stream(path) and _is_large(graph):
+        raise InputError(f"a model of 2 GB needs a data file, which {str(path)!r} cannot have")
+    own_name = re.compile(rf"{re.escape(path.name)}(\.\d+)?\.data")
+    obsolete = [name for name in _data_of(path) if in_place or own_name.fullmatch(name)]
     with replacing(path) as draft:
-        if external_data or sum(data.nbytes for data in stored) > _MOST_INLINE_BYTES:
+        if (external_data and not is_stream(path)) or _is_large(graph):
             with draft.with_name(_free_data_name(path)).open("wb") as file:
                 model = write_model(graph, tensor=partial(_external_tensor, file=file))
         else:
             model = write_model(graph)
         onnx.save(model, draft)
         yield draft
+    for name in obsolete:
+        with suppress(OSError):
+            if not any(_mentions(file, name) for file in _models_beside(path)):
+                for folder in _folders(path):
+                    (folder / name).unlink(missing_ok=True)
+
+
+def _is_large(graph: Graph) -> bool:
+    return sum(data.nbytes for data in graph.stored_data()) > _MOST_INLINE_BYTES
+
+
+def _folders(path: Path) -> set[Path]:
+    """That of a link, and that of its target."""
+    return {Path(os.path.realpath(path.parent)), Path(os.path.realpath(path)).parent}
+
+
+def _data_of(path: Path) -> list[str]:
+    """The files in its own folder that hold the data of the model there now, if there is one."""
+    try:
+        locations = open_model(path).data_locations if path.is_file() else ()
+    except ModelError:
+        return []
+    return [name for name in locations if Path(name).name == name != path.name]
+
+
+def _models_beside(path: Path) -> Iterator[Path]:
+    """Whatever their names. In binary form, a model starts with the field of its IR version."""
+    for file in (file for folder in _folders(path) for file in folder.iterdir() if file.is_file()):
+        with file.open("rb") as content:
+            first = content.read(1)
+        has_suffix = onnx.serialization.registry.get_format_from_file_extension(file.suffix)
+        if first and (first == b"\x08" or has_suffix):
+            yield file
+
+
+def _mentions(file: Path, name: str) -> bool:
+    with file.open("rb") as source, mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(name.encode()) >= 0
 
 
 def _free_data_name(path: Path) -> str:
     """A data file that is there already may belong to the model being replaced, or to the input."""
     names = (f"{path.name}{f'.{number}' if number else ''}.data" for number in itertools.count())
-    return next(name for name in names if not path.with_name(name).exists())
+    folders = _folders(path)
+    return next(name for name in names if not any(os.path.lexists(f / name) for f in folders))
 
 
 def _external_tensor(data: NDArray, name: str, file: BinaryIO) -> onnx.TensorProto:

@@ -24,6 +24,17 @@ _DTYPES = {
 }
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "output_dtype", "stash_type")
 
+# The operand whose element type the results have, where no schema says so.
+_TYPED_LIKE = {
+    "DequantizeLinear": 1,
+    "com.microsoft::Attention": 0,
+    "com.microsoft::DynamicQuantizeLSTM": 0,
+    "com.microsoft::GroupQueryAttention": 0,
+    "com.microsoft::MultiHeadAttention": 0,
+    "com.microsoft::QAttention": 2,
+    "com.microsoft::RotaryEmbedding": 0,
+}
+
 
 @dataclass(frozen=True)
 class Formal:
@@ -117,6 +128,9 @@ def explicit_attributes(node: Node) -> dict[str, Any]:
 def element_types(node: Node) -> list[Type]:
     """The types of the node's outputs as far as its schema fixes them: dtypes, but no shapes."""
     schema = find_schema(node.op)
+    like = node.optional(_TYPED_LIKE[node.op]) if node.op in _TYPED_LIKE else None
+    if like and like.dtype is not None and not node.attrs.get("output_dtype"):
+        return [TensorType(like.dtype, None)] * len(node.outputs)
     if schema is None:
         return [UNKNOWN] * len(node.outputs)
     formals = map(schema.output, range(len(node.outputs)))

@@ -156,6 +156,17 @@ def one_of_many(type: Type) -> Type:
     return TensorType(type.dtype, tuple(shape))
 
 
+def with_unnamed_dims(type: Type) -> Type:
+    """The type with each open dim unrelated to every other."""
+    if isinstance(type, OptionalType):
+        return OptionalType(with_unnamed_dims(type.element))
+    if not isinstance(type, TensorType) or type.shape is None:
+        return type
+    return TensorType(
+        type.dtype, tuple(d if isinstance(d, int) else dims.fresh() for d in type.shape)
+    )
+
+
 def join(a: Type, b: Type) -> Type:
     """The most that can be said of a value that has one type or the other."""
     if a == b:

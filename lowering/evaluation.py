@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnxjit.compiler.errors import Error, InputError, ModelError, UnsupportedError
+from onnxjit.compiler.errors import Error, InputError, ModelError, TooLargeError, UnsupportedError
 from onnxjit.compiler.ir import Node, Value
 from onnxjit.compiler.schemas import has_mixed_dtypes
 from onnxjit.compiler.text import printable
@@ -20,8 +21,23 @@ from onnxjit.compiler.types import STRING, TensorType, Type
 from . import xla
 from .cpu.clients import keeping_denormals, own_device
 from .faults import Fault, FaultLog, recording
+from .forks import check_not_forked
 from .registry import RULES
 from .settings import computing_now, tracing
+
+_KINDS = (Fault, InputError), (NotImplementedError, UnsupportedError), (MemoryError, TooLargeError)
+
+_numpy_only = ContextVar("numpy_only", default=False)
+
+
+@contextmanager
+def without_starting_jax() -> Iterator[None]:
+    """In this block, evaluating a node whose rule needs JAX is an UnsupportedError."""
+    token = _numpy_only.set(True)
+    try:
+        yield
+    finally:
+        _numpy_only.reset(token)
 
 
 def evaluate(node: Node, operands: Sequence[Any]) -> list[Any]:
@@ -39,6 +55,9 @@ def evaluate(node: Node, operands: Sequence[Any]) -> list[Any]:
 
 
 def _compiled(node: Node, operands: Sequence[Any]) -> list[Any]:
+    if _numpy_only.get():
+        raise NotImplementedError("it needs JAX")
+    check_not_forked()
     rule, log = RULES[node.op], FaultLog()
     known = rule.static | rule.inspected
 
@@ -48,13 +67,12 @@ def _compiled(node: Node, operands: Sequence[Any]) -> list[Any]:
             return rule.call(node, jnp, merged), log.code
 
     with computing_now(), tracing(), jax.default_matmul_precision("highest"):
-        results: list[Any]
         results, code = _on_the_cpu(compute)(
             {i: x for i, x in enumerate(operands) if i not in known}
         )
         if code is not None and code.item():
             raise Fault(log.messages[code.item() - 1].removeprefix(": "))
-        return results
+        return list(results)
 
 
 def _on_the_cpu(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -96,10 +114,12 @@ def blaming(node: Node, operands: Sequence[Any]) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        kinds = {Fault: InputError, NotImplementedError: UnsupportedError}
+        kind = next((ours for cause, ours in _KINDS if isinstance(error, cause)), ModelError)
         types = map(_actual_type, node.inputs, operands)
         reason = printable(str(error).partition("\n")[0])
-        raise kinds.get(type(error), ModelError)(f"{node.describe(types)}: {reason}") from error
+        failure = kind(f"{node.describe(types)}: {reason}")
+        failure.node_name = node.name
+        raise failure from error
 
 
 def _actual_type(value: Value | None, operand: Any) -> Type | None:

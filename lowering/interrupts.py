@@ -2,17 +2,55 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-# A call back into Python takes as long as a few hundred of the cheapest iterations.
-_ITERATIONS_PER_CHECK = 1024
+from onnxjit.compiler.ir import Graph
+from onnxjit.compiler.types import static_shape
+
+from .registry import RULES
+
+# A call back into Python takes as long as a few hundred of the cheapest iterations, or as long as
+# computing a tenth of this many elements.
+_MOST_ITERATIONS, _ELEMENTS_PER_CHECK = 1024, 2**22
+_PER_NODE = 64
+
+# The checks are spaced by the clock, but not so far that a body which turns slow goes unseen.
+_MILLISECONDS_PER_CHECK, _MOST_STRETCH = 50, 64
+_CLOCK_PERIOD = 2**31
+
+
+class Pace(NamedTuple):
+    """What a loop carries from one check to the next. A `stride` of 0 says to stop."""
+
+    left: Array
+    stride: Array
+    # At the last check, in milliseconds, or -1 before the first.
+    clock: Array
+
+
+def iterations_per_check(body: Graph) -> int:
+    """A guess from the sizes of its tensors. A node whose work they do not show counts as slow."""
+    elements = 1
+    for node in body.walk():
+        shapes = [static_shape(value.type) for value in (*node.operands, *node.results)]
+        if None in shapes or node.op not in RULES or node.op in ("Loop", "Scan"):
+            return 1
+        elements += _PER_NODE + sum(math.prod(shape or ()) for shape in shapes)
+    return min(max(_ELEMENTS_PER_CHECK // elements, 1), _MOST_ITERATIONS)
+
+
+def first_pace(stride: int) -> Pace:
+    return Pace(jnp.int32(stride), jnp.int32(stride), jnp.int32(-1))
 
 
 class Interrupts:
@@ -22,16 +60,22 @@ class Interrupts:
         self._stopping = threading.Event()
         self._stops = 0
 
-    def allows(self, counter: Array) -> Array:
-        def ask(_: Any) -> Any:
-            return np.bool_(not self._stopping.is_set())
+    def advance(self, pace: Pace, first_stride: int) -> Pace:
+        """After one iteration."""
+        longest = min(first_stride * _MOST_STRETCH, _MOST_ITERATIONS)
 
-        answer: Array = lax.cond(
-            counter % _ITERATIONS_PER_CHECK == _ITERATIONS_PER_CHECK - 1,
-            lambda: jax.pure_callback(ask, jax.ShapeDtypeStruct((), bool), counter != 0),
-            lambda: np.True_,
-        )
-        return answer
+        def ask(last: Pace) -> Any:
+            now, stride = int(time.monotonic() * 1000) % _CLOCK_PERIOD, int(last.stride)
+            if (before := int(last.clock)) >= 0:
+                stride = stride * _MILLISECONDS_PER_CHECK // ((now - before) % _CLOCK_PERIOD + 1)
+            stride = 0 if self._stopping.is_set() else min(max(stride, 1), longest)
+            return tuple(map(np.int32, (stride, stride, now)))
+
+        def check(last: Pace) -> Pace:
+            return Pace(*jax.pure_callback(ask, (jax.ShapeDtypeStruct((), np.int32),) * 3, last))
+
+        later: Pace = lax.cond(pace.left > 1, lambda p: p._replace(left=p.left - 1), check, pace)
+        return later
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         def to_the_end() -> Any:

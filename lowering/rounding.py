@@ -7,6 +7,8 @@ from all of that, and unlike a barrier it leaves the loops fused.
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,23 +20,29 @@ from onnxjit.compiler.types import is_float
 
 from .registry import Tensor
 
+T = TypeVar("T")
+
 ROUNDED = Primitive("rounded")
 
 
-def rounded(x: Tensor) -> Tensor:
+def rounded(x: T) -> T:
     """The same numbers, rounded to their type before anything else reads them."""
-    return ROUNDED.bind(x) if isinstance(x, jax.Array) and is_float(x.dtype) else x
+    is_computed = isinstance(x, jax.Array) and is_float(x.dtype) and x.dtype.itemsize > 1
+    result: T = ROUNDED.bind(x) if is_computed else x
+    return result
 
 
 def quotient(a: Array, b: Tensor) -> Array:
     """Float division, correctly rounded."""
     divisor = jnp.where(a == a, jnp.asarray(b, a.dtype), np.nan)
-    result: Array = rounded(a / divisor)
-    return result
+    return rounded(a / divisor)
 
 
 def _hidden(x: Array) -> Array:
-    return lax.select(lax.eq(x, x), x, lax.neg(x))
+    """Negates one kind of NaN. LLVM sees through a test for any NaN if `x` comes from integers."""
+    with jax.enable_x64(True):
+        bits = lax.bitcast_convert_type(x, whole := np.dtype(f"i{x.dtype.itemsize}"))
+        return lax.select((bits | np.iinfo(whole).min) == -1, lax.neg(x), x)
 
 
 ROUNDED.def_impl(lambda x: x)

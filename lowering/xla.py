@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -34,6 +35,11 @@ def _is_known(name: str, value: Any) -> bool:
     except (jax.errors.JaxRuntimeError, ValueError):
         return False
     return True
+
+
+def is_running() -> bool:
+    """Whether JAX has started its devices' threads. This takes no lock, so a fork hook may ask."""
+    return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
 
 
 def runs_here_on_one_device(lowering_context: Any) -> bool:

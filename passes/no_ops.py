@@ -54,6 +54,9 @@ def cast_like_known_type(node: Node, build: Rewriter) -> Value | None:
 @rewrite("Reshape", "Flatten", "Squeeze", "Expand", "Tile", "Split")
 def same_shape(node: Node, build: Rewriter) -> Value | None:
     x = node.input(0)
+    if node.op == "Expand" and node.input(1).type.contents is None:
+        # Data may give it a shape that does not broadcast, which has to be an error.
+        return None
     return x if len(node.outputs) == 1 and _keeps_shape(node, x) else None
 
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import difflib
 import itertools
+import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnxjit.compiler.dims import Expr
+from onnxjit.compiler.dims import Dim, Expr
 from onnxjit.compiler.errors import InputError
 from onnxjit.compiler.ir import Value
 from onnxjit.compiler.types import (
@@ -27,9 +29,6 @@ from onnxjit.compiler.types import (
     lives_on_host,
     without_shapes,
 )
-
-# The size of each symbolic dim, and the input that has set it.
-Sizes = dict[Expr, tuple[int, str]]
 
 
 def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,27 +81,26 @@ def convert_feeds(
     inputs: Mapping[str, Value], feeds: Mapping[str, Any], kind: str = "input"
 ) -> dict[str, Any]:
     """Each feed in the form that its input's type calls for, with its shape checked."""
-    sizes: Sizes = {}
     for name in feeds:
         if name not in inputs:
             raise unknown_name(kind, name, inputs)
-    return {name: _convert(name, inputs[name].type, feed, sizes) for name, feed in feeds.items()}
+    return {name: _convert(name, inputs[name].type, feed) for name, feed in feeds.items()}
 
 
-def _convert(name: str, type: Type, feed: Any, sizes: Sizes) -> Any:
+def _convert(name: str, type: Type, feed: Any) -> Any:
     match type, feed:
         case OptionalType(element), _:
-            return None if feed is None else _convert(name, element, feed, sizes)
+            return None if feed is None else _convert(name, element, feed)
         case SequenceType(element), list() | tuple():
-            return [_convert(name, element, item, {}) for item in feed]
+            return [_convert(name, element, item) for item in feed]
         case MapType(key, element), Mapping():
-            keys = _convert(name, TensorType(key, None), list(feed), {}).tolist()
-            items = _convert(name, without_shapes(element), list(feed.values()), {}).tolist()
+            keys = _convert(name, TensorType(key, None), list(feed)).tolist()
+            items = _convert(name, without_shapes(element), list(feed.values())).tolist()
             return dict(zip(keys, items, strict=True))
         case SequenceType() | MapType(), _:
             raise InputError(f"input {name!r} must be {type}, but is a {feed.__class__.__name__}")
     array = _as_tensor(name, type, feed)
-    _check_shape(name, type, array, sizes)
+    _check_shape(name, type, array)
     return array
 
 
@@ -118,6 +116,8 @@ def _as_tensor(name: str, type: Type, feed: Any) -> Any:
         array = feed if isinstance(feed, jax.Array) else np.asarray(_without_gradient(feed))
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"input {name!r} must be {type}: {error}") from error
+    if array.dtype.kind in "OSU" and isinstance(type, TensorType):
+        raise InputError(f"input {name!r} must be {type}, but is {_described(feed, array)}")
     wanted = type.dtype if isinstance(type, TensorType) else array.dtype
     if array.dtype == wanted:
         return array.astype(wanted) if getattr(array, "weak_type", False) else array
@@ -132,6 +132,16 @@ def _as_tensor(name: str, type: Type, feed: Any) -> Any:
         if not limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
             raise _mismatch(name, type, array, ", with values that do not fit")
     return array.astype(wanted)
+
+
+def _described(feed: Any, array: Any) -> str:
+    """Something that is not numbers."""
+    if array.ndim == 0 and not isinstance(feed, np.ndarray):
+        return "None" if feed is None else f"of type {type(feed).__name__}"
+    for item in array.astype(object).flat:
+        if not isinstance(item, Number):
+            return f"an array that holds {reprlib.repr(item)}"
+    return "an array of Python objects, or of integers beyond 64 bits"
 
 
 def _without_gradient(feed: Any) -> Any:
@@ -158,16 +168,22 @@ def _is_expected(given: DType, wanted: DType, literal: bool) -> bool:
     return literal or wanted.itemsize >= 4
 
 
-def _check_shape(name: str, type: Type, array: Any, sizes: Sizes) -> None:
+def _check_shape(name: str, type: Type, array: Any) -> None:
     if type.shape is None:
         return
-    if len(type.shape) != array.ndim:
+    pairs = zip(type.shape, array.shape, strict=False)
+    if len(type.shape) != array.ndim or any(isinstance(d, int) and d != n for d, n in pairs):
         raise _mismatch(name, type, array)
-    for dim, size in zip(type.shape, array.shape, strict=True):
-        if isinstance(dim, int):
-            if dim != size:
-                raise _mismatch(name, type, array)
-            continue
-        first, owner = sizes.setdefault(dim, (size, name))
-        if first != size:
-            raise _mismatch(name, type, array, f", and {dim} is {first} in input {owner!r}")
+
+
+def find_clash(inputs: Mapping[str, Value], feeds: Mapping[str, Any]) -> InputError | None:
+    """The complaint, if converted feeds have two sizes for one named dim."""
+    sizes: dict[Dim, tuple[int, str]] = {}
+    for name, array in feeds.items():
+        type = inputs[name].type
+        type = type.element if isinstance(type, OptionalType) else type
+        for dim, size in zip(type.shape or (), getattr(array, "shape", ()), strict=False):
+            first, owner = sizes.setdefault(dim, (size, name))
+            if first != size:
+                return _mismatch(name, type, array, f", and {dim} is {first} in input {owner!r}")
+    return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import jax
@@ -20,11 +20,13 @@ from onnxjit.lowering.settings import computing_now
 # jax.Device, which has no type stubs.
 Device: TypeAlias = Any
 
+_EVERYWHERE = ("bool", "int8", "uint8", "int4", "uint4", "float8_e4m3fn", "float8_e5m2")
+
 
 def find_device(device: str | Device | None, index: int = 0) -> Device:
+    """This starts JAX."""
     if device is None:
-        with computing_now():
-            return jax.device_put(0).device
+        return jax.local_devices()[index]
     if isinstance(device, jax.Device):
         return device
     if device not in ("cpu", "gpu", "tpu"):
@@ -57,6 +59,11 @@ def may_commit(dtype: DType) -> bool:
     return jax.__version_info__ >= (0, 12) or jax.dtypes.itemsize_bits(dtype) >= 8
 
 
+def _is_rare(dtype: DType) -> bool:
+    """Whether a device may lack it. Asking one starts JAX."""
+    return dtype.itemsize == 16 or (dtype.itemsize == 1 and dtype.name not in _EVERYWHERE)
+
+
 @cache
 def _holds(device: Device, dtype: DType) -> bool:
     try:
@@ -73,10 +80,34 @@ class Placement:
     is_mesh = False
 
     def __init__(self, device: str | Device | None) -> None:
-        self._device, self._chosen = find_device(device), device is not None
-        self.platform: str = self._device.platform
-        self.whole: Any = jax.sharding.make_single_device_sharding(self._device)
-        self.of_outputs: Any = self.whole
+        self._given, self._wanted = device, device
+        if device is None:
+            self._wanted = jax.default_device.value
+        # A CPU is sure to be there, and need not be looked for yet: a process may still fork.
+        if self._wanted not in (None, "cpu"):
+            self._wanted = find_device(self._wanted)
+
+    @cached_property
+    def _device(self) -> Device:
+        return find_device(self._wanted)
+
+    @property
+    def platform(self) -> str:
+        return str(self._device.platform)
+
+    @cached_property
+    def whole(self) -> Any:
+        return jax.sharding.make_single_device_sharding(self._device)
+
+    @property
+    def of_outputs(self) -> Any:
+        return self.whole
+
+    def has(self, array: Any) -> bool:
+        """Whether it is data, on the host or on these devices."""
+        if isinstance(array, jax.core.Tracer):
+            return False
+        return not isinstance(array, jax.Array) or array.devices() == self.whole.device_set
 
     def of_input(self, shape: tuple[int, ...]) -> Any:
         return self.whole
@@ -96,17 +127,22 @@ class Placement:
         """jax 0.10 has no float6, for one."""
         for node in (node for node in graph.walk() if not runs_on_host(node)):
             for dtype in (value.dtype for value in (*node.operands, *node.results)):
-                if dtype is not None and not _holds(self._device, dtype):
+                if dtype is not None and _is_rare(dtype) and not _holds(self._device, dtype):
                     raise UnsupportedError(
                         f"{node}: jax {jax.__version__} has no {dtype} on this {self.platform}"
                     )
 
     def hold(self, weight: NDArray) -> jax.Array:
         """Unless the user chose the device, a caller's own computation may move the weight."""
-        commits = self._chosen and may_commit(weight.dtype)
+        commits = self._given is not None and may_commit(weight.dtype)
         with computing_now(), jax.default_device(self._device):
             held: jax.Array = jax.device_put(weight, self.whole if commits else None)
             return held
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self._given, jax.Device):
+            return _on_device, (self.platform, self._device.id)
+        return Placement, (self._given,)
 
     def __str__(self) -> str:
         return str(self._device)
@@ -128,7 +164,11 @@ class MeshPlacement(Placement):
         self._split = NamedSharding(
             self._mesh, PartitionSpec(*[None] * batch_axis, mesh.axis_names)
         )
-        self.whole, self.of_outputs = NamedSharding(self._mesh, PartitionSpec()), None
+        self.whole = NamedSharding(self._mesh, PartitionSpec())
+
+    @property
+    def of_outputs(self) -> Any:
+        return None
 
     def of_input(self, shape: tuple[int, ...]) -> Any:
         even = len(shape) > self._axis and shape[self._axis] % self._mesh.size == 0
@@ -153,5 +193,24 @@ class MeshPlacement(Placement):
             return traced
         return jax.lax.with_sharding_constraint(traced, self._split)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _on_mesh, (self.platform, self._mesh.device_ids, self._mesh.axis_names, self._axis)
+
     def __str__(self) -> str:
         return f"a mesh of {self._mesh.size} {self.platform} devices"
+
+
+def _numbered(platform: str, number: int) -> Device:
+    for device in jax.devices(find_device(platform).platform):
+        if device.id == number:
+            return device
+    raise DeviceError(f"the model was compiled for {platform} {number}, which this process lacks")
+
+
+def _on_device(platform: str, number: int) -> Placement:
+    return Placement(_numbered(platform, number))
+
+
+def _on_mesh(platform: str, numbers: NDArray, names: Any, batch_axis: int) -> Placement:
+    devices = np.array([_numbered(platform, number) for number in numbers.flat])
+    return MeshPlacement(Mesh(devices.reshape(numbers.shape), names), batch_axis)

@@ -19,7 +19,6 @@ from onnxjit.compiler.types import TensorType
 from onnxjit.lowering.registry import DATA_SIZED, RULES, Rule, Rules
 from onnxjit.passes import rebuild
 from onnxjit.passes.targets import Tuning
-from onnxjit.passes.weights import align_tables
 
 from .arguments import check_dims, unknown_name
 from .devices import Device, MeshPlacement, Placement
@@ -69,14 +68,13 @@ def compile(
     if mesh is not None and device is not None:
         raise InputError("give a device or a mesh, not both")
     placement = Placement(device) if mesh is None else MeshPlacement(mesh, batch_axis)
-    tuning = Tuning(placement.platform, precision, optimize, mesh is None, threads)
-    graph = align_tables(narrow(load(source), dims, outputs))
+    options = Tuning(None, precision, optimize, mesh is None, threads)
+    graph = narrow(loaded := load(source), dims, outputs)
     unused: set[Value] = set()
     if outputs is not None:
         unused = set(graph.inputs).difference(graph.outputs, *(n.operands for n in graph.nodes))
-    return Model(
-        graph, Target(_with_custom_rules(ops or {}), placement, tuning, bucketing, seed), unused
-    )
+    target = Target(_custom_rules(ops or {}), placement, options, bucketing, seed)
+    return Model(graph, target, frozenset(value.name for value in unused), loaded.inferred)
 
 
 def narrow(graph: Graph, dims: Mapping[str, int] | None, outputs: Sequence[str] | None) -> Graph:
@@ -111,9 +109,9 @@ def _select_outputs(graph: Graph, names: Sequence[str]) -> Graph:
     return graph.pruned(values[name] for name in names)
 
 
-def _with_custom_rules(ops: Mapping[str, Callable[..., Any]]) -> Rules:
+def _custom_rules(ops: Mapping[str, Callable[..., Any]]) -> Rules:
     custom = {qualify(*unqualify(name)): Rule(function) for name, function in ops.items()}
     # The passes rely on what a built-in operator means.
     if builtin := custom.keys() & {*RULES, *DATA_SIZED, *EXPANSIONS}:
         raise InputError(f"{min(builtin)} is built in, and its rule cannot be replaced")
-    return RULES | custom
+    return custom

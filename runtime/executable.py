@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnxjit.compiler.errors import InputError, UnsupportedError
+from onnxjit.compiler.errors import InputError, TooLargeError, UnsupportedError
 from onnxjit.compiler.ir import Graph
 from onnxjit.compiler.text import printable
 from onnxjit.compiler.types import NDArray
@@ -22,6 +22,7 @@ from onnxjit.lowering.cpu.clients import keeping_denormals
 from onnxjit.lowering.interpreter import named_in, trace
 from onnxjit.lowering.interrupts import Interrupts
 from onnxjit.lowering.registry import is_random
+from onnxjit.lowering.settings import computing_now
 from onnxjit.passes.prologue import split_prologue, works_on_weights
 
 from .devices import may_commit, on_automatic_axes, to_host
@@ -80,11 +81,12 @@ class Executable:
         called.__name__ = f"segment_{checksum:08x}"
         self._function, self._nestable = called, jax.jit(partial(model, None))
 
-    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+    def __call__(self, inputs: Sequence[Any], entropy: Any = None) -> Sequence[Any]:
         compiled = self._compiled or self.prepare(inputs)
         self._target.last_plan[id(self)] = self._kernels
-        entropy = next(self._entropies) if self._draws else None
-        arguments = self._weights, self._receive(inputs), entropy
+        if self._draws:
+            entropy = next(self._entropies) if entropy is None else to_host(entropy)
+        arguments = self._weights, self._receive(inputs), entropy if self._draws else None
         try:
             if self._slabs is not None:
                 workspace, whole = self._target.workspace, self._placement.whole
@@ -96,19 +98,27 @@ class Executable:
             if self._on_cpu and (arrays := jax.tree.leaves(outputs)):
                 # NumPy would abort the process on reading the result of a run that has failed.
                 arrays[0].block_until_ready()
-            code = fault is not None and np.asarray(fault).item()
+            self._check(fault)
         except jax.errors.JaxRuntimeError as error:
             raise _refusal("run", error) from error
-        if code:
-            raise InputError(self._faults[code - 1])
         released: Sequence[Any] = self._placement.release(outputs)
         return released
 
     def trace(self, inputs: Sequence[Any], entropy: Any) -> Sequence[Any]:
-        """Run as part of the caller's trace, where nothing can raise."""
+        """Run as part of the caller's trace. Bad data raises only where it is known by now."""
+        can_draw = entropy is not None or not self._draws
+        if can_draw and all(map(self._target.placement.has, jax.tree.leaves([inputs, entropy]))):
+            with computing_now():
+                return self(inputs, entropy)
         self._target.last_plan[id(self)] = self._kernels
-        outputs, _ = on_automatic_axes(self._nestable, self._shared_weights, inputs, entropy)
+        outputs, fault = on_automatic_axes(self._nestable, self._shared_weights, inputs, entropy)
+        if not isinstance(fault, jax.core.Tracer):
+            self._check(fault)
         return list(outputs)
+
+    def _check(self, fault: jax.Array | None) -> None:
+        if fault is not None and (code := np.asarray(fault).item()):
+            raise InputError(self._faults[code - 1])
 
     def _placed_trace(self, inputs: Sequence[Any]) -> jax.stages.Traced:
         placement = self._placement
@@ -147,4 +157,5 @@ class Executable:
 def _refusal(action: str, error: Exception) -> UnsupportedError:
     node = named_in(str(error))
     subject = "the model" if node is None else f"node {node!r}"
-    return UnsupportedError(f"XLA cannot {action} {subject}: {printable(str(error)[:300])}")
+    kind = TooLargeError if "RESOURCE_EXHAUSTED" in str(error) else UnsupportedError
+    return kind(f"XLA cannot {action} {subject}: {printable(str(error)[:300])}")

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from onnxjit.compiler.dims import Dim, Expr, Probe
-from onnxjit.compiler.errors import InputError, UnsupportedError
+from onnxjit.compiler.errors import InputError, ModelError, UnsupportedError
 from onnxjit.compiler.ir import Graph, Value
 from onnxjit.compiler.text import printable
 from onnxjit.compiler.types import TensorType, static_shape
@@ -21,9 +21,42 @@ from onnxjit.passes.padding.padder import has_varying_contents
 from onnxjit.passes.prologue import split_prologue
 from onnxjit.passes.targets import Tuning
 
+from .arguments import convert_feeds
 from .target import Target
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+class _VaryingRank(Exception):
+    """The rank of an output depends on a size."""
+
+
+_NEEDS_A_NUMBER = (
+    *(ModelError, UnsupportedError, _VaryingRank),
+    *(NotImplementedError, jax.errors.InconclusiveDimensionOperation),
+)
+
+
+class _Exact(jax.export.Exported):
+    """Its `call` keeps 64-bit arguments whole, where JAX with x64 off would narrow them."""
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        with jax.enable_x64(True):
+            if len(args) == len(self.in_avals):
+                args = tuple(map(_converted, itertools.count(), args, self.in_avals))
+            return super().call(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+
+def _converted(position: int, argument: Any, aval: Any) -> Any:
+    name = str(position)
+    return convert_feeds({name: Value(name, TensorType(aval.dtype, None))}, {name: argument})[name]
+
+
+def sample_spec(given: Any, converted: Any) -> jax.ShapeDtypeStruct:
+    """An input of the artifact. It has the sample's type, unless the model's is narrower."""
+    is_array = isinstance(given, np.ndarray | jax.Array)
+    dtype = given.dtype if is_array and given.itemsize <= converted.itemsize else converted.dtype
+    return jax.ShapeDtypeStruct(converted.shape, dtype)
 
 
 @dataclass(frozen=True)
@@ -41,17 +74,24 @@ class Exporter:
 
     def export(self) -> jax.export.Exported:
         sizes = self._open_dims()
-        # JAX and the rules raise all kinds of errors where they need a number.
-        with contextlib.suppress(Exception):
-            return self._with_symbols(sizes)
-        free: dict[Expr, int] = {}
-        best = None
-        for dim, size in sizes.items() if len(sizes) > 1 else ():
-            with contextlib.suppress(Exception):
-                best = self._with_symbols(free | {dim: size})
-                free[dim] = size
+        best = self._attempt(sizes)
+        if best is None:
+            best, free = self._with_fixed_sizes(), dict[Expr, int]()
+            for dim, size in sizes.items() if len(sizes) > 1 else ():
+                if wider := self._attempt(free | {dim: size}):
+                    best, free[dim] = wider, size
+        return _Exact(**{each.name: getattr(best, each.name) for each in fields(best)})
+
+    def _attempt(self, free: Mapping[Expr, int]) -> jax.export.Exported | None:
+        """None if a node needs one of these dims as a number."""
         try:
-            return best or self._with_symbols({})
+            return self._with_symbols(free)
+        except _NEEDS_A_NUMBER:
+            return None
+
+    def _with_fixed_sizes(self) -> jax.export.Exported:
+        try:
+            return self._with_symbols({})
         except (NotImplementedError, ValueError) as error:
             reason = printable(str(error).partition("\n")[0])
             raise UnsupportedError(f"cannot export for {self.platforms}: {reason}") from error
@@ -92,7 +132,7 @@ class Exporter:
             with jax.default_matmul_precision(self._tuning.float32_products):
                 outputs, _ = trace(body, self.target.rules, known | given, None, None)
             if _ranks(outputs) != _ranks(self.results):
-                raise ValueError("a rank depends on a size")
+                raise _VaryingRank
             return outputs[0] if len(outputs) == 1 else outputs
 
         specs = [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnxjit.compiler.errors import UnsupportedError
+from onnxjit.compiler.errors import InputError, ModelError, UnsupportedError
 from onnxjit.compiler.ir import Graph, Node, Value
 from onnxjit.compiler.types import TensorType
 from onnxjit.lowering.evaluation import blaming, evaluate
+from onnxjit.lowering.registry import static_operands
 from onnxjit.passes import rebuild
 from onnxjit.passes.masks import mask_selections
 from onnxjit.passes.segments import Kind, Segment, split_segments
@@ -24,7 +25,7 @@ from .dispatch import Dispatcher, Tracing
 from .recent import Recent
 from .signatures import Call
 from .steering import steer
-from .switches import Switches
+from .switches import Switches, is_whole_number
 from .target import Target
 
 # By name, which is all that a value has in common with its image after a pass.
@@ -40,7 +41,7 @@ _NOT_TRACEABLE = (
 class Program:
     def __init__(self, graph: Graph, target: Target, *, in_loop: bool = False) -> None:
         self.graph, self._target = graph, target
-        self.masked = mask_selections(graph) if target.tuning.optimize else graph
+        self.masked = mask_selections(graph) if target.options.optimize else graph
         self.segments = split_segments(expose_sizes(self.masked), in_loop=in_loop)
         self._dispatchers = {
             segment.graph: Dispatcher(segment, target)
@@ -55,7 +56,7 @@ class Program:
             for subgraph in node.subgraphs.values()
         }
         self._shortcut = self._find_shortcut()
-        self._switches = Switches.find(graph, self.segments) if target.tuning.optimize else None
+        self._switches = Switches.find(graph, self.segments) if target.options.optimize else None
         self._by_setting, self._by_decisions = (Recent[Program](_MOST_VARIANTS) for _ in range(2))
 
     def _find_shortcut(self) -> tuple[Dispatcher, list[str]] | None:
@@ -122,11 +123,17 @@ class Program:
         self, segments: Sequence[Segment], feeds: Mapping[str, Any], tracing: Tracing | None
     ) -> Environment:
         env = dict(feeds)
+        arrays = jax.tree.leaves([[*feeds.values()], tracing.params]) if tracing else []
+        is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
         for segment in segments:
             outputs = None
             if dispatcher := self._dispatchers.get(segment.graph):
-                call = _call(segment, env)
-                outputs = dispatcher.trace(call, tracing) if tracing else dispatcher.run(call)
+                call = _call(segment, env, _known_trip_counts(segment, env) if is_traced else ())
+                try:
+                    outputs = dispatcher.trace(call, tracing) if tracing else dispatcher.run(call)
+                except ModelError as error:
+                    _raise_if_data_is_at_fault(error, segment, call)
+                    raise
             if outputs is not None:
                 env.update(
                     zip((value.name for value in segment.graph.outputs), outputs, strict=True)
@@ -160,11 +167,33 @@ def _closed(subgraph: Graph) -> Graph:
     return rebuild(graph, substitutes={value: Value(value.name, value.type) for value in captured})
 
 
-def _call(segment: Segment, env: Environment) -> Call:
+def _sources(graph: Graph, values: Iterable[Value]) -> set[Value]:
+    """The graph's inputs that these values are made from."""
+    return set(graph.inputs).intersection(replace(graph, inputs=()).pruned(values).captures)
+
+
+def _known_trip_counts(segment: Segment, env: Environment) -> set[Value]:
+    """Numbers that are not traced and decide how often a Loop runs. Fixed, it has a gradient."""
+    loops = (node for node in segment.graph.walk() if node.op == "Loop")
+    sources = _sources(segment.graph, (value for n in loops for value in n.inputs[:2] if value))
+    numbers = (value for value in sources if is_whole_number(value))
+    return {value for value in numbers if not isinstance(env[value.name], jax.core.Tracer)}
+
+
+def _raise_if_data_is_at_fault(error: ModelError, segment: Segment, call: Call) -> None:
+    """It is, if the node that fails takes a size or an axis from the data."""
+    failing = (node for node in segment.graph.walk() if node.name == error.node_name)
+    sources = _sources(segment.graph, (v for node in failing for v in static_operands(node)))
+    given = [f"{v.name!r} is {data.tolist()}" for v, data in call.static.items() if v in sources]
+    if given:
+        raise InputError(f"{error} ({', '.join(given)})") from error
+
+
+def _call(segment: Segment, env: Environment, fixed: Collection[Value] = ()) -> Call:
     static, dynamic = {}, {}
     for value in segment.graph.inputs:
         item = env[value.name]
-        if value not in segment.static_inputs:
+        if value not in segment.static_inputs and value not in fixed:
             dynamic[value] = item
         elif isinstance(item, jax.core.Tracer):
             user = next(node for node in segment.graph.nodes if value in node.operands)

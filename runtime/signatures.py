@@ -22,7 +22,7 @@ class Call:
     def __init__(self, static: Mapping[Value, NDArray], dynamic: Mapping[Value, Any]) -> None:
         self.static, self.dynamic = static, dynamic
         self.signature: Hashable = (
-            *((data.shape, data.dtype, data.tobytes()) for data in static.values()),
+            *((value, data.shape, data.dtype, data.tobytes()) for value, data in static.items()),
             *map(_outline, dynamic.values()),
         )
 

@@ -26,11 +26,11 @@ class Switches:
     def find(graph: Graph, segments: list[Segment]) -> Switches | None:
         """For the Ifs that would otherwise cut the graph."""
         steered = {s.graph.nodes[0].name for s in segments if s.kind is Kind.STEERED}
-        decided = {value for value in graph.inputs if _is_whole_number(value)}
+        decided = {value for value in graph.inputs if is_whole_number(value)}
         for node in graph.nodes:
             known = all(value in decided or value.constant is not None for value in node.operands)
             if known and is_pure(node) and RULES[node.op].takes_xp:
-                decided.update(filter(_is_whole_number, node.results))
+                decided.update(filter(is_whole_number, node.results))
         branching = (node for node in graph.nodes if node.op == "If" and node.name in steered)
         conditions = dict.fromkeys(node.input(0) for node in branching if node.input(0) in decided)
         logic = replace(graph, inputs=()).pruned(conditions)
@@ -63,7 +63,7 @@ class Switches:
         return optimize(rebuild(replace(self.graph, nodes=tuple(nodes), inferred=False)))
 
 
-def _is_whole_number(value: Value) -> bool:
+def is_whole_number(value: Value) -> bool:
     return (
         static_shape(value.type) in ((), (1,))
         and value.dtype is not None

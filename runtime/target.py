@@ -6,13 +6,15 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from onnxjit.compiler.types import NDArray
-from onnxjit.lowering.registry import Rules
+from onnxjit.lowering.registry import RULES, Rules
 from onnxjit.passes.targets import Tuning
 
 from .devices import Placement
@@ -24,10 +26,18 @@ Watcher: TypeAlias = Callable[[jax.stages.Traced, jax.stages.Compiled], None]
 
 class Target:
     def __init__(
-        self, rules: Rules, placement: Placement, tuning: Tuning, bucketing: bool, seed: int | None
+        self,
+        custom: Rules,
+        placement: Placement,
+        options: Tuning,
+        bucketing: bool,
+        seed: int | None,
     ) -> None:
-        self.rules, self.placement, self.tuning = rules, placement, tuning
-        self.bucketing = bucketing and tuning.optimize
+        """`options` lack the platform, which is not asked for before a call needs it."""
+        self._arguments = custom, placement, options, bucketing, seed
+        self.rules: Rules = {**RULES, **custom}
+        self.placement, self.options = placement, options
+        self.bucketing = bucketing and options.optimize
         self.compilations = 0
         self.watchers: list[Watcher] = []
         self.store = WeightStore(placement)
@@ -36,6 +46,13 @@ class Target:
         self.workspace = Workspace()
         self.lock = threading.RLock()
         self._seed = np.random.SeedSequence(seed).generate_state(2)
+
+    @cached_property
+    def tuning(self) -> Tuning:
+        return replace(self.options, platform=self.placement.platform)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Target, self._arguments
 
     def entropies(self) -> Iterator[NDArray]:
         """What the random operators of one segment draw from, run after run."""

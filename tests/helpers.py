@@ -161,7 +161,8 @@ def assert_network_matches_ort(proto, *calls, tolerance=1e-4):
 
 def per_call_ops(model):
     """The canonical operators that the CPU path runs in each call."""
-    _, calls = split_prologue(tune_for_cpu(mark_weights(onnxjit.load(model))))
+    verify(graph := tune_for_cpu(mark_weights(onnxjit.load(model))))
+    _, calls = split_prologue(graph)
     return [node.op.removeprefix("onnxjit::") for node in calls.nodes]
 
 

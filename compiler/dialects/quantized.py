@@ -88,7 +88,6 @@ def where(build: Builder, condition: Value, *operands: Operand) -> Value:
 
 
 @expansion(MICROSOFT + "MatMulIntegerToFloat")
-@in_float32
 def matmul_to_float(
     build: Builder,
     a: Value,
@@ -100,7 +99,12 @@ def matmul_to_float(
     bias: Operand = None,
 ) -> Value:
     product = build("Cast", build("MatMulInteger", a, b, a_zero, b_zero), to=onnx.TensorProto.FLOAT)
-    return plus(build, build("Mul", product, build("Mul", a_scale, b_scale)), bias)
+    return _rescaled(build, b_scale, a_scale, product, bias)
+
+
+@in_float32
+def _rescaled(build: Builder, scale: Value, other: Value, sums: Value, bias: Operand) -> Value:
+    return plus(build, build("Mul", sums, build("Mul", other, scale)), bias)
 
 
 @expansion(MICROSOFT + "DynamicQuantizeMatMul")

@@ -127,8 +127,7 @@ def _foreign_call(*operands: Array, kernel: Kernel, threads: int | None) -> Arra
     start_workers(kernel.isa, count := min(worthwhile, usable_cores(), threads or worthwhile))
     workspace = jax.ShapeDtypeStruct((count, handler.workspace_bytes), np.uint8)
     specs = jax.ShapeDtypeStruct(shape, dtype), workspace
-    result: Array
-    result, _ = foreign_function(handler.name, handler.module, specs)(*operands)
+    result: Array = foreign_function(handler.name, handler.module, specs)(*operands)[0]
     return result
 
 

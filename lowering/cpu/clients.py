@@ -76,10 +76,13 @@ def keeping_denormals(compute: Callable[[], T]) -> T:
     return results
 
 
-@cache
 def _needs_handlers() -> bool:
-    device, tiny = jax.local_devices(backend="cpu")[0], np.float32(1e-40)
-    return host_isa() is not None and not _run(lambda x: x + x, device, tiny)
+    return host_isa() is not None and _always_flushes()
+
+
+@cache
+def _always_flushes() -> bool:
+    return not _run(lambda x: x + x, jax.local_devices(backend="cpu")[0], np.float32(1e-40))
 
 
 def _run(function: Callable[..., Any], device: Any, *arguments: Any) -> Any:

@@ -65,7 +65,7 @@ def _truncated(xp: Namespace, x: Tensor, dtype: DType) -> Tensor:
     onnxruntime on x86: the least integer of 32 or 64 bits, which a narrower type then wraps round.
     """
     signed = np.dtype(np.int64 if dtype.itemsize == 8 else np.int32)
-    bound = -float(np.iinfo(signed).min)
+    bound = 2.0 ** (8 * signed.itemsize - 1)
     if dtype.kind == "u" and dtype.itemsize == signed.itemsize:
         x = xp.where(x >= 2 * bound, 0, xp.where(x >= bound, x - 2 * bound, x))
     return xp.where(xp.abs(x) < bound, x, -bound).astype(signed)

@@ -32,6 +32,14 @@ def ints(operand: NDArray) -> list[int]:
     return [item if operand.dtype == object else int(item) for item in operand.flat]
 
 
+def counts(operand: NDArray) -> list[int]:
+    """The numbers of an operand that holds sizes or counts."""
+    numbers = ints(operand)
+    if any(isinstance(number, int) and number < 0 for number in numbers):
+        raise ValueError("a size or count cannot be negative")
+    return numbers
+
+
 def widened(x: _Array) -> _Array:
     """Floats of fewer than 32 bits as float32, for sums and other chains of arithmetic."""
     return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x

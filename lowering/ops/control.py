@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,13 +16,21 @@ from onnxjit.compiler.types import NDArray
 
 from ..faults import current_log, first_fault, require
 from ..interpreter import Subgraph
+from ..interrupts import Interrupts, Pace, first_pace, iterations_per_check
 from ..randomness import in_iteration
 from ..registry import Namespace, Tensor, op
 from ..settings import varying
 
 Arrays = tuple[Array, ...]
 
+# A while loop's counter, condition, fault code, pace and state.
+_Carry = tuple[Array, Array, Array, Pace | None, Arrays]
+
 _LONGEST_SCAN = 2**20
+
+# Unless its body is slow, a loop of this many strides is soon over. Without
+# checks, JAX's cache can keep it.
+_UNCHECKED_STRIDES = 16
 
 
 @op("If", inspects="condition")
@@ -78,37 +87,63 @@ def loop(
     going = np.array(True) if going is None else going
     counted = all(isinstance(x, np.ndarray) for x in (trips, going))
     stacks = len(body.graph.outputs) > 1 + len(initial)
-    # A scan can be differentiated, but only a while loop can be interrupted.
+    interrupts, stride = body.interpreter.interrupts, iterations_per_check(body.graph)
+    # Only a scan can be differentiated, but it goes on to its end.
     if counted and runs_to_the_count(body.graph) and (stacks or trips.item() <= _LONGEST_SCAN):
         count = max(trips.item(), 0) if going.item() else 0
-        state, stacked = _scan(lambda i, state, _: step(i, state)[:2], initial, (), count)
+        if interrupts is None or count <= _UNCHECKED_STRIDES * (stride - 1):
+            state, stacked = _scan(lambda i, state, _: step(i, state)[:2], initial, (), count)
+        else:
+            idling = _idle_once_stopped(lambda i, state: step(i, state)[:2], interrupts, stride)
+            (_, state), stacked = _scan(idling, (first_pace(stride), initial), (), count)
         return *state, *stacked
 
-    def goes_on(carry: tuple[Array, Array, Array, Arrays]) -> Array:
-        counter, again, fault, _ = carry
-        return again & (fault == 0) & (trips is None or counter < trips.reshape(()))
+    def goes_on(carry: _Carry) -> Array:
+        counter, again, fault, pace, _ = carry
+        within = trips is None or counter < trips.reshape(())
+        return again & (fault == 0) & (pace is None or pace.stride > 0) & within
 
-    def advance(carry: tuple[Array, Array, Array, Arrays]) -> tuple[Array, Array, Array, Arrays]:
-        counter, _, _, state = carry
+    def advance(carry: _Carry) -> _Carry:
+        counter, _, _, pace, state = carry
         with in_iteration(counter):
             (state, _), fault, again = step(counter, state)
-        if body.interpreter.interrupts is not None:
-            again &= body.interpreter.interrupts.allows(counter)
-        return counter + 1, again.reshape(()), fault, state
+        pace = interrupts.advance(pace, stride) if interrupts and pace else None
+        return varying((counter + 1, again.reshape(()), fault, pace, state))
 
-    checks = len(current_log().messages)
-    start = jnp.int64(0), jnp.reshape(going, ()), jnp.int32(0), initial
-    _, _, fault, state = lax.while_loop(goes_on, lambda c: varying(advance(c)), varying(start))
+    checks, pace = len(current_log().messages), first_pace(stride) if interrupts else None
+    start = jnp.int64(0), jnp.reshape(going, ()), jnp.int32(0), pace, initial
+    _, _, fault, _, state = lax.while_loop(goes_on, advance, varying(start))
     current_log().merge_since(checks, fault)
     return state
 
 
+def _idle_once_stopped(
+    step: Callable[[Array, Arrays], Any], interrupts: Interrupts, stride: int
+) -> Callable[..., Any]:
+    """A step of a scan that also carries a pace, and does nothing after Ctrl-C."""
+
+    def paced(counter: Array, carry: tuple[Pace, Arrays], _: Arrays) -> Any:
+        (pace, state), specs = carry, list[Any]()
+
+        def work() -> Any:
+            (new, outputs), fault = step(counter, state)
+            specs.extend(map(jax.typeof, outputs))
+            return ((interrupts.advance(pace, stride), new), outputs), fault
+
+        def idle() -> Any:
+            return (carry, tuple(jnp.zeros(x.shape, x.dtype) for x in specs)), jnp.int32(0)
+
+        return lax.switch((pace.stride == 0).astype(np.int32), [work, idle])
+
+    return paced
+
+
 def _scan(
     step: Callable[[Array, Arrays, Arrays], tuple[tuple[Arrays, Arrays], Array]],
-    initial: Arrays,
+    initial: Any,
     sequences: Arrays,
     length: int,
-) -> tuple[Arrays, Arrays]:
+) -> tuple[Any, Arrays]:
     """`step` maps the counter, the state and the slices to (state, outputs) and a fault code."""
 
     def advance(carry: tuple[Array, Array, Arrays], slices: Arrays) -> tuple[Any, Arrays]:

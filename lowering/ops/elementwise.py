@@ -10,20 +10,20 @@ import numpy as np
 from jax import Array, lax
 
 from onnxjit.compiler.ir import INTERNAL
-from onnxjit.compiler.types import NDArray, is_float
+from onnxjit.compiler.types import is_float
 
 from ..faults import require
 from ..registry import Namespace, Tensor, op
 from ..rounding import quotient, rounded
 from . import denormals
-from .casts import cast_to
+from .casts import convert
 from .common import widened
 
 # Operators that are the function of this name in NumPy and in jax.numpy.
 _UNARY = {
     "Neg": "negative", "Reciprocal": "reciprocal", "Sqrt": "sqrt",
     "Ceil": "ceil", "Floor": "floor", "Round": "rint", "Expm1": "expm1", "Log1p": "log1p",
-    "Sin": "sin", "Cos": "cos", "Tan": "tan", "Asin": "asin", "Acos": "acos", "Atan": "atan",
+    "Sin": "sin", "Cos": "cos", "Tan": "tan", "Acos": "acos", "Atan": "atan",
     "Sinh": "sinh", "Cosh": "cosh", "Tanh": "tanh",
     "Asinh": "asinh", "Acosh": "acosh", "Atanh": "atanh",
     "Not": "logical_not", "BitwiseNot": "invert", "IsNaN": "isnan", "Sign": "sign",
@@ -38,7 +38,7 @@ _BINARY = {
     "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor",
 }  # fmt: skip
 
-UNARY = (*_UNARY, "Abs", "Exp", "Log")
+UNARY = (*_UNARY, "Abs", "Asin", "Exp", "Log")
 BINARY = (*_BINARY, "Mul", "Div", "Mod", "Pow", "BitShift")
 VARIADIC = ("Sum", "Mean", "Max", "Min")
 
@@ -63,6 +63,12 @@ for _name, _function in _BINARY.items():
 def absolute(xp: Namespace, x: Tensor) -> Tensor:
     """Its slope at 0 is 0."""
     return xp.where(x == 0, 0, xp.abs(x))
+
+
+@op("Asin")
+def asin(xp: Namespace, x: Tensor) -> Tensor:
+    """XLA's gives 0 for a denormal."""
+    return xp.where(xp.abs(x) < jnp.finfo(x.dtype).tiny, x, rounded(xp.asin(x)))
 
 
 @op("Exp")
@@ -139,18 +145,27 @@ def _nonzero(xp: Namespace, divisor: Tensor) -> Tensor:
 
 
 @op("Pow", inspects="exponent")
-def power(base: Array, exponent: Array | NDArray) -> Array:
+def power(xp: Namespace, base: Tensor, exponent: Tensor) -> Tensor:
     if isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= base.ndim:
         count = exponent.item()
         if count in range(1, _LARGEST_UNROLLED_POWER + 1):
-            return rounded(lax.integer_pow(widened(base), int(count))).astype(base.dtype)
+            return rounded(widened(base) ** int(count)).astype(base.dtype)
     if is_float(base.dtype):
         wide = widened(base)
-        return rounded(jnp.power(wide, exponent.astype(wide.dtype))).astype(base.dtype)
+        return rounded(xp.power(wide, exponent.astype(wide.dtype))).astype(base.dtype)
     if is_float(exponent.dtype):
-        return cast_to(jnp.power(base.astype(np.float64), exponent.astype(np.float64)), base.dtype)
-    whole = jnp.power(base, jnp.abs(exponent).astype(base.dtype))
-    return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, whole)
+        real = xp.power(base.astype(np.float64), exponent.astype(np.float64))
+        return convert(xp, real, base.dtype)
+    return xp.where((exponent < 0) & (xp.abs(base) != 1), 0, _whole_power(xp, base, exponent))
+
+
+def _whole_power(xp: Namespace, base: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring. JAX's own reads only six bits of the exponent, so that 0 ** 64 would be 1."""
+    count, result = xp.abs(exponent).astype(np.uint64), xp.ones_like(base)
+    # Squared so often, every odd number has wrapped round to 1 and every even one to 0.
+    for bit in range(8 * base.dtype.itemsize):
+        result, base = xp.where(count >> bit & 1, result * base, result), base * base
+    return xp.where(count >> bit >> 1, result * base, result)
 
 
 @op("BitShift")

@@ -16,11 +16,13 @@ from ..registry import Ints, Namespace, Tensor, op
 from ..rounding import quotient
 from ..windows import strided
 from .casts import cast_to
-from .common import along, axis_index, axis_indices, ints, widened
+from .common import along, axis_index, axis_indices, counts, ints, widened
 
 
 def slice_range(size: int, start: int, end: int, step: int) -> range:
     """The indices that Slice takes from one axis. It clamps unlike Python for a negative step."""
+    if step == 0:
+        raise ValueError("a step cannot be 0")
     start, end = (bound + size if bound < 0 else bound for bound in (start, end))
     if step > 0:
         return range(min(max(start, 0), size), min(max(end, 0), size), step)
@@ -126,8 +128,8 @@ def _write_mean(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
     """The element that is there counts as one of the terms."""
     wide = np.float64 if is_float(x.dtype) else np.uint64 if x.dtype.kind == "u" else np.int64
     sums = write_at(x.astype(wide), index, updates.astype(wide), "add")
-    counts = write_at(jnp.ones(x.shape, wide), index, jnp.ones(updates.shape, wide), "add")
-    return (quotient(sums, counts) if is_float(x.dtype) else sums // counts).astype(x.dtype)
+    terms = write_at(jnp.ones(x.shape, wide), index, jnp.ones(updates.shape, wide), "add")
+    return (quotient(sums, terms) if is_float(x.dtype) else sums // terms).astype(x.dtype)
 
 
 @op("ScatterElements")
@@ -144,10 +146,11 @@ def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str) -> A
 
 @op("OneHot", static="depth")
 def one_hot(indices: Array, depth: NDArray, values: Array, *, axis: int) -> Array:
-    count, axis = int(depth.item()), axis_index(axis, indices.ndim + 1)
+    (count,), axis = counts(depth), axis_index(axis, indices.ndim + 1)
     chosen = jnp.expand_dims(cast_to(indices, np.dtype(np.int64)), axis)
     classes = along(jnp.arange(count), axis, chosen.ndim)
-    return jnp.where((chosen == classes) | (chosen + count == classes), values[1], values[0])
+    from_the_end = (chosen + count == classes) & (indices.dtype.kind != "u")
+    return jnp.where((chosen == classes) | from_the_end, values[1], values[0])
 
 
 @op("ReverseSequence")

@@ -124,7 +124,7 @@ def rms_norm(x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: i
 def lp_norm(x: Array, *, axis: int, p: int) -> Array:
     # Dividing by the largest element first keeps the powers from overflowing.
     largest = lax.stop_gradient(jnp.abs(widened(x)).max(axis, keepdims=True, initial=0))
-    unit = quotient(widened(x), jnp.where(largest == 0, 1, largest))
+    unit = quotient(widened(x), jnp.where((largest == 0) | jnp.isinf(largest), 1, largest))
     powers = (absolute(jnp, unit) ** p).sum(axis, keepdims=True)
     return quotient(unit, jnp.where(largest == 0, 1, powers) ** (1 / p)).astype(x.dtype)
 

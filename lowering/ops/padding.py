@@ -30,6 +30,9 @@ def pad(
     x: Array, pads: NDArray, value: Array | None = None, axes: NDArray | None = None, *, mode: str
 ) -> Array:
     padding = pads_by_axis(ints(pads), None if axes is None else ints(axes), x.ndim)
+    sizes = (size + sum(pair) for size, pair in zip(x.shape, padding, strict=True))
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise ValueError("the pads take off more than there is")
     zero = x.dtype.type(0)
     if mode == "constant":
         fill = zero if value is None or value.size == 0 else value.reshape(())

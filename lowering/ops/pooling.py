@@ -20,7 +20,7 @@ from ..rounding import quotient
 from ..settings import varying
 from ..windows import Window
 from . import reductions
-from .common import along, average, ints, lowest, widened
+from .common import along, average, counts, ints, lowest, widened
 from .elementwise import absolute, materialize
 from .indexing import checked, write_at
 
@@ -102,11 +102,11 @@ def _positions_of(maxima: Array, x: Array, window: Window, column_major: int) ->
 def average_pool(x: Array, *, first: int, count_include_pad: int, **attrs: Any) -> Array:
     window, sizes = Window.of(attrs), _spatial(x, first)
     sums = reduce_windows(widened(x), window, first, lax.add, 0)
-    counts = [
-        along(counts, first + axis, x.ndim)
-        for axis, counts in enumerate(window_counts(window, sizes, count_include_pad))
+    divisors = [
+        along(taps, first + axis, x.ndim)
+        for axis, taps in enumerate(window_counts(window, sizes, count_include_pad))
     ]
-    return quotient(sums, reduce(jnp.multiply, counts)).astype(x.dtype)
+    return quotient(sums, reduce(jnp.multiply, divisors)).astype(x.dtype)
 
 
 def window_counts(window: Window, sizes: Ints, include_pad: int) -> Iterator[NDArray]:
@@ -154,7 +154,7 @@ def global_lp_pool(x: Array, *, first: int, p: float) -> Array:
 @op("MaxUnpool", static="shape")
 def max_unpool(x: Array, indices: Array, shape: NDArray | None = None, **attrs: Any) -> Array:
     own = [*x.shape[:2], *Window.of(attrs).transposed_shape(x.shape[2:], attrs)]
-    blank = jnp.zeros(own if shape is None else ints(shape), x.dtype)
+    blank = jnp.zeros(own if shape is None else counts(shape), x.dtype)
     index = (checked(indices.ravel(), blank.size),)
     return write_at(blank.ravel(), index, x.ravel(), "none").reshape(blank.shape)
 
@@ -162,13 +162,17 @@ def max_unpool(x: Array, indices: Array, shape: NDArray | None = None, **attrs: 
 @op("Col2Im", static="image_shape block_shape")
 def columns_to_image(x: Array, image_shape: NDArray, block_shape: NDArray, **attrs: Any) -> Array:
     """The transpose of laying each window out as a column, which is a linear map."""
-    window = Window.of(attrs, ints(block_shape))
-    shape = (len(x), x.shape[1] // math.prod(window.kernel), *ints(image_shape))
+    window, sizes = Window.of(attrs, ints(block_shape)), counts(image_shape)
+    shape = (len(x), x.shape[1] // math.prod(window.kernel), *sizes)
 
-    def to_columns(image: Array) -> Array:
-        return jnp.stack(list(window.taps(image, 2, 0)), 2).reshape(x.shape)
+    def to_columns(image: Array, border: int = 0) -> Array:
+        return jnp.stack(list(window.taps(image, 2, border)), 2).reshape(x.shape)
 
-    wide = widened(x) if x.dtype.kind not in "biu" else x.astype(np.float64)
-    to_image = jax.linear_transpose(to_columns, varying(jnp.zeros(shape, wide.dtype)))
-    image: Array = to_image(varying(wide))[0]
+    if x.dtype.kind in "biu":
+        # JAX transposes only maps of floats.
+        count = math.prod(shape)
+        positions = to_columns(jnp.arange(count).reshape(shape), count)
+        return write_at(jnp.zeros(count, x.dtype), (positions,), x, "add").reshape(shape)
+    to_image = jax.linear_transpose(to_columns, varying(jnp.zeros(shape, widened(x).dtype)))
+    image: Array = to_image(varying(widened(x)))[0]
     return image.astype(x.dtype)

@@ -16,7 +16,6 @@ from onnxjit.compiler.types import NDArray, is_float
 from ..registry import op
 from ..rounding import rounded
 from . import denormals
-from .casts import cast_to
 from .common import average, axis_index, axis_indices, highest, ints, lowest, widened
 from .elementwise import absolute
 
@@ -32,7 +31,7 @@ def reduction(name: str) -> Callable[[Reducer], Reducer]:
             x: Array, axes: NDArray | None = None, *, keepdims: int, noop_with_empty_axes: int
         ) -> Array:
             chosen = reduced_axes([] if axes is None else ints(axes), x.ndim, noop_with_empty_axes)
-            result = cast_to(rounded(reducer(widened(x), chosen)), x.dtype)
+            result = rounded(reducer(widened(x), chosen)).astype(x.dtype)
             return result if keepdims else result.squeeze(chosen)
 
         return reducer
@@ -60,8 +59,12 @@ def product(x: Array, axes: Axes) -> Array:
 def mean(x: Array, axes: Axes) -> Array:
     if is_float(x.dtype):
         return average(x, axes)
-    sums = total(x, axes)
-    return lax.div(sums, sums.dtype.type(max(math.prod(x.shape[axis] for axis in axes), 1)))
+    # Each term is divided first, since their sum could overflow.
+    count = max(math.prod(x.shape[axis] for axis in axes), 1)
+    wide = x.astype(np.uint64 if x.dtype.kind == "u" else np.int64)
+    carried, rest = jnp.divmod(total(wide % count, axes), count)
+    floor = total(wide // count, axes) + carried
+    return floor + ((floor < 0) & (rest > 0))
 
 
 @reduction("ReduceMax")

@@ -49,8 +49,7 @@ class _Grid:
 
     def edges(self, axis: int) -> Array:
         numbers = jnp.arange(self.bins[axis], dtype=self.step.dtype)
-        edges: Array = self.start[axis] + rounded(numbers * self.step[axis])
-        return edges
+        return self.start[axis] + rounded(numbers * self.step[axis])
 
     def offset(self, axis: int, cell: Array) -> Array:
         return quotient((cell + 0.5) * self.step[axis], jnp.maximum(self.samples[axis], 1))

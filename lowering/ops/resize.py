@@ -149,7 +149,7 @@ def resize(
     if crops:
         y = jnp.where(inside, y, np.array(extrapolation_value).astype(y.dtype))
     if x.dtype.kind in "iu" and mode != "nearest":
-        y = jnp.clip(jnp.rint(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        y = jnp.clip(jnp.rint(y), float(np.iinfo(x.dtype).min), float(np.iinfo(x.dtype).max))
     return y.astype(x.dtype)
 
 

@@ -19,7 +19,7 @@ from ..registry import op
 from ..rounding import rounded
 from ..windows import Window
 from .casts import cast_to
-from .common import along, ints, widened
+from .common import along, counts, widened
 from .elementwise import materialize
 
 # Along one axis: the pixels that a sample reads, each with its weight.
@@ -72,7 +72,7 @@ def affine_grid(theta: Array, size: NDArray, *, align_corners: int) -> Array:
         edge = 1 if align_corners else 1 - 1 / max(count, 1)
         return np.linspace(-edge, edge, count, dtype=widened(theta).dtype)
 
-    planes = jnp.meshgrid(*map(centres, ints(size)[2:]), indexing="ij")
+    planes = jnp.meshgrid(*map(centres, counts(size)[2:]), indexing="ij")
     points = jnp.stack([*planes[::-1], jnp.ones_like(planes[0])], -1)
     grid = jnp.einsum("nij,...j->n...i", widened(theta), points)
     return grid.astype(theta.dtype)
@@ -122,23 +122,23 @@ def deform_conv(
     **attrs: Any,
 ) -> Array:
     window, (batch, channels, *sizes) = Window.of(attrs, w.shape[2:]), x.shape
-    counts, taps, rank = window.counts(sizes), math.prod(window.kernel), len(sizes)
+    windows, taps, rank = window.counts(sizes), math.prod(window.kernel), len(sizes)
     positions = np.indices(window.kernel).reshape(rank, taps)
 
     def sample(image: Array, shifts: Array) -> Array:
         axes = []
         for axis, (before, _) in enumerate(window.pads):
-            starts = along(np.arange(counts[axis]) * window.strides[axis], axis + 1, rank + 1)
+            starts = along(np.arange(windows[axis]) * window.strides[axis], axis + 1, rank + 1)
             regular = starts - before + along(positions[axis] * window.dilations[axis], 0, rank + 1)
             axes.append(taps_around(regular.astype(shifts.dtype) + shifts[:, axis], "linear"))
         return _interpolated(jnp.moveaxis(image, 0, -1), axes)
 
     images = widened(x).reshape(batch * offset_group, channels // offset_group, *sizes)
-    columns = jax.vmap(sample)(images, widened(offsets).reshape(len(images), taps, rank, *counts))
+    columns = jax.vmap(sample)(images, widened(offsets).reshape(len(images), taps, rank, *windows))
     if mask is not None:
         columns = columns * mask.reshape(*columns.shape[:-1], 1)
-    patches = jnp.moveaxis(columns, -1, 1).reshape(batch, group, w.shape[1] * taps, *counts)
+    patches = jnp.moveaxis(columns, -1, 1).reshape(batch, group, w.shape[1] * taps, *windows)
     filters = widened(w).reshape(group, len(w) // group, -1)
     y = jnp.einsum("ngk...,gfk->ngf...", patches, filters)
-    y = y.reshape(batch, len(w), *counts)
+    y = y.reshape(batch, len(w), *windows)
     return (y if bias is None else y + along(bias, 1, y.ndim)).astype(x.dtype)

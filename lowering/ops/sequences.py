@@ -65,7 +65,8 @@ def split_to_sequence(
     if split is not None and split.ndim:
         parts = ints(split)
     else:
-        step = 1 if split is None else split.item()
+        if (step := 1 if split is None else split.item()) < 1:
+            raise ValueError("the size of the parts must be positive")
         parts = [min(step, size - start) for start in range(0, size, step)]
     if sum(parts) != size or min(parts, default=0) < 0:
         raise ValueError(f"cannot split an axis of {size} into parts of sizes {parts}")

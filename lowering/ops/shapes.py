@@ -15,7 +15,7 @@ from onnxjit.compiler.protos import read_dtype
 from onnxjit.compiler.types import NDArray, is_float
 
 from ..registry import Ints, Namespace, Tensor, op
-from .common import axis_index, axis_indices, ints, widened
+from .common import axis_index, axis_indices, counts, ints, widened
 from .elementwise import materialize
 
 
@@ -37,14 +37,20 @@ def size_of(xp: Namespace, x: Tensor) -> Tensor:
 @op("Reshape", static="shape")
 def reshape(xp: Namespace, x: Tensor, shape: NDArray, *, allowzero: int) -> Tensor:
     sizes = ints(shape)
-    if any(size < -1 for size in sizes):
+    if any(size < -1 for size in sizes) or sizes.count(-1) > 1:
         raise ValueError(f"{sizes} is not a shape")
     copied = set() if allowzero else {axis for axis, size in enumerate(sizes) if size == 0}
+    if max(copied, default=-1) >= x.ndim:
+        raise ValueError(f"a 0 in {sizes} stands for an axis that the input lacks")
     if copied and -1 in sizes:
         # Leaving the copied axes out of the division lets an empty batch through.
         rest = math.prod(size for axis, size in enumerate(x.shape) if axis not in copied)
         sizes[sizes.index(-1)] = rest // -math.prod(filter(None, sizes))
-    return x.reshape([x.shape[axis] if axis in copied else size for axis, size in enumerate(sizes)])
+    sizes = [x.shape[axis] if axis in copied else size for axis, size in enumerate(sizes)]
+    try:
+        return x.reshape(sizes)
+    except (TypeError, ValueError, ZeroDivisionError):
+        raise ValueError(f"{x.size} elements do not fit the shape {ints(shape)}") from None
 
 
 @op("Flatten")
@@ -58,7 +64,10 @@ def flatten(xp: Namespace, x: Tensor, *, axis: int) -> Tensor:
 def squeeze(xp: Namespace, x: Tensor, axes: NDArray | None = None) -> Tensor:
     if axes is None or axes.size == 0:
         return xp.squeeze(x)
-    return xp.squeeze(x, tuple({axis_index(axis, x.ndim) for axis in ints(axes)}))
+    chosen = tuple({axis_index(axis, x.ndim) for axis in ints(axes)})
+    if any(x.shape[axis] != 1 for axis in chosen):
+        raise ValueError("only an axis of size 1 can be squeezed")
+    return xp.squeeze(x, chosen)
 
 
 @op("Unsqueeze", static="axes")
@@ -106,22 +115,23 @@ def split(
 
 @op("Expand", static="shape")
 def expand(xp: Namespace, x: Tensor, shape: NDArray) -> Tensor:
-    return xp.broadcast_to(x, jnp.broadcast_shapes(x.shape, tuple(ints(shape))))
+    sizes = counts(shape)
+    if any(a != b and 1 not in (a, b) for a, b in zip(x.shape[::-1], sizes[::-1], strict=False)):
+        raise ValueError(f"the input does not broadcast to {sizes}")
+    return xp.broadcast_to(x, jnp.broadcast_shapes(x.shape, tuple(sizes)))
 
 
 @op("Tile", static="repeats")
 def tile(xp: Namespace, x: Tensor, repeats: NDArray) -> Tensor:
-    if len(counts := ints(repeats)) != x.ndim:
+    if repeats.size != x.ndim:
         raise ValueError("it needs one count for each axis")
-    if any(isinstance(count, int) and count < 0 for count in counts):
-        raise ValueError("a count cannot be negative")
-    return xp.tile(x, counts)
+    return xp.tile(x, counts(repeats))
 
 
 @op("ConstantOfShape", static="shape")
 def constant_of_shape(xp: Namespace, shape: NDArray, *, value: NDArray | None = None) -> Tensor:
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
-    return xp.full(ints(shape), fill, fill.dtype)
+    return xp.full(counts(shape), fill, fill.dtype)
 
 
 def range_length(start: NDArray, limit: NDArray, delta: NDArray) -> int:

@@ -13,7 +13,7 @@ from onnxjit.compiler.protos import read_dtype
 from onnxjit.compiler.types import NDArray
 
 from ..registry import op
-from .common import axis_index, widened
+from .common import axis_index, counts, widened
 
 _LONGEST_DIRECT_FRAME = 64
 
@@ -52,6 +52,8 @@ def dft(
     signal, along = _as_signal(x), axis_index(-2 if axis is None else axis.item(), x.ndim)
     own = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
     size = own if length is None else length.item()
+    if size < 1:
+        raise ValueError("the length must be positive")
     if inverse and onesided:
         return jnp.fft.irfft(signal, size, along)[..., None].astype(x.dtype)
     z = jnp.fft.ifft(signal, size, along) if inverse else _spectrum(signal, size, along, onesided)
@@ -69,6 +71,8 @@ def stft(
 ) -> Array:
     signal = widened(x) if x.ndim == 2 else _as_signal(x)
     size = (x.shape[1] if window is None else len(window)) if length is None else length.item()
+    if min(size, step.item()) < 1:
+        raise ValueError("the frames' length and step must be positive")
     if size > x.shape[1]:
         raise ValueError("the signal is shorter than a frame")
     frames = signal[
@@ -93,8 +97,8 @@ def stft(
 
 
 def _cosine_window(size: NDArray, periodic: int, dtype: int, *coefficients: float) -> Array:
-    period = size.item() - (not periodic)
-    angles = jnp.arange(size.item(), dtype=np.float64) * math.tau / period
+    (length,) = counts(size)
+    angles = jnp.arange(length, dtype=np.float64) * math.tau / (length - (not periodic))
     terms = [(-1) ** k * weight * jnp.cos(k * angles) for k, weight in enumerate(coefficients)]
     return jnp.stack(terms).sum(0).astype(read_dtype(dtype))
 

@@ -29,5 +29,5 @@ def _widened_layer(node: Node, build: Rewriter) -> Value | None:
 @rewrite("Cast")
 def _widened_weight(node: Node, build: Rewriter) -> Value | None:
     x = node.input(0)
-    widens = (x.dtype, node.output.dtype) == (np.float16, np.float32)
+    widens = x.dtype == np.float16 and node.output.dtype == np.float32
     return build(INTERNAL + "Widen", x) if widens and build.is_fixed(x) else None

@@ -11,6 +11,7 @@ from onnxjit.compiler.types import static_shape
 from onnxjit.lowering.ops.common import ints
 from onnxjit.lowering.ops.indexing import slice_range
 
+from ..driver import rebuild
 from ..inference import ELEMENTWISE
 
 
@@ -45,7 +46,7 @@ def hoist_selections(graph: Graph) -> Graph:
 def _with_fewer_rows(
     graph: Graph, plans: dict[Node, tuple[_Rows, list[bool]]], narrowed: set[Value]
 ) -> Graph:
-    """The nodes keep their old values; the next rebuild gives those their new types."""
+    """The nodes keep their old values, until the rebuild gives those their new types."""
     build = Builder(Names(value.name for value in graph.values()))
     for node in graph.nodes:
         if node not in plans or (_selected(node) and node.input(0) not in narrowed):
@@ -62,7 +63,7 @@ def _with_fewer_rows(
             node = replace(node, op="Reshape", attrs={"allowzero": 0})
             inputs = inputs[0], shape
         build.nodes.append(replace(node, inputs=inputs))
-    return replace(graph, nodes=tuple(build.nodes), inferred=False)
+    return rebuild(replace(graph, nodes=tuple(build.nodes), inferred=False))
 
 
 def _selected(node: Node) -> _Rows | None:

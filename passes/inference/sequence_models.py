@@ -2,36 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from onnxjit.compiler import dims
 from onnxjit.compiler.dims import Dim
 from onnxjit.compiler.expansions import MICROSOFT
 from onnxjit.compiler.ir import Node, Value
-from onnxjit.compiler.types import UNKNOWN, Shape, TensorType, Type
+from onnxjit.compiler.types import Shape
 
-from .rules import NOT_INFERABLE, ShapeRule, Undetermined, shape_of, shape_rule, type_rule
-
-
-def _foreign(*ops: str, like: int = 0) -> Callable[[ShapeRule], ShapeRule]:
-    """A shape rule for operators without a schema. Their results have one operand's dtype."""
-
-    def register(rule: ShapeRule) -> ShapeRule:
-        @type_rule(*(MICROSOFT + op for op in ops))
-        def types(node: Node) -> list[Type]:
-            if (dtype := node.input(like).dtype) is None:
-                return [UNKNOWN]
-            try:
-                shapes = rule(node)
-            except NOT_INFERABLE:
-                return [TensorType(dtype, None)] * len(node.outputs)
-            return [
-                TensorType(dtype, s) for s in (shapes if isinstance(shapes, list) else [shapes])
-            ]
-
-        return rule
-
-    return register
+from .rules import Undetermined, shape_of, shape_rule
 
 
 def _length_of(past: Value | None) -> Dim:
@@ -63,7 +40,7 @@ def attention(node: Node) -> list[Shape]:
     return _attended(node.input(0), node.input(1), node.input(2), node.optional(4), *heads)
 
 
-@_foreign("MultiHeadAttention")
+@shape_rule(MICROSOFT + "MultiHeadAttention")
 def multi_head_attention(node: Node) -> list[Shape]:
     q, k, v, heads = node.input(0), node.optional(1), node.optional(2), node.attrs["num_heads"]
     if k is None or v is None:
@@ -71,7 +48,7 @@ def multi_head_attention(node: Node) -> list[Shape]:
     return _attended(q, k, v, node.optional(6), heads, heads)
 
 
-@_foreign("GroupQueryAttention")
+@shape_rule(MICROSOFT + "GroupQueryAttention")
 def group_query_attention(node: Node) -> list[Shape]:
     heads, shared = node.attrs["num_heads"], node.attrs["kv_num_heads"]
     batch, length, size = shape_of(node.input(0))
@@ -87,13 +64,13 @@ def _self_attended(node: Node, past: Value | None) -> list[Shape]:
     return [(batch, length, width), (2, batch, heads, length + _length_of(past), width // heads)]
 
 
-_foreign("Attention")(lambda node: _self_attended(node, node.optional(4)))
-_foreign("QAttention", like=2)(lambda node: _self_attended(node, node.optional(8)))
-_foreign("RotaryEmbedding")(lambda node: shape_of(node.input(0)))
+shape_rule(MICROSOFT + "Attention")(lambda node: _self_attended(node, node.optional(4)))
+shape_rule(MICROSOFT + "QAttention")(lambda node: _self_attended(node, node.optional(8)))
+shape_rule(MICROSOFT + "RotaryEmbedding")(lambda node: shape_of(node.input(0)))
 
 
 @shape_rule("RNN", "GRU", "LSTM")
-@_foreign("DynamicQuantizeLSTM")
+@shape_rule(MICROSOFT + "DynamicQuantizeLSTM")
 def recurrent(node: Node) -> list[Shape]:
     first, second, _ = shape_of(node.input(0))
     sides = 2 if node.attrs.get("direction") == "bidirectional" else 1

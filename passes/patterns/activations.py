@@ -58,17 +58,19 @@ tanh_gelu = _activation(
 )
 silu = _activation("Swish", Op("Mul", "x", Op("Sigmoid", "x")))
 mish = _activation("Mish", Op("Mul", "x", Op("Tanh", Op("Softplus", "x"))))
-hard_sigmoid = _activation("HardSigmoid", _over(_RAMP, 6), alpha=float(np.float32(1 / 6)), beta=0.5)
-clipped_hard_swish = _activation("HardSwish", _over(Op("Mul", "x", _RAMP), 6))
+hard_sigmoid = _unless_before_a_step(
+    _activation("HardSigmoid", _over(_RAMP, 6), alpha=float(np.float32(1 / 6)), beta=0.5)
+)
+clipped_hard_swish = _unless_before_a_step(
+    _activation("HardSwish", _over(Op("Mul", "x", _RAMP), 6))
+)
 
 
+@_unless_before_a_step
 @replaces(Op("Mul", "x", Op("HardSigmoid", "x", name="gate", beta=0.5)))
 def hard_swish(build: Rewriter, x: Value, gate: Node) -> Value | None:
     sixth = math.isclose(gate.attrs["alpha"], 1 / 6, rel_tol=1e-6)
     return build("HardSwish", x) if sixth and _is_single(x) else None
 
 
-ACTIVATIONS = (
-    *(gelu, tanh_gelu, silu, mish),
-    *map(_unless_before_a_step, (hard_sigmoid, clipped_hard_swish, hard_swish)),
-)
+ACTIVATIONS = (gelu, tanh_gelu, silu, mish, hard_sigmoid, clipped_hard_swish, hard_swish)

@@ -20,6 +20,9 @@ from ..no_ops import permutation
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
+# Merging a longer chain of Concats link by link would take quadratic time.
+_MOST_MERGED = 32
+
 
 def _keeps_order(node: Node) -> bool:
     """Whether the elements stay in their order, as they do when only axes of size 1 move."""
@@ -150,7 +153,8 @@ def merge_concats(node: Node, build: Rewriter) -> Value | None:
     axis, parts = node.attrs["axis"] % rank, list[Value]()
     for value in node.operands:
         inner = made_by(value, "Concat")
-        if inner is not None and inner.attrs["axis"] % rank == axis and build.has_one_use(value):
+        is_alike = inner is not None and inner.attrs["axis"] % rank == axis
+        if inner and is_alike and len(inner.inputs) < _MOST_MERGED and build.has_one_use(value):
             parts += inner.operands
         elif value.shape is None or value.shape[axis] != 0:
             parts.append(value)
@@ -209,7 +213,8 @@ def _holds(wide: DType, narrow: DType) -> bool:
 def needless_expand(node: Node, build: Rewriter) -> Value | None:
     """An operand that the operator would broadcast just as far by itself."""
     for index, value in enumerate(node.operands):
-        if (expand := made_by(value, "Expand")) is None or node.op == "PRelu":
+        expand = made_by(value, "Expand")
+        if expand is None or expand.input(1).type.contents is None or node.op == "PRelu":
             continue
         operands = [*node.operands[:index], expand.input(0), *node.operands[index + 1 :]]
         try:

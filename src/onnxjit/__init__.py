@@ -1,6 +1,8 @@
 """A graph compiler from ONNX to jitted JAX functions."""
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from onnxjit.compiler.errors import DeviceError, Error, InputError, ModelError, UnsupportedError
@@ -43,6 +45,16 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def _before_a_fork() -> None:
+    """The child must learn whether JAX was running, even if no model has been compiled yet."""
+    if "jax" in sys.modules:
+        importlib.import_module(f"{__name__}.lowering.forks")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_a_fork)
 
 
 def __dir__() -> list[str]:

@@ -109,9 +109,18 @@ def test_without_onnxruntime(linear, monkeypatch):
 
 
 def test_export(linear, tmp_path):
-    assert "for cpu, cuda, tpu" in cli("export", linear, "-o", "model.jax").out
+    printed = cli("export", linear, "-o", "model.jax").out
+    assert ("for cpu, cuda, tpu" in printed, "jax.enable_x64" in printed) == (True, True)
     exported = jax.export.deserialize(bytearray((tmp_path / "model.jax").read_bytes()))
-    assert_close([np.asarray(exported.call(X, 1)[0])], [np.tanh(X @ W)])
+    with jax.enable_x64(True):
+        assert_close([np.asarray(exported.call(X, 1)[0])], [np.tanh(X @ W)])
+
+
+def test_an_export_takes_the_types_of_the_given_files(save, tmp_path):
+    np.save(tmp_path / "ids.npy", ids := np.int32([1, 2]))
+    path, written = save("g (int64[n] x) => (y) { y = Neg(x) }"), tmp_path / "model.jax"
+    assert "x64" not in cli("export", path, "-i", tmp_path / "ids.npy", "-o", written).out
+    assert jax.export.deserialize(bytearray(written.read_bytes())).call(ids).tolist() == [-1, -2]
 
 
 def shell(command):

@@ -67,3 +67,9 @@ def test_simplification_never_changes_a_value():
         for sizes in ({"a": i, "b": j} for i, j in itertools.product((0, 1, 2, 7), repeat=2)):
             assert dims.substitute(dim, sizes) == evaluate(sizes), dim
             assert evaluate(sizes) >= 0 or not dims.is_nonnegative(dim)
+
+
+def test_a_sum_of_many_sizes_does_not_grow_without_bound():
+    total = sum(dims.symbol(f"n{index}") for index in range(1000))
+    assert len(total.terms) <= 32
+    assert dims.is_nonnegative(total)

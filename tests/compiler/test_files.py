@@ -1,5 +1,7 @@
 import io
 
+import ml_dtypes
+import numpy as np
 import onnx
 import pytest
 
@@ -126,3 +128,16 @@ def test_text_forms_as_an_editor_on_windows_saves_them(tmp_path, suffix):
     onnx.save(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), path)
     path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
     assert onnxjit.compile(path)([1, 2]).tolist() == [-1, -2]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.int4, ml_dtypes.uint2, bool])
+def test_external_data_needs_no_length(dtype, tmp_path):
+    w = np.ones(4099, dtype)
+    proto = parse("g () => (y) { a = Cast<to=1>(v) b = Cast<to=1>(w) y = Add(a, b) }", v=w, w=w)
+    onnx.save(proto, path := tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    for tensor in proto.graph.initializer:
+        kept = [(e.key, e.value) for e in tensor.external_data if e.key != "length"]
+        del tensor.external_data[:]
+        tensor.external_data.extend(onnx.StringStringEntryProto(key=k, value=v) for k, v in kept)
+    path.write_bytes(proto.SerializeToString())
+    assert onnxjit.compile(path)().tolist() == [2] * 4099

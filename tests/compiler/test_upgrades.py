@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnxjit
-from tests.helpers import assert_close, assert_matches_ort, parse, random, run, run_ort
+from tests.helpers import assert_close, assert_matches_ort, one_node, parse, random, run, run_ort
 
 X = random(2, 3, 4, 5)
 
@@ -80,3 +80,19 @@ def test_group_norm_parameters_per_group():
     normal = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5)
     expected = (normal * C[:, None] - C[:, None]).reshape(x.shape)
     assert_close(run(parse(text, opset=18, s=C, b=-C), {"x": x}), [expected])
+
+
+@pytest.mark.parametrize("past", [0, 2])
+def test_a_mask_of_one_column_broadcasts_only_in_the_first_attention(past):
+    q, k, v = (random(1, 2, 3, 4, seed=seed) for seed in range(3))
+    pasts = [random(1, 2, past, 4, seed=seed) for seed in (3, 4)] if past else []
+
+    def attended(mask, opset):
+        proto, feeds = one_node("Attention", q, k, v, mask, *pasts, opset=opset)
+        results = run(proto, feeds)
+        assert_close(run(onnxjit.load(proto).to_onnx(), feeds), results)
+        return results
+
+    column = random(3, 1)
+    assert_close(attended(column, 23), attended(None, 23))
+    assert_close(attended(column, 24), attended(np.tile(np.arange(3 + past) == 0, (3, 1)), 23))

@@ -14,7 +14,7 @@ from tests.kernels.calling import prepared
 every_isa = pytest.mark.parametrize("isa", runnable(), ids=str)
 
 MAGNITUDES = np.r_[
-    np.geomspace(1e-30, 1e30, 3001), np.linspace(0, 100, 20001), 3e38, np.inf, np.nan
+    np.geomspace(1e-37, 1e30, 3001), np.linspace(0, 110, 22001), 3e38, np.inf, np.nan
 ]
 SAMPLES = np.float32([MAGNITUDES, -MAGNITUDES])
 ACTIVATIONS = {
@@ -37,10 +37,10 @@ def alone(isa, op, attrs):
 
 
 def assert_is_near_rule(result, kernel):
-    """Beside the rule in float64. Denormals may be flushed."""
+    """Beside the rule in float64."""
     with jax.enable_x64(True), np.errstate(over="ignore"):
         expected = np.float32(kernel.ordinary(jax.numpy.float64(SAMPLES)))
-    tolerance = CANCELLING.get(kernel.epilogue.steps[0].op, 2e-36)
+    tolerance = CANCELLING.get(kernel.epilogue.steps[0].op, 2e-43)
     np.testing.assert_allclose(result, expected, rtol=6e-7, atol=tolerance)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 from tests.helpers import assert_close, assert_matches_ort, one_node, parse, random, run
 
@@ -59,3 +60,64 @@ def test_a_flat_frame_has_a_phase():
     signal = np.repeat(random(50), 20).reshape(1, -1, 1)
     (spectra,) = run(*one_node("STFT", signal, np.int64(20), window, stored=[1, 2]))
     assert spectra.any(axis=-1).all()
+
+
+@pytest.mark.parametrize("source", ["float32", "float64"])
+@pytest.mark.parametrize("target", [f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)])
+def test_a_cast_out_of_range_is_the_same_for_an_input_and_a_constant(source, target):
+    x = np.array([np.nan, np.inf, -np.inf, 300.7, -1.5, 3e9, 2.0**63, 2e19], source)
+    expected = {
+        "int32": [*[-(2**31)] * 3, 300, -1, *[-(2**31)] * 3],
+        "int64": [*[-(2**63)] * 3, 300, -1, 3 * 10**9, *[-(2**63)] * 2],
+        "uint32": [2**31, 0, 2**31, 300, 2**32 - 1, 3 * 10**9, 0, 0],
+        "uint64": [2**63, 0, 2**63, 300, 2**64 - 1, 3 * 10**9, 2**63, 0],
+    }
+    wanted = np.array(
+        expected.get(target, expected["int32"]), target if target in expected else "i"
+    )
+    code = helper.np_dtype_to_tensor_dtype(np.dtype(target))
+    for stored in ((), [0]):
+        assert_close(run(*one_node("Cast", x, to=code, stored=stored)), [wanted.astype(target)])
+
+
+def test_nan_is_no_category():
+    x = np.float32([np.nan, 0, np.inf])
+    (encoded,) = run(*one_node("ai.onnx.ml::OneHotEncoder", x, cats_int64s=[0, 1]))
+    (hot,) = run(*one_node("OneHot", x, np.int64(2), np.float32([0, 1])))
+    assert encoded.tolist() == hot.tolist() == [[0, 0], [1, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("stored", [(), [0]])
+@pytest.mark.parametrize(
+    ("saturate", "mode", "expected"),
+    [(1, "up", [0, 0, 0, 1, 254, 254]), (0, "nearest", [255, 255, 0, 0, 255, 255])],
+)
+def test_the_ends_of_float8e8m0(saturate, mode, expected, stored):
+    x = np.float32([0, 1e-40, 2.0**-127, 1.2 * 2.0**-127, 3e38, np.inf])
+    attrs = {"to": TensorProto.FLOAT8E8M0, "saturate": saturate, "round_mode": mode}
+    (y,) = run(*one_node("Cast", x, opset=24, stored=stored, **attrs))
+    assert y.view(np.uint8).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "expected"),
+    [
+        ("ReduceMean", [np.int64([2**63 - 1, 2**63 - 4])], np.int64([2**63 - 3])),
+        ("ReduceMean", [np.int64([-7, 0])], np.int64([-3])),
+        ("ReduceMean", [np.uint64([2**64 - 1] * 3)], np.uint64([2**64 - 1])),
+        ("Pow", [np.int64([0, 2, -1, 3]), np.int64([64, 64, 65, 39])], np.int64([0, 0, -1, 3**39])),
+        ("Pow", [np.int32([0, 1, 2]), np.int64([2**40, -5, -1])], np.int32([0, 1, 0])),
+        ("Div", [np.int32([-(2**31)]), np.int32([-1])], np.int32([-(2**31)])),
+    ],
+)
+def test_integers_at_the_ends_of_their_range(op, operands, expected):
+    for stored in ((), (0, 1)):
+        assert_close(run(*one_node(op, *operands, stored=stored)), [expected])
+
+
+@pytest.mark.parametrize("reduction", ["add", "mul", "max", "min"])
+def test_scattering_booleans(reduction):
+    x, updates = np.array([True, False, True, False]), np.array([True, True, False, False])
+    expected = x | updates if reduction in ("add", "max") else x & updates
+    for op, indices in (("ScatterElements", np.arange(4)), ("ScatterND", np.arange(4)[:, None])):
+        assert_close(run(*one_node(op, x, indices, updates, reduction=reduction)), [expected])

@@ -1,8 +1,12 @@
+import math
+from fractions import Fraction
+
 import cv2
 import numpy as np
 import pytest
 
-from tests.helpers import assert_close, assert_matches_ort, one_node, random, run
+import onnxjit
+from tests.helpers import assert_close, assert_matches_ort, one_node, random, run, run_ort
 
 IMAGE = random(2, 4, 9, 7)
 BOXES = np.float32([[0, 1, 6, 8], [-3, -2, 4, 5.5], [2.2, 3.3, 2.4, 3.5], [5, 6, 14, 15]])
@@ -91,3 +95,43 @@ def test_detection_output_is_opencvs(attrs):
     expected = network.forward()
     assert expected[0, 0, 5, 2] > 0
     assert_close(run(model, feeds), [expected])
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.parametrize("attrs", [{}, {"pads": [1, 0, 0, 0]}, {"ceil_mode": 1}])
+def test_a_pool_window_may_be_larger_than_its_input(op, attrs):
+    proto = one_node(op, random(1, 3, 2, 4), kernel_shape=[4, 2], strides=[4, 2], **attrs)[0]
+    for dim, name in zip(proto.graph.input[0].type.tensor_type.shape.dim[2:], "hw", strict=True):
+        dim.dim_param = name
+    model = onnxjit.compile(proto)
+    assert_matches_ort(proto, {"in0": random(1, 3, 2, 4)})
+    for size in [(2, 4), (2, 9), (2, 7), (9, 7), (3, 1), (5, 6), (2, 6), (1, 1)]:
+        feeds = {"in0": random(1, 3, *size)}
+        assert_close(model.run(feeds).values(), run_ort(proto, feeds))
+
+
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
+@pytest.mark.parametrize("transformation", ["half_pixel", "asymmetric", "align_corners"])
+def test_nearest_resize_is_exact_at_ties(transformation, rounding):
+    half = Fraction(1, 2)
+    pick = {
+        "round_prefer_floor": lambda at: math.ceil(at - half),
+        "round_prefer_ceil": lambda at: math.floor(at + half),
+    }.get(rounding) or getattr(math, rounding)
+    attrs = {"coordinate_transformation_mode": transformation, "nearest_mode": rounding}
+    for old, new in [(14, 19), (28, 38), (20, 6), (7, 38), (15, 9)]:
+        places = {
+            "half_pixel": [(i + half) * old / new - half for i in range(new)],
+            "asymmetric": [Fraction(i * old, new) for i in range(new)],
+            "align_corners": [Fraction(i * (old - 1), new - 1) for i in range(new)],
+        }[transformation]
+        expected = np.clip([*map(pick, places)], 0, old - 1)
+        by = (np.float32([0.6]),) if old == 15 else (None, np.int64([new]))
+        assert_close(run(*one_node("Resize", np.arange(old), None, *by, **attrs)), [expected])
+
+
+@pytest.mark.parametrize("x", [np.int64([2**60 + 1, -(2**24) - 1]), np.array([True, False])])
+def test_nearest_grid_sample_keeps_every_digit(x):
+    grid = np.float32([[[[0.5, 0], [-0.5, 0], [3, 0]]]])
+    (y,) = run(*one_node("GridSample", x.reshape(1, 1, 1, 2), grid, mode="nearest"))
+    assert y.ravel().tolist() == [x[1], x[0], 0]

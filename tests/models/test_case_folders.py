@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnxjit
-from tests.helpers import REFUSALS, assert_close, assert_types_hold, run_ort
+from tests.helpers import REFUSALS, assert_close, assert_types_hold, run, run_ort
 
 pytestmark = pytest.mark.cases
 
@@ -42,8 +42,15 @@ def test_case(folder, rtol, atol, optimize):
 def check_simplified(path, feeds, expected, rtol, atol):
     graph = onnxjit.optimize(onnxjit.load(path))
     assert str(onnxjit.optimize(graph)) == str(graph)
+    written = graph.to_onnx()
+    assert_close(run(written, feeds, optimize=False), expected, rtol, atol)
+    if onnxruntime_passes(path, feeds, expected, rtol, atol):
+        assert_close(run_ort(written, feeds), expected, rtol, atol)
+
+
+def onnxruntime_passes(path, feeds, expected, rtol, atol):
     try:
         assert_close(run_ort(onnx.load(path), feeds), expected, rtol, atol)
     except (AssertionError, *REFUSALS):
-        return
-    assert_close(run_ort(graph.to_onnx(), feeds), expected, rtol, atol)
+        return False
+    return True

@@ -1,12 +1,13 @@
 """Whole networks against onnxruntime, within 1e-4 of the largest output."""
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxjit
 from benchmarks import classics, networks
 from benchmarks.workloads import images, tokens
-from tests.helpers import assert_close, random, run_ort
+from tests.helpers import assert_close, random, run, run_ort
 from tests.helpers import assert_network_matches_ort as check
 
 pytestmark = pytest.mark.models
@@ -31,13 +32,40 @@ def test_minilm_after_the_transformer_optimizer():
     check(proto, tokens(1, 9), tokens(3, 40))
 
 
+def with_given_codes(proto, feeds):
+    """The model with its quantisers' results as outputs, and onnxruntime's read in their place.
+
+    A sum in another order flips a rounding now and then, which would spread through later layers.
+    """
+    graph = proto.graph
+    quantizers = (n for n in graph.node if n.op_type in ("QuantizeLinear", "DynamicQuantizeLinear"))
+    names = [name for node in quantizers for name in node.output]
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    given = dict(zip(names, run_ort(proto, feeds)[-len(names) :], strict=True))
+    for node in graph.node:
+        node.input[:] = [f"{name} given" if name in given else name for name in node.input]
+    for name, x in given.items():
+        code = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+        graph.input.append(onnx.helper.make_tensor_value_info(f"{name} given", code, x.shape))
+    return proto, feeds | {f"{name} given": x for name, x in given.items()}
+
+
+def check_layer_by_layer(proto, feeds):
+    """No code is off by more than 1, and about 3 in a million by that."""
+    proto, feeds = with_given_codes(proto, feeds)
+    gaps = []
+    for got, want in zip(run(proto, feeds), run_ort(proto, feeds), strict=True):
+        if want.dtype == np.uint8:
+            gaps.append(np.abs(got.astype(int) - want).ravel())
+        else:
+            assert_close([got], [want], rtol=0, atol=1e-5 * np.abs(want).max())
+    gaps = np.concatenate(gaps)
+    assert gaps.max() <= 1
+    assert gaps.mean() <= 1e-5
+
+
 def test_quantized_minilm():
-    """One flipped rounding spreads through the later layers, so the bounds are wide."""
-    proto, feeds = networks.quantized_minilm(), tokens(3, 40)
-    states = check(proto, feeds, tolerance=0.15) + run_ort(proto, feeds)
-    ours, theirs = ((x * feeds["attention_mask"][..., None]).sum(1) for x in states)
-    cosines = (ours * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
-    assert cosines.min() >= 0.99
+    check_layer_by_layer(networks.quantized_minilm(), tokens(3, 40))
 
 
 @pytest.mark.parametrize("network", [networks.resnet18, networks.resnet50, networks.mobilenet_v2])
@@ -45,11 +73,13 @@ def test_image_classifier(network):
     check(network(), images(1), images(3))
 
 
-@pytest.mark.parametrize(("form", "tolerance"), [("QOperator", 1e-4), ("QDQ", 0.1)])
-def test_quantized_classifier(form, tolerance):
-    """QDQ leaves the order of float sums open, and one flipped rounding spreads."""
-    proto = networks.quantized(networks.mobilenet_v2(), images(1), form)
-    check(proto, images(1), tolerance=tolerance)
+def test_classifier_with_quantized_operators():
+    check(networks.quantized(networks.mobilenet_v2(), images(1), "QOperator"), images(1))
+
+
+def test_classifier_with_quantizers_around_its_layers():
+    proto = networks.quantized(networks.mobilenet_v2(), images(1), "QDQ")
+    check_layer_by_layer(proto, images(1))
 
 
 def check_seeded(proto):

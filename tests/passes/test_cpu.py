@@ -4,7 +4,8 @@ import pytest
 
 import onnxjit
 from onnxjit.lowering.ops import attention
-from onnxjit.passes.cpu import tiles, tune_for_cpu
+from onnxjit.passes import infer_shapes, verify
+from onnxjit.passes.cpu import hoist_selections, tiles, tune_for_cpu
 from onnxjit.passes.prologue import split_prologue
 from onnxjit.passes.weights import mark_weights
 from tests.helpers import (
@@ -262,3 +263,9 @@ def test_long_attention_goes_in_blocks(attrs, monkeypatch):
     monkeypatch.setattr(attention, "_MOST_SCORES", 100)
     text = f"g (float[1,2,11,4] x, float[11,11] m) => (y) {{ y = Attention{attrs}(x, x, x, m) }}"
     assert_matches_ort(parse(text, 23))
+
+
+def test_hoisting_selections_leaves_a_sound_graph():
+    text = "g (float[1,9,4] x) => (y) { r = Relu(x) m = MatMul(r, w) y = Gather<axis=1>(m, i) }"
+    verify(graph := hoist_selections(infer_shapes(onnxjit.load(parse(text, w=random(4, 5), i=2)))))
+    assert [node.output.shape for node in graph.nodes if node.op == "MatMul"] == [(1, 1, 5)]

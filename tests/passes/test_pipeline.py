@@ -80,3 +80,11 @@ def test_passes_that_undo_each_other_come_to_an_end():
     back = rewrite("Sum")(lambda node, build: build("Add", *node.inputs))
     text = "g (float[n] x) => (y) { y = Add(x, x) }"
     assert_rewrites(to_fixed_point(there, back), text, "y: f32[n] = Add(x, x)")
+
+
+def test_a_long_chain_of_concats_is_merged_in_pieces():
+    chain = " ".join(f"c{i + 1} = Concat<axis=0>(c{i}, x)" for i in range(310))
+    graph = onnxjit.optimize(
+        onnxjit.load(parse(f"g (float[n] c0, float[m] x) => (c310) {{ {chain} }}"))
+    )
+    assert [len(node.inputs) for node in graph.nodes] == [32] * 10

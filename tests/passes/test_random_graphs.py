@@ -7,6 +7,7 @@ import copy
 import itertools
 import math
 import re
+from functools import partial
 
 import numpy as np
 import onnx
@@ -16,6 +17,13 @@ from hypothesis import strategies as st
 
 import onnxjit
 from onnxjit.passes import PASSES, infer_shapes, to_fixed_point, verify
+from onnxjit.passes.cpu import hoist_selections, tune_for_cpu, use_kernels
+from onnxjit.passes.cpu.halves import widen_halves
+from onnxjit.passes.masks import mask_selections
+from onnxjit.passes.precision import narrow_products
+from onnxjit.passes.sizes import expose_sizes
+from onnxjit.passes.weights import mark_weights
+from onnxjit.runtime.entry import narrow
 from tests.helpers import REFUSALS, assert_types_hold, parse, random, run, run_ort
 
 CENTRE = "m = ReduceMean(x, $axis) c = Sub(x, m)"
@@ -58,6 +66,36 @@ LAYERS = [
     "a = Mul(x, #1) y = Add(a, #0)",
     "y = ReduceSum<keepdims=0>(x, $axis)",
     "y = Mul(x, old)",
+    "r = Relu(x) m = MatMul(r, $matrix) y = Gather<axis=$index>(m, $bound)",
+]
+
+# A graph of steps goes through these three in turn. Sums of whole numbers are exact in any order.
+WHOLE = [
+    "y = Conv(x, $whole_kernel)",
+    "y = MatMul(x, $whole_matrix)",
+    "m = MatMul(x, $whole_matrix) y = Add(m, $whole)",
+    "y = Mul(x, $whole)",
+    "y = ReduceSum(x, $axis)",
+    "y = Flatten<axis=$index>(x)",
+]
+SCALINGS = [
+    "y = Div(x, $factor)",
+    "y = Mul(x, $tenths)",
+    "d = Div(x, $factor) y = Mul(d, $factor)",
+    "m = Mul(x, $tenths) y = Sub(m, $tenths)",
+    "d = Div(x, $factor) s = Sub(d, $tenths) m = Mul(s, $factor) y = Add(m, $whole)",
+    "d = Div(x, $factor) y = Div(d, $tenths)",
+    "m = Mul(x, $tenths) t = Transpose<perm=$perm>(m) y = Add(t, $tenths)",
+    "m = Mul(x, $tenths) r = LeakyRelu<alpha=0.1>(m) y = Add(r, $tenths)",
+    f"{RAMP} d = Div(r, #6) y = Mul(d, #6)",
+    f"{RAMP} m = Mul(x, r) y = Div(m, #6)",
+]
+STEPS = [
+    *(f"y = {op}(x)" for op in ("Floor", "Ceil", "Round", "Sign", "Sqrt")),
+    "m = Mul(x, $factor) y = Floor(m)",
+    "c = Cast<to=7>(x) y = Cast<to=1>(c)",
+    "b = GreaterOrEqual(x, $tenths) y = Cast<to=1>(b)",
+    "q = QuantizeLinear(x, $tenths) y = Cast<to=1>(q)",
 ]
 
 
@@ -111,6 +149,11 @@ class Maker:
                 return self.store(random(2, *shape[1:2], *[2] * (rank - 2)), np.float32)
             case "matrix":
                 return self.store(random(*shape[-1:] * 2), np.float32)
+            case "factor" | "tenths":
+                return self.store(self.pick(3, 5, 7, 10, 41) / (10 if kind == "tenths" else 1), "f")
+            case "whole" | "whole_kernel" | "whole_matrix":
+                name = self.slot(kind.partition("_")[2] or "weight", axis)
+                return self.store(np.round(self.stored[name] * 3), np.float32)
             case "pads":
                 pads = [
                     self.usually(0, 0, 0, 0, 0, 0, 1) if i % rank < 2 else self.pick(0, 1)
@@ -123,13 +166,13 @@ class Maker:
         choices = {"axis": [axis], "rest": [-1], "bound": [0, 1, -1, 9, -9], "step": [1, 2, -1]}
         return self.store([self.pick(*choices[kind])], np.int64)
 
-    def grow(self):
+    def grow(self, layers):
         serial, axis = next(self.serials), self.pick(-1, -1, -1, 0, 1)
         names = {"x": self.tensors[-1], "old": self.pick(*self.tensors)}
         text = re.sub(
             r"(?<![$\w])([a-z]|old)\b",
             lambda match: names.get(match[0], f"{match[0]}_{serial}"),
-            self.pick(*LAYERS),
+            self.pick(*layers),
         )
         text = re.sub(r"#([\d.]+)", lambda match: self.number(match[1]), text)
         text = re.sub(r"\$(\w+)", lambda match: self.slot(match[1], axis), text)
@@ -155,13 +198,25 @@ class Maker:
 def graphs(draw):
     maker = Maker(draw(st.randoms(use_true_random=True)))
     for _ in range(maker.pick(2, 3, 4, 5)):
-        maker.grow()
+        maker.grow(LAYERS)
     assume(maker.nodes)
     special = maker.feed.copy()
     special.flat[:1] = maker.pick(np.nan, np.inf, -np.inf)
     model = maker.model(dict.fromkeys([maker.tensors[-1], *maker.extras]))
     note(f"{onnx.printer.to_text(model)}")
     return model, maker.feed, special, maker.other_sizes()
+
+
+@st.composite
+def graphs_of_steps(draw):
+    maker = Maker(draw(st.randoms(use_true_random=True)))
+    maker.x = maker.feed = np.asarray(np.round(maker.feed * maker.pick(4, 30)))
+    for layers in (WHOLE, SCALINGS, SCALINGS, STEPS)[maker.pick(0, 0, 1, 2) :]:
+        maker.grow(layers)
+    assume(maker.nodes)
+    model = maker.model([maker.tensors[-1]])
+    note(f"{onnx.printer.to_text(model)}")
+    return model, maker.feed
 
 
 def assert_agree(actual, expected, *, only_finite=False):
@@ -205,10 +260,34 @@ def assert_written_agrees(graph, tensors, **options):
     assert_agree(actual, [tensors[value.name] for value in graph.outputs], **options)
 
 
+def check_target_passes(proto, x):
+    """What runs once the shapes are known."""
+    sizes = {f"d{axis}": size for axis, size in enumerate(x.shape)}
+    graph = onnxjit.load(proto)
+    graph = narrow(graph, {dim.name: sizes[dim.name] for dim in open_dims(graph)}, None)
+    graph = onnxjit.optimize(verified(mark_weights)(graph))
+    narrowing = partial(narrow_products, dtype=np.dtype(np.float16), platform=None)
+    for step in (mask_selections, expose_sizes, hoist_selections, widen_halves, narrowing):
+        verified(step)(graph)
+    verified(use_kernels)(verified(tune_for_cpu)(graph))
+
+
+def open_dims(graph):
+    return [dim for dim in graph.inputs[0].shape if not isinstance(dim, int)]
+
+
+def check_steps(case):
+    proto, x = case
+    (expected,) = run_ort(proto, {"t": x})
+    for optimize in (True, False):
+        np.testing.assert_array_equal(run(proto, {"t": x}, optimize=optimize)[0], expected)
+
+
 def check_results(case):
     proto, plain, special, _ = case
     graph = to_fixed_point(*map(verified, PASSES.values()))(onnxjit.load(proto))
     assert str(onnxjit.optimize(graph)) == str(graph)
+    check_target_passes(proto, plain)
     optimized, unoptimized = onnxjit.compile(proto), onnxjit.compile(proto, optimize=False)
     for x in (plain, special):
         tensors, ours = every_tensor(proto, x), unoptimized.run({"t": x})
@@ -230,8 +309,15 @@ def check_other_sizes(case):
     assert_written_agrees(onnxjit.optimize(graph), tensors)
 
 
-@pytest.mark.parametrize(("check", "quick"), [(check_results, 60), (check_other_sizes, 200)])
-def test_random_graphs(check, quick, pytestconfig):
+@pytest.mark.parametrize(
+    ("cases", "check", "quick"),
+    [
+        (graphs, check_results, 60),
+        (graphs, check_other_sizes, 200),
+        (graphs_of_steps, check_steps, 150),
+    ],
+)
+def test_random_graphs(cases, check, quick, pytestconfig):
     count = pytestconfig.getoption("--graphs")
     options = settings(
         max_examples=count or quick,
@@ -240,4 +326,4 @@ def test_random_graphs(check, quick, pytestconfig):
         database=None,
         suppress_health_check=list(HealthCheck),
     )
-    options(given(graphs())(check))()
+    options(given(cases())(check))()

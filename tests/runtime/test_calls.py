@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import onnxjit
-from tests.helpers import assert_close, parse, random
+from tests.helpers import assert_close, parse, random, run_ort
 
 W = random(3, 40)
 LINEAR = parse("g (float[n,3] x) => (float[n,40] y) { y = MatMul(x, w) }", w=W)
@@ -90,7 +90,7 @@ def test_expected_conversions(type, given, expected):
         ("float", np.uint8([1]), r"but is u8\[1\]"),
         ("float16", np.float32([1e6]), r"but is f32\[1\]"),
         ("bool", [1], r"but is i64\[1\]"),
-        ("float", ["a"], r"but is str\[1\]"),
+        ("float", ["a"], "but is an array that holds"),
         ("float", None, "'x' must be f32"),
         ("float", [[1], [2, 3]], "'x' must be f32"),
         ("float", np.float32([[1]]), r"must be f32\[n\], but is f32\[1,1\]"),
@@ -108,7 +108,7 @@ def test_refused_arguments(type, given, message):
         ([[1]] * 3, {}, "3 arguments for 2 inputs"),
         ([[1]], {"a": [1]}, "both by position and by name"),
         ([[1]], {"b:1": [1]}, "no input 'b:1'; did you mean 'b:0'"),
-        ([[1], [1, 2]], {}, "n is 1 in input 'a'"),
+        ([[1, 2, 3], [1, 2]], {}, "n is 3 in input 'a'"),
     ],
 )
 def test_refused_calls(args, kwargs, message):
@@ -149,3 +149,31 @@ def test_global_jax_state_is_left_alone():
         assert jax.numpy.arange(2).dtype == numpy.int32
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+# With one size for `n`, both the Expand and the Slice would be removed.
+TWO_SIZES = parse(
+    """g (float[n] a, float[n] b) => (y, z, sum) {
+        s = Shape(b) y = Slice(a, zero, s) e = Slice(b, zero, one) z = Expand(e, s)
+        sum = Add(y, b) }""",
+    zero=[0],
+    one=[1],
+)
+
+
+def test_one_name_may_stand_for_two_sizes():
+    model = onnxjit.compile(TWO_SIZES)
+    for sizes in [(3, 3), (5, 2), (5, 2), (1, 4), (3, 3), (7, 3)]:
+        feeds = {"a": random(sizes[0]), "b": random(sizes[1], seed=1)}
+        expected = run_ort(TWO_SIZES, feeds)
+        assert_close(model.run(feeds).values(), expected)
+        for function in (jax.jit(model), model.export(**feeds).call):
+            assert_close(map(np.asarray, function(*feeds.values())), expected)
+
+
+@pytest.mark.parametrize(
+    ("source", "sizes"), [(TWO_SIZES, (2, 3)), (onnxjit.optimize(onnxjit.load(TWO_SIZES)), (5, 2))]
+)
+def test_two_sizes_are_refused_if_the_graph_needs_them_equal(source, sizes):
+    with pytest.raises(onnxjit.InputError, match=f"and n is {sizes[0]} in input 'a'"):
+        onnxjit.compile(source)(*map(random, sizes))

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import onnxjit
-from tests.helpers import assert_close, parse, random
+from tests.helpers import assert_close, one_node, parse, random, run
 
 
 def test_one_error_lists_every_missing_operator():
@@ -82,3 +82,57 @@ def test_only_the_branch_taken_can_fail():
     assert (model(False, 0), model(True, 4)) == (0, 1)
     with pytest.raises(onnxjit.InputError, match="node 'divide'"):
         model(True, 0)
+
+
+@pytest.mark.parametrize("weights", ["own", "given"])
+def test_apply_checks_data_wherever_it_is_known(weights):
+    model = onnxjit.compile(parse(LOOKUP))
+    params = model.params if weights == "given" else {}
+    for indices in (np.array([7]), jax.numpy.array([7])):
+        with pytest.raises(onnxjit.InputError, match="out of range"):
+            model.apply(params, indices)
+    with pytest.raises(onnxjit.InputError, match="out of range"):
+        jax.grad(lambda params: model.apply(params, [7]).sum())(model.params)
+    with pytest.raises(onnxjit.InputError, match="division by zero"):
+        onnxjit.compile(one_node("Div", 1, 0)[0]).apply({}, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("op", "sizes", "reason"),
+    [
+        ("Tile", [[-1, 1]], "cannot be negative"),
+        ("Expand", [[-2, 2, 3]], "cannot be negative"),
+        ("Expand", [[4, 3]], "does not broadcast"),
+        ("Reshape", [[4, 2]], "6 elements do not fit"),
+        ("Reshape", [[-1, -1]], "is not a shape"),
+        ("Reshape", [[0, 0, 0]], "an axis that the input lacks"),
+        ("Pad", [[-5, 0, 0, 0]], "take off more"),
+        ("Resize", [None, None, [-1, 3]], "cannot be negative"),
+        ("Slice", [[0], [1], [0], [0]], "a step cannot be 0"),
+        ("Squeeze", [[0]], "size 1"),
+        ("Tile", [[2**20, 2**20]], "the limit is 64 GiB"),
+    ],
+)
+def test_a_bad_size_in_an_input_is_the_inputs_fault(op, sizes, reason):
+    with pytest.raises(onnxjit.InputError, match=f"node 'it'.*{reason}"):
+        run(*one_node(op, random(2, 3), *sizes))
+
+
+def test_a_bad_size_in_the_file_is_the_models_fault():
+    with pytest.raises(onnxjit.ModelError, match="cannot be negative"):
+        run(*one_node("Tile", random(2), [-1], stored=[1]))
+
+
+def test_running_out_of_memory_is_an_error_of_ours(monkeypatch):
+    monkeypatch.setattr("onnxjit.runtime.model._own_copy", lambda _: np.empty(2**62, np.uint8))
+    with pytest.raises(onnxjit.InputError, match="more memory"):
+        run(*one_node("Neg", random(2)))
+
+
+@pytest.mark.parametrize(
+    ("feed", "called"),
+    [(None, "None"), ({"x": 1}, "of type dict"), ([1, None], "holds None"), ("a", "of type str")],
+)
+def test_what_is_no_tensor_is_called_by_its_name(feed, called):
+    with pytest.raises(onnxjit.InputError, match=f"must be f32.2., but is.* {called}"):
+        onnxjit.compile(one_node("Neg", random(2))[0])(feed)

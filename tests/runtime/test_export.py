@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -89,3 +90,33 @@ def test_what_cannot_be_exported():
         model.export(random(3))
     with pytest.raises(onnxjit.InputError, match="abacus"):
         onnxjit.compile(NETWORK).export(X, platforms=["abacus"])
+
+
+@pytest.mark.parametrize(("type", "x"), [("int64", [2**40 + 1]), ("double", [1 + 2.0**-40])])
+def test_64_bits_are_never_narrowed_in_silence(type, x):
+    model, x = onnxjit.compile(parse(f"g ({type}[1] x) => (y) {{ y = Neg(x) }}")), np.array(x)
+    exported = model.export(np.ones_like(x))
+    closed_over = jax.jit(lambda params: model.apply(params, x))({})
+    for y in (exported.call(x), model.apply({}, x), jax.vmap(model)(x[None]), closed_over):
+        assert np.asarray(y).item() == -x.item()
+    restored = jax.export.deserialize(exported.serialize())
+    with pytest.raises(ValueError, match="64"):
+        restored.call(x)
+    with jax.enable_x64(True):
+        assert restored.call(x).item() == -x.item()
+
+
+def test_an_artifact_for_32_bits_refuses_what_does_not_fit():
+    exported = onnxjit.compile(LOOKUP).export(np.int32([1, 2]))
+    assert exported.call(np.int64([1, 2]))[1].shape == (2,)
+    with pytest.raises(onnxjit.InputError, match="do not fit"):
+        exported.call(np.int64([2**40 + 1, 2]))
+
+
+def test_a_fault_in_exporting_is_not_taken_for_a_fixed_size(monkeypatch):
+    def broken(free, probe):
+        return {"a": 1}["b"] if free else {}
+
+    monkeypatch.setattr("onnxjit.runtime.exporting._symbols", broken)
+    with pytest.raises(KeyError):
+        onnxjit.compile(NETWORK).export(X)

@@ -108,3 +108,33 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
     with pytest.raises(KeyboardInterrupt):
         onnxjit.compile(MODEL).save(path)
     assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, b"old")]
+
+
+SLOW = """if True:
+    import signal, sys, threading, time, jax, onnx, onnxjit
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    steps = []
+    def slow(x):
+        steps.append(time.sleep(0.1))
+        if len(steps) == 3:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return x
+    model = onnxjit.compile(
+        onnx.parser.parse_model(sys.argv[1]),
+        ops={"custom::Slow": lambda x: jax.pure_callback(slow, x, x)},
+    )
+    try:
+        model(1.0, 200)
+    except KeyboardInterrupt:
+        print(len(steps))"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize(("count", "stacked"), [("given", ""), ("fixed", ""), ("fixed", ", z")])
+def test_ctrl_c_stops_a_slow_loop_within_a_few_iterations(count, stacked):
+    text = f"""<ir_version: 10, opset_import: ["" : 18, "custom" : 1]>
+        g (float x, int64 given) => (y{stacked}) <int64[0] none = {{}}, int64 fixed = {{200}}> {{
+            y{stacked} = Loop({count}, "", x)
+                <body = b (int64 i, bool c, float s) => (c, t{stacked and ", t"}) {{
+                    u = custom.Slow(s) v = Cast<to=1>(u) t = Reshape(v, none) }}> }}"""
+    assert int(subprocess.check_output([sys.executable, "-c", SLOW, text])) < 20

@@ -15,7 +15,8 @@ from onnxjit.compiler.files import ModelFile, open_model
 from onnxjit.compiler.ir import Graph
 from onnxjit.compiler.printer import format_graph
 from onnxjit.compiler.reader import read_file
-from onnxjit.compiler.saving import replacing, staged
+from onnxjit.compiler.replacing import replacing
+from onnxjit.compiler.saving import staged
 from onnxjit.compiler.text import printable
 from onnxjit.compiler.views import neighbourhood
 from onnxjit.compiler.views.description import describe_graph
@@ -29,7 +30,8 @@ from onnxjit.runtime.entry import compile, narrow
 
 from .commands import Format
 from .feeds import Request
-from .terminal import progress, say, spare_the_input
+from .outputs import spare
+from .terminal import progress, say
 
 _SUFFIXES = {"": "text", "txt": "text", "gv": "dot", "htm": "html", "mlir": "stablehlo"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan", "=": "bold"}
@@ -45,7 +47,7 @@ class Dump:
     sizes: Mapping[str, int]
 
     def write(self, format: str | None, output: Path | None) -> None:
-        spare_the_input(self.path, output)
+        spare(output, self._file.paths)
         if format is None:
             suffix = output.suffix[1:].lower() if output else ""
             format = _SUFFIXES.get(suffix, suffix)
@@ -56,7 +58,7 @@ class Dump:
 
         with progress("Rewriting and drawing"):
             if format == "onnx" and output is not None:
-                graph, external = self._view(self.after)[0], self._file.has_external_data
+                graph, external = self._view(self.after)[0], bool(self._file.data_locations)
                 with staged(graph, output, external_data=external):
                     return
             content = self._render(format)

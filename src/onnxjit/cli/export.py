@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxjit.compiler.saving import replacing
-from onnxjit.runtime.entry import compile, load
+import numpy as np
+
+from onnxjit.compiler.replacing import replacing
+from onnxjit.runtime.entry import compile
 
 from .feeds import Request
-from .terminal import progress, say, spare_the_input, table
+from .outputs import read_sparing
+from .terminal import progress, say, table
 
 
 def export_model(
@@ -19,9 +22,8 @@ def export_model(
     platforms: Sequence[str] | None,
     precision: str | None,
 ) -> None:
-    spare_the_input(path, output)
-    graph = load(path)
-    feeds = request.feeds(graph)
+    graph = read_sparing(path, output, request.paths)
+    feeds = request.feeds(graph, as_given=True)
     with progress("Exporting"), replacing(output) as draft:
         model = compile(graph, dims=request.sizes, precision=precision)
         samples = (feeds[value.name] for value in graph.inputs)
@@ -29,4 +31,6 @@ def export_model(
         draft.write_bytes(exported.serialize())
     rows = zip((value.name for value in graph.inputs), exported.in_avals, strict=True)
     table(["input", "type"], ((name, aval.str_short()) for name, aval in rows), texts=2)
+    if any(aval.dtype.itemsize >= 8 and aval.dtype != np.complex64 for aval in exported.in_avals):
+        say("it takes 64-bit inputs, so call it under jax.enable_x64(True)")
     say(f"wrote {output} for {', '.join(exported.platforms)}")

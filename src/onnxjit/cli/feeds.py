@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,13 +29,28 @@ class Request:
     sizes: Mapping[str, int]
     seed: int
 
-    def feeds(self, graph: Graph, known: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    @property
+    def paths(self) -> Iterator[Path]:
+        """Every file that an argument may name."""
+        for argument in self.arguments:
+            parts = argument.split("=")
+            yield from (Path("=".join(parts[first:])) for first in range(len(parts)))
+            if os.path.isdir(argument):  # noqa: PTH112, since a literal may be too long for a path
+                yield from Path(argument).glob("*put_*.pb")
+
+    def feeds(
+        self, graph: Graph, known: Mapping[str, Any] | None = None, *, as_given: bool = False
+    ) -> dict[str, Any]:
+        """With `as_given`, arrays from files keep their types."""
         inputs = {value.name: value for value in (*graph.inputs, *graph.defaults)}
         check_dims(graph.inputs, self.sizes.items())
         given = dict(known or {})
         for argument in self.arguments:
             given |= _read(argument, graph, inputs)
-        given = convert_feeds(inputs, given)
+        converted = convert_feeds(inputs, given)
+        given = converted | {
+            k: x for k, x in given.items() if as_given and isinstance(x, np.ndarray)
+        }
         sizes: dict[Any, int] = dict(self.sizes)
         for name, item in given.items():
             sizes.update(zip(inputs[name].shape or (), getattr(item, "shape", ()), strict=False))

@@ -8,18 +8,18 @@ from typing import Any
 from onnxjit.compiler.types import NDArray, TensorType
 from onnxjit.compiler.views.description import statistics
 from onnxjit.debugging.tensor_files import flattened, write_npz
-from onnxjit.runtime.entry import compile, load
+from onnxjit.runtime.entry import compile
 
 from .feeds import Request
-from .terminal import progress, say, spare_the_input, table
+from .outputs import read_sparing
+from .terminal import progress, say, table
 
 _MOST_LISTED = 10
 
 
 def run_model(path: Path, request: Request, output: Path | None, **options: Any) -> None:
-    spare_the_input(path, output)
     with progress("Reading"):
-        graph = load(path)
+        graph = read_sparing(path, output, request.paths)
     feeds = request.feeds(graph)
     with progress("Compiling and running"):
         outputs = compile(graph, seed=request.seed, **options).run(feeds)

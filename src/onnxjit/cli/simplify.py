@@ -16,6 +16,7 @@ from onnxjit.runtime.comparison import Tolerance
 from onnxjit.runtime.entry import compile, narrow
 from onnxjit.runtime.samples import seeded_feeds
 
+from .outputs import spare
 from .terminal import progress, say, table
 
 # Models have their own ideas of a valid size, so open dims get each of these until one runs.
@@ -34,11 +35,13 @@ def simplify_model(
     tolerance: float | None,
 ) -> None:
     file = open_model(path)
+    spare(output, file.paths[1:])
+    external, in_place = bool(file.data_locations), output.exists() and output.samefile(path)
     with progress("Simplifying"):
         graph = narrow(read_file(file), sizes, outputs)
         sample = None if tolerance is None else _sample_run(graph)
         graph = optimize(graph)
-    with staged(graph, output, external_data=file.has_external_data) as draft:
+    with staged(graph, output, external_data=external, in_place=in_place) as draft:
         # Verifying reads the weights again.
         del graph
         before, after = file.operator_counts(), open_model(draft).operator_counts()

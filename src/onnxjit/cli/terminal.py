@@ -6,13 +6,11 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from onnxjit.compiler.errors import InputError
 from onnxjit.compiler.text import printable
 
 _QUIET_SECONDS = 1
@@ -61,8 +59,3 @@ def progress(activity: str) -> Iterator[None]:
         timer.cancel()
         timer.join()
         status.stop()
-
-
-def spare_the_input(model: Path, output: Path | None) -> None:
-    if output is not None and output.exists() and model.exists() and output.samefile(model):
-        raise InputError(f"{str(output)!r} is the model itself; choose another file to write")

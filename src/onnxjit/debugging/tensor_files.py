@@ -15,7 +15,7 @@ from onnx import numpy_helper
 
 from onnxjit.compiler.errors import InputError
 from onnxjit.compiler.ir import Value
-from onnxjit.compiler.saving import replacing
+from onnxjit.compiler.replacing import replacing
 from onnxjit.compiler.types import (
     STRING,
     UNKNOWN,

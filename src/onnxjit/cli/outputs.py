@@ -1,0 +1,27 @@
+"""Keeping a command from writing over what it reads."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from onnxjit.compiler.errors import InputError
+from onnxjit.compiler.files import open_model
+from onnxjit.compiler.ir import Graph
+from onnxjit.compiler.reader import read_file
+
+
+def spare(output: Path | None, read: Iterable[Path]) -> None:
+    """Refuse an output that is one of these files, by whatever name or link."""
+    if output is not None and output.is_file():
+        for path in filter(os.path.exists, read):
+            if output.samefile(path):
+                raise InputError(
+                    f"the command reads {str(path)!r}, so it cannot write to {str(output)!r}"
+                )
+
+
+def read_sparing(model: Path, output: Path | None, inputs: Iterable[Path]) -> Graph:
+    spare(output, [*(file := open_model(model)).paths, *inputs])
+    return read_file(file)
