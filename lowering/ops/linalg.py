@@ -12,6 +12,7 @@ from jax import Array, lax
 from onnxjit.compiler.ir import INTERNAL
 
 from ..registry import op
+from ..rounding import rounded
 from .common import widened
 
 
@@ -61,7 +62,7 @@ def gemm(
 
 def _scaled(x: Array, factor: float) -> Array:
     # A whole factor keeps integers exact.
-    return x * (int(factor) if x.dtype.kind in "iu" and factor.is_integer() else factor)
+    return rounded(x * (int(factor) if x.dtype.kind in "iu" and factor.is_integer() else factor))
 
 
 @op("Einsum")

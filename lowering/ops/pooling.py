@@ -142,7 +142,9 @@ def global_max_pool(x: Array, *, first: int) -> Array:
         return reductions.maximum(x, axes)
     pixels = lax.collapse(x, first, first + len(axes))
     best = reductions.first_extreme(pixels, first, largest=True)
-    return jnp.expand_dims(jnp.take_along_axis(pixels, best, first, mode="clip"), axes[1:])
+    is_best = along(jnp.arange(pixels.shape[first]), first, pixels.ndim) == best
+    only_best = jnp.where(is_best, pixels, lowest(x.dtype))
+    return jnp.expand_dims(reductions.maximum(only_best, (first,)), axes[1:])
 
 
 @pool("GlobalLpPool")

@@ -197,6 +197,7 @@ def test_every_operator_is_tried():
     assert names == set(" ".join(UNTRIED.values()).split())
 
 
+@pytest.mark.special
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(("op", "kind"), TRIALS)
 def test_special_values(op, kind):
