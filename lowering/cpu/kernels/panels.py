@@ -81,10 +81,11 @@ class Panels:
 @op(PACK)
 def pack(xp: Namespace, matrix: Tensor, *, panels: Panels) -> Tensor:
     groups = matrix.reshape(panels.depth, panels.groups, panels.columns)
-    if groups.dtype == np.float32:
-        # Training decays unused weights to denormals, which some CPUs multiply very slowly.
-        groups = xp.where(xp.abs(groups) < np.finfo(np.float32).tiny, 0, groups)
     if missing := -panels.columns % panels.width:
         groups = xp.pad(groups, [(0, 0), (0, 0), (0, missing)])
     words = groups.reshape(panels.words, panels.dot.terms, panels.count, panels.width)
-    return words.transpose(2, 0, 3, 1).reshape(panels.shape)
+    packed = words.transpose(2, 0, 3, 1).copy().reshape(panels.shape)
+    # Training decays unused weights to denormals, which some CPUs multiply very slowly.
+    for panel in packed if xp is np and packed.dtype == np.float32 else ():
+        panel[np.abs(panel) < np.finfo(np.float32).tiny] = 0
+    return packed
