@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import onnxjit
-from onnxjit.debugging.timing import interleaved
+from onnxjit.tools.timing import interleaved
 
 from .runtimes import checked_error, header, row
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import onnx
 
 import onnxjit
-from onnxjit.debugging.tensor_files import read_data_set
-from onnxjit.runtime.samples import seeded_feeds
+from onnxjit.tools.samples import seeded_feeds
+from onnxjit.tools.tensor_files import read_data_set
 
 from . import classics, networks, runtimes
 from .runtimes import header, row

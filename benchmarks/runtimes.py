@@ -13,11 +13,11 @@ from typing import Any
 import onnx
 
 import onnxjit
-from onnxjit.compiler.files import open_model
-from onnxjit.debugging.peer import Peer
-from onnxjit.debugging.timing import interleaved
+from onnxjit.compiler.read.files import open_model
 from onnxjit.lowering.cpu.pool import usable_cores
-from onnxjit.runtime.comparison import Tolerance
+from onnxjit.tools.comparison import Tolerance
+from onnxjit.tools.peer import Peer
+from onnxjit.tools.timing import interleaved
 
 from .workloads import Runner, Task
 

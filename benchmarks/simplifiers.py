@@ -11,7 +11,7 @@ import onnxsim
 import onnxslim
 
 import onnxjit
-from onnxjit.compiler.files import open_model
+from onnxjit.compiler.read.files import open_model
 
 from . import networks
 from .runtimes import header, row

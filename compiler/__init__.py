@@ -1,1 +1,3 @@
 """The IR, and the way from ONNX into it and back."""
+
+from .write import forms as forms

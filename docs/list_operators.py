@@ -5,10 +5,10 @@ from pathlib import Path
 
 import onnx
 
-from onnxjit.compiler.expansions import EXPANSIONS
-from onnxjit.compiler.ir import INTERNAL
-from onnxjit.compiler.schemas import find_schema, qualify, unqualify
-from onnxjit.compiler.upgrades import upgraded_operators
+from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.schemas import find_schema, qualify, unqualify
+from onnxjit.compiler.read.expansions import EXPANSIONS
+from onnxjit.compiler.read.upgrades import upgraded_operators
 from onnxjit.lowering.registry import DATA_SIZED, RULES
 
 PAGE = Path(__file__).with_name("operators.md")

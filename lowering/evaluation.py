@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnxjit.compiler.errors import Error, InputError, ModelError, TooLargeError, UnsupportedError
-from onnxjit.compiler.ir import Node, Value
-from onnxjit.compiler.schemas import has_mixed_dtypes
-from onnxjit.compiler.text import printable
-from onnxjit.compiler.types import STRING, TensorType, Type
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.schemas import has_mixed_dtypes
+from onnxjit.compiler.ir.types import STRING, TensorType, Type
+from onnxjit.errors import Error, InputError, ModelError, TooLargeError, UnsupportedError
+from onnxjit.text import printable
 
 from . import xla
 from .cpu.clients import keeping_denormals, own_device

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from onnxjit.compiler.errors import DeviceError
+from onnxjit.errors import DeviceError
 
 from . import xla
 

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnxjit.compiler.errors import UnsupportedError
-from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.limits import check_bytes
-from onnxjit.compiler.types import TWO_BITS, NDArray, is_float
+from onnxjit.compiler.ir.graph import Graph, Node, Value
+from onnxjit.compiler.ir.limits import check_bytes
+from onnxjit.compiler.ir.types import TWO_BITS, NDArray, is_float
+from onnxjit.errors import UnsupportedError
 
 from .evaluation import blaming, evaluate
 from .faults import FaultLog, current_log, recording

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.ir import Graph
-from onnxjit.compiler.types import static_shape
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.ir.types import static_shape
 
 from .registry import RULES
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnxjit.compiler.ir import Node
+from onnxjit.compiler.ir.graph import Node
 
 
 @dataclass(frozen=True)

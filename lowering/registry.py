@@ -23,8 +23,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from onnxjit.compiler.ir import INTERNAL, Node, Value
-from onnxjit.compiler.types import lives_on_host
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
+from onnxjit.compiler.ir.types import lives_on_host
 
 # In a rule that takes `xp`: the module, and an array of that module.
 Namespace: TypeAlias = Any

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from onnxjit.compiler.types import is_float
+from onnxjit.compiler.ir.types import is_float
 
 from .registry import Tensor
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxjit.compiler.ir import Node, Value
-from onnxjit.compiler.types import OptionalType, SequenceType
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.types import OptionalType, SequenceType
 
 from .registry import RULES, inspected_operands, is_pure, runs_on_host, static_operands
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 from collections import defaultdict
 
-from onnxjit.compiler.errors import UnsupportedError
-from onnxjit.compiler.expansions import EXPANSIONS, refusal
-from onnxjit.compiler.ir import Graph, Node
-from onnxjit.compiler.schemas import find_schema
-from onnxjit.compiler.text import printable, quote
+from onnxjit.compiler.ir.graph import Graph, Node
+from onnxjit.compiler.ir.schemas import find_schema
+from onnxjit.compiler.read.expansions import EXPANSIONS, refusal
+from onnxjit.errors import UnsupportedError
+from onnxjit.text import printable, quote
 
 from .registry import DATA_SIZED, Rule, Rules
 

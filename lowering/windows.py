@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.dims import Dim
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim
 
 from .registry import Ints
 

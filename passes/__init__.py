@@ -1,6 +1,6 @@
 """Passes take a graph and return a graph that computes the same."""
 
-from onnxjit.compiler.verifier import verify
+from onnxjit.compiler.ir.verifier import verify
 
 from .batch_norm import fold_batch_norm
 from .driver import Rewrite, Rewriter, infer_shapes, rebuild, rewrite

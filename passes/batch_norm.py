@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.types import static_shape
+from onnxjit.compiler.ir.graph import Graph, Node, Value
+from onnxjit.compiler.ir.types import static_shape
 
 from .driver import Rewriter, rebuild, rewrite
 from .folding import FOLDS

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.dims import Dim
-from onnxjit.compiler.ir import INTERNAL, Graph, Node
-from onnxjit.compiler.types import Shape
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import INTERNAL, Graph, Node
+from onnxjit.compiler.ir.types import Shape
 from onnxjit.lowering.cpu.kernel import WORK_PER_ELEMENT
 
 # What else takes as long as one multiply-add, as measured on a CPU.

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeAlias
 
-from onnxjit.compiler.builder import Builder, Names, Results
-from onnxjit.compiler.errors import malformed
-from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.types import UNKNOWN, Type
+from onnxjit.compiler.ir.builder import Builder, Names, Results
+from onnxjit.compiler.ir.graph import Graph, Node, Value
+from onnxjit.compiler.ir.types import UNKNOWN, Type
+from onnxjit.errors import malformed
 from onnxjit.lowering.registry import is_pure
 
 from .inference import infer_node, infer_subgraph

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxjit.compiler.builder import Results
-from onnxjit.compiler.errors import Error
-from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.types import byte_size, static_shape
+from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.graph import Graph, Node, Value
+from onnxjit.compiler.ir.types import byte_size, static_shape
+from onnxjit.errors import Error
 from onnxjit.lowering.evaluation import evaluate
 from onnxjit.lowering.registry import is_pure
 

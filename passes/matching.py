@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 
-from onnxjit.compiler.ir import Node, Value
-from onnxjit.compiler.types import is_float
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.types import is_float
 
 from .driver import Rewrite, Rewriter
 

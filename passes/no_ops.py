@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxjit.compiler.builder import Results
-from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.protos import write_dtype
-from onnxjit.compiler.types import is_float
+from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.graph import Graph, Node, Value
+from onnxjit.compiler.ir.protos import write_dtype
+from onnxjit.compiler.ir.types import is_float
 
 from .driver import Rewriter, rebuild, rewrite
 

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
-from onnxjit.compiler.errors import InputError
-from onnxjit.compiler.ir import Graph
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.errors import InputError
 
 from .batch_norm import fold_batch_norm
 from .driver import infer_shapes

@@ -7,10 +7,10 @@ import math
 import ml_dtypes
 import numpy as np
 
-from onnxjit.compiler.ir import INTERNAL, Graph, Node, Value
-from onnxjit.compiler.protos import write_dtype
-from onnxjit.compiler.types import DType, static_shape
-from onnxjit.lowering.cpu.isa import host_isa
+from onnxjit.compiler.ir.graph import INTERNAL, Graph, Node, Value
+from onnxjit.compiler.ir.protos import write_dtype
+from onnxjit.compiler.ir.types import DType, static_shape
+from onnxjit.lowering.cpu.codegen.isa import host_isa
 
 from .driver import Rewriter, rebuild, rewrite
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxjit.compiler.ir import INTERNAL, Graph, Node, Value
-from onnxjit.compiler.types import is_float, static_shape
+from onnxjit.compiler.ir.graph import INTERNAL, Graph, Node, Value
+from onnxjit.compiler.ir.types import is_float, static_shape
 from onnxjit.lowering.registry import is_pure, static_operands
 from onnxjit.lowering.staging import trace_time_values
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.builder import Results
-from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.types import STRING
+from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.graph import Graph, Node, Value
+from onnxjit.compiler.ir.types import STRING
 from onnxjit.lowering.registry import DATA_SIZED, is_pure
 
 from .driver import Rewriter, rebuild, rewrite

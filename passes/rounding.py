@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.types import is_float
+from onnxjit.compiler.ir.graph import Graph, Node, Value
+from onnxjit.compiler.ir.types import is_float
 
 # The last bit of an operand can change the result of these by a whole step, or make it NaN.
 _STEPS = {

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 
-from onnxjit.compiler.dims import Dim, Expr
-from onnxjit.compiler.ir import Node, Value
+from onnxjit.compiler.ir.dims import Dim, Expr
+from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.lowering.registry import is_pure, static_operands
 
 from .inference import ELEMENTWISE

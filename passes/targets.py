@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from numbers import Integral
 
-from onnxjit.compiler.errors import InputError
-from onnxjit.compiler.ir import Graph
-from onnxjit.compiler.limits import check_tensor_sizes
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.ir.limits import check_tensor_sizes
+from onnxjit.errors import InputError
 
 from .cpu import tune_for_cpu, use_kernels
 from .cpu.halves import widen_halves

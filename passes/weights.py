@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.types import NDArray, aligned_bytes, is_aligned, is_float
+from onnxjit.compiler.ir.graph import Graph, Node, Value
+from onnxjit.compiler.ir.types import NDArray, aligned_bytes, is_aligned, is_float
 from onnxjit.lowering.staging import trace_time_values
 
 from .driver import rebuild

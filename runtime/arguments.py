@@ -13,10 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnxjit.compiler.dims import Dim, Expr
-from onnxjit.compiler.errors import InputError
-from onnxjit.compiler.ir import Value
-from onnxjit.compiler.types import (
+from onnxjit.compiler.ir.dims import Dim, Expr
+from onnxjit.compiler.ir.graph import Value
+from onnxjit.compiler.ir.types import (
     STRING,
     DType,
     MapType,
@@ -29,6 +28,7 @@ from onnxjit.compiler.types import (
     lives_on_host,
     without_shapes,
 )
+from onnxjit.errors import InputError
 
 
 def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

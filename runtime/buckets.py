@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.dims import Dim, Probe
-from onnxjit.compiler.ir import Graph
-from onnxjit.compiler.types import NDArray, TensorType, aligned_bytes, static_shape
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim, Probe
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.ir.types import NDArray, TensorType, aligned_bytes, static_shape
 from onnxjit.passes import fold_constants, rebuild
 from onnxjit.passes.cost import compiling_cost, running_cost
-from onnxjit.passes.padding import Unpaddable, pad_graph
+from onnxjit.passes.dynamic.buckets import Unpaddable, pad_graph
 
 from .devices import to_host
 from .executable import Executable

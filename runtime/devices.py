@@ -11,9 +11,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from onnxjit.compiler.errors import DeviceError, InputError, UnsupportedError
-from onnxjit.compiler.ir import Graph
-from onnxjit.compiler.types import TWO_BITS, DType, NDArray
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.ir.types import TWO_BITS, DType, NDArray
+from onnxjit.errors import DeviceError, InputError, UnsupportedError
 from onnxjit.lowering.registry import runs_on_host
 from onnxjit.lowering.settings import computing_now
 

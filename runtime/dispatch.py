@@ -8,21 +8,21 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, cast
 
-from onnxjit.compiler.ir import Graph, Node
-from onnxjit.compiler.types import lives_on_host
+from onnxjit.compiler.ir.graph import Graph, Node
+from onnxjit.compiler.ir.types import lives_on_host
 from onnxjit.lowering.staging import knowable_values
 from onnxjit.passes import fold_constants, rebuild
 from onnxjit.passes.cpu.tiles import outgrows_a_tile, tile_batch
-from onnxjit.passes.padding import Unpaddable
-from onnxjit.passes.segments import Kind, Segment, is_traceable
+from onnxjit.passes.dynamic.buckets import Unpaddable
+from onnxjit.passes.dynamic.segments import Kind, Segment, is_traceable
 from onnxjit.passes.weights import weights_as_inputs
 
 from .buckets import Bucket, Fit
+from .cpu.tiled import Tiled
 from .executable import Executable
 from .recent import Recent
 from .signatures import Call, History
 from .target import Target
-from .tiled import Tiled
 
 MOST_EXECUTABLES = 48
 _MOST_ROUTES = 4096

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from onnxjit.compiler.dims import substitute
-from onnxjit.compiler.errors import InputError
-from onnxjit.compiler.expansions import EXPANSIONS
-from onnxjit.compiler.files import Source
-from onnxjit.compiler.ir import Graph, Value
-from onnxjit.compiler.reader import read_model
-from onnxjit.compiler.schemas import qualify, unqualify
-from onnxjit.compiler.types import TensorType
+from onnxjit.compiler.ir.dims import substitute
+from onnxjit.compiler.ir.graph import Graph, Value
+from onnxjit.compiler.ir.schemas import qualify, unqualify
+from onnxjit.compiler.ir.types import TensorType
+from onnxjit.compiler.read.expansions import EXPANSIONS
+from onnxjit.compiler.read.files import Source
+from onnxjit.compiler.read.reader import read_model
+from onnxjit.errors import InputError
 from onnxjit.lowering.registry import DATA_SIZED, RULES, Rule, Rules
 from onnxjit.passes import rebuild
 from onnxjit.passes.targets import Tuning

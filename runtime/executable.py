@@ -12,10 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnxjit.compiler.errors import InputError, TooLargeError, UnsupportedError
-from onnxjit.compiler.ir import Graph
-from onnxjit.compiler.text import printable
-from onnxjit.compiler.types import NDArray
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.ir.types import NDArray
+from onnxjit.errors import InputError, TooLargeError, UnsupportedError
 from onnxjit.lowering import xla
 from onnxjit.lowering.cpu.call import KERNEL
 from onnxjit.lowering.cpu.clients import keeping_denormals
@@ -24,12 +23,13 @@ from onnxjit.lowering.interrupts import Interrupts
 from onnxjit.lowering.registry import is_random
 from onnxjit.lowering.settings import computing_now
 from onnxjit.passes.prologue import split_prologue, works_on_weights
+from onnxjit.text import printable
 
+from .cpu.heap import FEWEST_NODES_TO_TRIM, trim_heap
+from .cpu.inline import inline_placement, inline_weights
+from .cpu.workspace import Slabs
 from .devices import may_commit, on_automatic_axes, to_host
-from .heap import FEWEST_NODES_TO_TRIM, trim_heap
-from .inline import inline_placement, inline_weights
 from .target import Target
-from .workspace import Slabs
 
 
 class Executable:

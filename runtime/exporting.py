@@ -10,16 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnxjit.compiler.dims import Dim, Expr, Probe
-from onnxjit.compiler.errors import InputError, ModelError, UnsupportedError
-from onnxjit.compiler.ir import Graph, Value
-from onnxjit.compiler.text import printable
-from onnxjit.compiler.types import TensorType, static_shape
+from onnxjit.compiler.ir.dims import Dim, Expr, Probe
+from onnxjit.compiler.ir.graph import Graph, Value
+from onnxjit.compiler.ir.types import TensorType, static_shape
+from onnxjit.errors import InputError, ModelError, UnsupportedError
 from onnxjit.lowering.interpreter import trace
 from onnxjit.passes import fold_constants, rebuild
-from onnxjit.passes.padding.padder import has_varying_contents
+from onnxjit.passes.dynamic.buckets.padder import has_varying_contents
 from onnxjit.passes.prologue import split_prologue
 from onnxjit.passes.targets import Tuning
+from onnxjit.text import printable
 
 from .arguments import convert_feeds
 from .target import Target

@@ -14,19 +14,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnxjit.compiler.errors import InputError, ModelError, TooLargeError, UnsupportedError
-from onnxjit.compiler.ir import Graph, Value
-from onnxjit.compiler.limits import check_tensor_sizes
-from onnxjit.compiler.saving import save_model
-from onnxjit.compiler.types import STRING, OptionalType, TensorType, with_unnamed_dims
-from onnxjit.lowering.cpu.isa import host_isa
+from onnxjit.compiler.ir.graph import Graph, Value
+from onnxjit.compiler.ir.limits import check_tensor_sizes
+from onnxjit.compiler.ir.types import STRING, OptionalType, TensorType, with_unnamed_dims
+from onnxjit.compiler.write.saving import save_model
+from onnxjit.errors import InputError, ModelError, TooLargeError, UnsupportedError
+from onnxjit.lowering.cpu.codegen.isa import host_isa
 from onnxjit.lowering.evaluation import without_starting_jax
 from onnxjit.lowering.forks import check_not_forked
 from onnxjit.lowering.registry import runs_on_host
 from onnxjit.lowering.settings import computing_now
 from onnxjit.lowering.support import check_supported
 from onnxjit.passes import optimize, rebuild
-from onnxjit.passes.segments import Kind
+from onnxjit.passes.dynamic.segments import Kind
 from onnxjit.passes.weights import align_tables, mark_weights, with_weights
 
 from .arguments import blank_feeds, by_name, convert_feeds, find_clash

@@ -10,22 +10,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnxjit.compiler.errors import InputError, ModelError, UnsupportedError
-from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.types import TensorType
+from onnxjit.compiler.ir.graph import Graph, Node, Value
+from onnxjit.compiler.ir.types import TensorType
+from onnxjit.errors import InputError, ModelError, UnsupportedError
 from onnxjit.lowering.evaluation import blaming, evaluate
 from onnxjit.lowering.registry import static_operands
 from onnxjit.passes import rebuild
-from onnxjit.passes.masks import mask_selections
-from onnxjit.passes.segments import Kind, Segment, split_segments
-from onnxjit.passes.sizes import expose_sizes
+from onnxjit.passes.dynamic.masks import mask_selections
+from onnxjit.passes.dynamic.segments import Kind, Segment, split_segments
+from onnxjit.passes.dynamic.sizes import expose_sizes
 
+from .control.host import steer
+from .control.switches import Switches, is_whole_number
 from .devices import to_host
 from .dispatch import Dispatcher, Tracing
 from .recent import Recent
 from .signatures import Call
-from .steering import steer
-from .switches import Switches, is_whole_number
 from .target import Target
 
 # By name, which is all that a value has in common with its image after a pass.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxjit.compiler.text import printable
-from onnxjit.passes.segments import Kind, Segment
+from onnxjit.passes.dynamic.segments import Kind, Segment
+from onnxjit.text import printable
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
-from onnxjit.compiler.dims import Dim, Probe
-from onnxjit.compiler.ir import Value
-from onnxjit.compiler.types import NDArray, OptionalType, SequenceType, TensorType, Type, join
+from onnxjit.compiler.ir.dims import Dim, Probe
+from onnxjit.compiler.ir.graph import Value
+from onnxjit.compiler.ir.types import NDArray, OptionalType, SequenceType, TensorType, Type, join
 
 Numbers: TypeAlias = tuple[int, ...]
 

@@ -13,13 +13,13 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from onnxjit.compiler.types import NDArray
+from onnxjit.compiler.ir.types import NDArray
 from onnxjit.lowering.registry import RULES, Rules
 from onnxjit.passes.targets import Tuning
 
+from .cpu.workspace import Workspace
 from .devices import Placement
 from .weight_store import WeightStore
-from .workspace import Workspace
 
 Watcher: TypeAlias = Callable[[jax.stages.Traced, jax.stages.Compiled], None]
 

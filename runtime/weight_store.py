@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 
 import jax
 
-from onnxjit.compiler.ir import Graph, Value
-from onnxjit.compiler.types import NDArray
+from onnxjit.compiler.ir.graph import Graph, Value
+from onnxjit.compiler.ir.types import NDArray
 from onnxjit.lowering.evaluation import evaluate
 from onnxjit.passes.redundancy import computation
 

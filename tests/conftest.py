@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from onnxjit.lowering.cpu import isa
+from onnxjit.lowering.cpu.codegen import isa
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("tests.helpers")

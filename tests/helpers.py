@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import onnxjit
-from onnxjit.compiler.dims import substitute
+from onnxjit.compiler.ir.dims import substitute
 from onnxjit.passes import infer_shapes, verify
 from onnxjit.passes.cpu import tune_for_cpu, use_kernels
 from onnxjit.passes.prologue import split_prologue

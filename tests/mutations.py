@@ -15,7 +15,7 @@ import onnx
 from google.protobuf.message import Message
 
 import onnxjit
-from onnxjit.runtime.samples import seeded_feeds
+from onnxjit.tools.samples import seeded_feeds
 from tests.compiler.test_validation import calling_chain, nested_loops
 from tests.helpers import parse
 from tests.passes.test_rewrites import CASES, CONSTANTS

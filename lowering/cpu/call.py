@@ -16,14 +16,14 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from onnxjit.compiler.ir import INTERNAL
+from onnxjit.compiler.ir.graph import INTERNAL
 
 from .. import xla
 from ..registry import op
 from ..settings import is_on_a_mesh, tracing
+from .codegen.isa import runnable
 from .ffi import foreign_function
 from .handler import Signature, doing_nothing, generate
-from .isa import runnable
 from .kernel import Broadcast, Kernel, Rows
 from .pool import start_workers, usable_cores
 

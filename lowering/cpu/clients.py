@@ -19,8 +19,12 @@ from jax import lax
 
 from .. import xla
 from ..settings import computing_now
-from .cores import fetch_and_add, load, pause, stop_flushing
-from .emit import I32, I64, PTR, Value
+from .codegen.cores import fetch_and_add, load, pause, stop_flushing
+from .codegen.emit import I32, I64, PTR, Value
+from .codegen.flow import function, loop, while_
+from .codegen.isa import Isa, host_isa
+from .codegen.memory import Pointer, on_stack
+from .codegen.module import Module, new_module
 from .ffi import (
     API_COUNT_THREADS,
     API_SCHEDULE,
@@ -31,10 +35,6 @@ from .ffi import (
     foreign_function,
     handler_function,
 )
-from .flow import function, loop, while_
-from .isa import Isa, host_isa
-from .memory import Pointer, on_stack
-from .module import Module, new_module
 
 T = TypeVar("T")
 

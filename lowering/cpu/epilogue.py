@@ -16,16 +16,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from onnxjit.compiler.schemas import unqualify
-from onnxjit.compiler.types import DType, NDArray
+from onnxjit.compiler.ir.schemas import unqualify
+from onnxjit.compiler.ir.types import DType, NDArray
 
 from ..faults import FaultLog, recording
 from ..interpreter import literal
 from ..registry import RULES
 from ..rounding import ROUNDED
 from ..settings import computing_now, tracing
-from . import elementary
-from .emit import (
+from .codegen import elementary
+from .codegen.emit import (
     BOOL,
     F32,
     I8,
@@ -40,8 +40,8 @@ from .emit import (
     minimum,
     select,
 )
-from .isa import Isa
-from .module import new_module
+from .codegen.isa import Isa
+from .codegen.module import new_module
 
 BFLOAT16 = np.dtype(jnp.bfloat16)
 TYPES: dict[DType, Type] = {

@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 
-from .emit import I8, I32, I64, PTR, Value, call_at
-from .flow import function, leave, when
-from .memory import Pointer, on_stack
-from .module import Module
-from .native import link
+from .codegen.emit import I8, I32, I64, PTR, Value, call_at
+from .codegen.flow import function, leave, when
+from .codegen.memory import Pointer, on_stack
+from .codegen.module import Module
+from .codegen.native import link
 
 # Where the fields lie in XLA's structures, in bytes.
 FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT, FRAME_ARGUMENTS, FRAME_RESULTS = 8, 16, 24, 72, 112

@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.types import DType
+from onnxjit.compiler.ir.types import DType
 
-from .emit import I64, PTR, Value
+from .codegen.emit import I64, PTR, Value
+from .codegen.flow import digest, function
+from .codegen.isa import Isa
+from .codegen.memory import Pointer
+from .codegen.module import Module, new_module
 from .epilogue import TYPES
 from .ffi import BUFFER_DATA, BUFFER_DIMS, FRAME_ARGUMENTS, FRAME_RESULTS, field, handler_function
-from .flow import digest, function
-from .isa import Isa
 from .kernel import Broadcast, Buffer, Job, Kernel, Output
-from .memory import Pointer
-from .module import Module, new_module
 from .pool import run_together
 
 

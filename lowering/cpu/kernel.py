@@ -11,13 +11,24 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.types import DType
+from onnxjit.compiler.ir.types import DType
 
-from .emit import I8, Index, Type, Value, broadcast, constant, lanes, product, select, unravel
+from .codegen.emit import (
+    I8,
+    Index,
+    Type,
+    Value,
+    broadcast,
+    constant,
+    lanes,
+    product,
+    select,
+    unravel,
+)
+from .codegen.flow import spans
+from .codegen.isa import Isa
+from .codegen.memory import CACHE_LINE, Pointer, Span
 from .epilogue import Epilogue
-from .flow import spans
-from .isa import Isa
-from .memory import CACHE_LINE, Pointer, Span
 from .pool import Team
 
 Sizes: TypeAlias = tuple[int, ...]

@@ -21,8 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from .cores import fetch_and_add, float_mode, load, pause, set_float_mode, swap
-from .emit import (
+from .codegen.cores import fetch_and_add, float_mode, load, pause, set_float_mode, swap
+from .codegen.emit import (
     I32,
     I64,
     PTR,
@@ -37,11 +37,11 @@ from .emit import (
     product,
     unravel,
 )
-from .flow import function, leave, loop, when, while_
-from .isa import Isa
-from .memory import Pointer, Variable, on_stack
-from .module import Module, current, new_module
-from .native import link
+from .codegen.flow import function, leave, loop, when, while_
+from .codegen.isa import Isa
+from .codegen.memory import Pointer, Variable, on_stack
+from .codegen.module import Module, current, new_module
+from .codegen.native import link
 
 MOST_THREADS = 128
 _SPINS = 10_000

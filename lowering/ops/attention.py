@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from jax import Array, lax
 
-from onnxjit.compiler.ir import INTERNAL
-from onnxjit.compiler.protos import read_dtype
-from onnxjit.compiler.types import DType
+from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.protos import read_dtype
+from onnxjit.compiler.ir.types import DType
 
 from ..blocks import in_blocks
 from ..faults import require

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.ir import INTERNAL
-from onnxjit.compiler.protos import read_dtype
-from onnxjit.compiler.types import STRING, DType, NDArray, is_float, is_integer
+from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.protos import read_dtype
+from onnxjit.compiler.ir.types import STRING, DType, NDArray, is_float, is_integer
 
 from ..faults import Fault
 from ..registry import Namespace, Tensor, op

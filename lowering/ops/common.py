@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from onnxjit.compiler.types import DType, NDArray, is_float
+from onnxjit.compiler.ir.types import DType, NDArray, is_float
 
 from ..registry import Ints
 from ..rounding import quotient

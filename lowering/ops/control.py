@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.errors import InputError, ModelError
-from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.types import NDArray
+from onnxjit.compiler.ir.graph import Graph, Node, Value
+from onnxjit.compiler.ir.types import NDArray
+from onnxjit.errors import InputError, ModelError
 
 from ..faults import current_log, first_fault, require
 from ..interpreter import Subgraph

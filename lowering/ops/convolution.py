@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.ir import INTERNAL
+from onnxjit.compiler.ir.graph import INTERNAL
 
 from ..registry import op
 from ..settings import varying

@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnxjit.compiler.ir import INTERNAL
+from onnxjit.compiler.ir.graph import INTERNAL
 
 from ..faults import require
 from ..registry import op

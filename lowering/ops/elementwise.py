@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.ir import INTERNAL
-from onnxjit.compiler.types import is_float
+from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.types import is_float
 
 from ..faults import require
 from ..registry import Namespace, Tensor, op

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.expansions import MICROSOFT
+from onnxjit.compiler.read.expansions import MICROSOFT
 
 from ..faults import require
 from ..registry import Ints, op

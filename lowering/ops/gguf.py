@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.protos import read_dtype
+from onnxjit.compiler.ir.protos import read_dtype
 
 from ..registry import Ints, op
 

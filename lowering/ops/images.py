@@ -6,7 +6,7 @@ import io
 
 import numpy as np
 
-from onnxjit.compiler.types import NDArray
+from onnxjit.compiler.ir.types import NDArray
 
 from ..registry import op
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.export import is_symbolic_dim
 
-from onnxjit.compiler.types import NDArray, is_float
+from onnxjit.compiler.ir.types import NDArray, is_float
 
 from ..faults import require
 from ..registry import Ints, Namespace, Tensor, op

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.ir import INTERNAL
-from onnxjit.compiler.types import is_float
+from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.types import is_float
 
 from ..registry import Namespace, Tensor, op
 from ..rounding import quotient

@@ -9,7 +9,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnxjit.compiler.ir import INTERNAL
+from onnxjit.compiler.ir.graph import INTERNAL
 
 from ..registry import op
 from ..rounding import rounded

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from jax import Array, lax
 
-from onnxjit.compiler.ir import INTERNAL
-from onnxjit.compiler.protos import read_dtype
+from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.protos import read_dtype
 
 from ..registry import Ints, op
 from ..rounding import quotient

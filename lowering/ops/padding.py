@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnxjit.compiler.types import NDArray
+from onnxjit.compiler.ir.types import NDArray
 
 from ..registry import Ints, op
 from ..windows import Padding

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from jax import Array, lax
 
-from onnxjit.compiler.protos import read_dtype
-from onnxjit.compiler.types import DType, is_float
+from onnxjit.compiler.ir.protos import read_dtype
+from onnxjit.compiler.ir.types import DType, is_float
 
 from ..registry import op
 from ..rounding import quotient, rounded

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.ir import Node
-from onnxjit.compiler.protos import read_dtype
-from onnxjit.compiler.types import DType, NDArray
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.protos import read_dtype
+from onnxjit.compiler.ir.types import DType, NDArray
 
 from ..randomness import key_for
 from ..registry import Ints, op

@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnxjit.compiler.expansions import MICROSOFT
+from onnxjit.compiler.read.expansions import MICROSOFT
 
 from ..faults import require
 from ..registry import op

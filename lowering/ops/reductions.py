@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import logsumexp
 
-from onnxjit.compiler.types import NDArray, is_float
+from onnxjit.compiler.ir.types import NDArray, is_float
 
 from ..registry import op
 from ..rounding import rounded

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.export import is_symbolic_dim
 
-from onnxjit.compiler.types import NDArray, is_float
+from onnxjit.compiler.ir.types import NDArray, is_float
 
 from ..registry import Ints, op
 from .common import along, axis_indices, ints, widened

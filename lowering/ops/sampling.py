@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.types import NDArray, is_float
+from onnxjit.compiler.ir.types import NDArray, is_float
 
 from ..registry import op
 from ..rounding import rounded

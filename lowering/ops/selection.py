@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.types import NDArray, is_float
+from onnxjit.compiler.ir.types import NDArray, is_float
 
 from ..faults import require
 from ..registry import data_sized, op

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.types import NDArray, Type
+from onnxjit.compiler.ir.types import NDArray, Type
 
 from ..faults import require
 from ..registry import Namespace, Tensor, op

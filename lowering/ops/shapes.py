@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jax.core import max_dim
 
-from onnxjit.compiler.ir import INTERNAL
-from onnxjit.compiler.protos import read_dtype
-from onnxjit.compiler.types import NDArray, is_float
+from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.protos import read_dtype
+from onnxjit.compiler.ir.types import NDArray, is_float
 
 from ..registry import Ints, Namespace, Tensor, op
 from .common import axis_index, axis_indices, counts, ints, widened

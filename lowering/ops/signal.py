@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.protos import read_dtype
-from onnxjit.compiler.types import NDArray
+from onnxjit.compiler.ir.protos import read_dtype
+from onnxjit.compiler.ir.types import NDArray
 
 from ..registry import op
 from .common import axis_index, counts, widened

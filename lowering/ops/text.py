@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.types import STRING, NDArray
+from onnxjit.compiler.ir.types import STRING, NDArray
 
 from ..registry import op
 

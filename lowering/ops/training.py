@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from onnxjit.compiler.gradients import GRADIENT
+from onnxjit.compiler.read.gradients import GRADIENT
 
 from ..faults import current_log
 from ..interpreter import Subgraph

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from onnxjit.compiler.builder import Results
-from onnxjit.compiler.ir import INTERNAL, Node, Value
-from onnxjit.compiler.types import static_shape
+from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
+from onnxjit.compiler.ir.types import static_shape
 
 from ..driver import Rewriter, rewrite
 from ..matching import Op, made_by, replaces

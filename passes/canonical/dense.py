@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from onnxjit.compiler.ir import Node, Value
-from onnxjit.compiler.types import static_shape
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.types import static_shape
 
 from ..driver import Rewriter, rewrite
 from ..matching import Either, Op, replaces

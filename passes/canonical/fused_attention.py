@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxjit.compiler.builder import Results
-from onnxjit.compiler.expansions import MICROSOFT
-from onnxjit.compiler.ir import Node, Value
-from onnxjit.compiler.types import static_shape
+from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.types import static_shape
+from onnxjit.compiler.read.expansions import MICROSOFT
 
 from ..driver import Rewriter, rewrite
 from .attention import attend, scores_shape

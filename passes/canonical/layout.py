@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxjit.compiler.builder import Results
-from onnxjit.compiler.ir import INTERNAL, Node, Value
-from onnxjit.compiler.types import static_shape
+from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
+from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.ops.common import axis_indices, ints
 
 from ..batch_norm import is_scale_and_shift, scale_and_shift

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import onnx
 
-from onnxjit.compiler.ir import INTERNAL, Node, Value
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 
 from ..driver import Rewriter, rewrite
 from .layout import last_behind, to_first

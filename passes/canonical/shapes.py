@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxjit.compiler.dims import Expr
-from onnxjit.compiler.ir import Node, Value
-from onnxjit.compiler.types import TensorType, static_shape
+from onnxjit.compiler.ir.dims import Expr
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.types import TensorType, static_shape
 
 Shapes = list[tuple[int, ...]]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from onnxjit.compiler.halves import in_float32
-from onnxjit.compiler.ir import INTERNAL, Node, Value
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
+from onnxjit.compiler.ir.halves import in_float32
 from onnxjit.lowering.windows import Window
 
 from ..driver import Rewriter, rewrite

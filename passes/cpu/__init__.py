@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxjit.compiler.ir import Graph
+from onnxjit.compiler.ir.graph import Graph
 
 from ..canonical import CANONICAL
 from ..driver import rebuild

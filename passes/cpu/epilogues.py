@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxjit.compiler.ir import INTERNAL, Node, Value
-from onnxjit.compiler.schemas import has_mixed_dtypes
-from onnxjit.compiler.types import static_shape
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
+from onnxjit.compiler.ir.schemas import has_mixed_dtypes
+from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.cpu.call import KERNEL
+from onnxjit.lowering.cpu.codegen.isa import host_isa
 from onnxjit.lowering.cpu.epilogue import TYPES, Apply, Epilogue, Number, Operand
-from onnxjit.lowering.cpu.isa import host_isa
 from onnxjit.lowering.cpu.kernel import Kernel
 from onnxjit.lowering.cpu.kernels.rows import Elementwise
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
-from onnxjit.compiler.ir import INTERNAL, Graph, Node, Value
+from onnxjit.compiler.ir.graph import INTERNAL, Graph, Node, Value
 
 from ..driver import Rewriter, rebuild, rewrite
 

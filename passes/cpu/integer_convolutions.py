@@ -7,7 +7,7 @@ from functools import partial
 
 import onnx
 
-from onnxjit.compiler.ir import INTERNAL, Node, Value
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.lowering.ops.convolution import MOST_UNROLLED_TAPS
 from onnxjit.lowering.ops.integer_products import MOST_FLOAT_TERMS
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from onnxjit.compiler.dims import Dim
-from onnxjit.compiler.ir import INTERNAL, Node, Value
-from onnxjit.compiler.types import Shape
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
+from onnxjit.compiler.ir.types import Shape
 
 from ..driver import Rewriter, rewrite
 from ..matching import made_by

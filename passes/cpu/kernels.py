@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from onnxjit.compiler.ir import INTERNAL, Node, Value
-from onnxjit.compiler.types import static_shape
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
+from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.cpu.call import KERNEL
-from onnxjit.lowering.cpu.isa import Isa, host_isa
+from onnxjit.lowering.cpu.codegen.isa import Isa, host_isa
 from onnxjit.lowering.cpu.kernel import Kernel, Sizes
 from onnxjit.lowering.cpu.kernels.addresses import Geometry
 from onnxjit.lowering.cpu.kernels.attention import Attention

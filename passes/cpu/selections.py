@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnxjit.compiler.builder import Builder, Names
-from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.types import static_shape
+from onnxjit.compiler.ir.builder import Builder, Names
+from onnxjit.compiler.ir.graph import Graph, Node, Value
+from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.ops.common import ints
 from onnxjit.lowering.ops.indexing import slice_range
 

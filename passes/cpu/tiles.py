@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.dims import Dim
-from onnxjit.compiler.ir import Graph, Value
-from onnxjit.compiler.types import TensorType, byte_size
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import Graph, Value
+from onnxjit.compiler.ir.types import TensorType, byte_size
 from onnxjit.lowering.registry import is_random
 
 from ..driver import rebuild

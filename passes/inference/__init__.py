@@ -13,9 +13,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxjit.compiler.ir import INTERNAL, Node
-from onnxjit.compiler.schemas import element_types
-from onnxjit.compiler.types import UNKNOWN, TensorType, Type, without_shapes
+from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.schemas import element_types
+from onnxjit.compiler.ir.types import UNKNOWN, TensorType, Type, without_shapes
 from onnxjit.lowering.registry import PADDED
 
 from .broadcasting import BROADCASTING, ELEMENTWISE

@@ -6,10 +6,10 @@ from functools import reduce
 
 import numpy as np
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.dims import Dim
-from onnxjit.compiler.ir import INTERNAL, Node
-from onnxjit.compiler.types import UNKNOWN, Shape, TensorType, Type
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.types import UNKNOWN, Shape, TensorType, Type
 from onnxjit.lowering.ops.common import axis_index
 from onnxjit.lowering.ops.elementwise import BINARY, UNARY, VARIADIC
 from onnxjit.lowering.ops.reductions import reduced_axes

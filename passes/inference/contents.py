@@ -9,10 +9,10 @@ from functools import reduce
 
 import numpy as np
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.dims import Dim, Expr
-from onnxjit.compiler.ir import Node, Value
-from onnxjit.compiler.types import (
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim, Expr
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.types import (
     CONTENT_DTYPES,
     MOST_CONTENTS,
     DType,

@@ -7,12 +7,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.builder import Results
-from onnxjit.compiler.dims import Dim
-from onnxjit.compiler.gradients import GRADIENT
-from onnxjit.compiler.ir import Graph, Node
-from onnxjit.compiler.types import (
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import Graph, Node
+from onnxjit.compiler.ir.types import (
     UNKNOWN,
     SequenceType,
     TensorType,
@@ -21,6 +20,7 @@ from onnxjit.compiler.types import (
     one_of_many,
     without_shapes,
 )
+from onnxjit.compiler.read.gradients import GRADIENT
 from onnxjit.lowering.ops.control import runs_to_the_count
 
 from .rules import type_rule

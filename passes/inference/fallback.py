@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.ir import Node
-from onnxjit.compiler.protos import read_type, write_attribute, write_type
-from onnxjit.compiler.schemas import find_schema, unqualify
-from onnxjit.compiler.types import MOST_CONTENTS, UNKNOWN, Type
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.protos import read_type, write_attribute, write_type
+from onnxjit.compiler.ir.schemas import find_schema, unqualify
+from onnxjit.compiler.ir.types import MOST_CONTENTS, UNKNOWN, Type
 
 
 def infer_with_onnx(node: Node, bare: Sequence[Type]) -> Sequence[Type]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import jax
 
-from onnxjit.compiler.ir import INTERNAL, Node
-from onnxjit.compiler.types import Shape, TensorType, Type
+from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.types import Shape, TensorType, Type
 from onnxjit.lowering.cpu.call import KERNEL
 from onnxjit.lowering.cpu.kernels.convolution import TAPS_BY_PHASE
 from onnxjit.lowering.cpu.kernels.panels import PACK

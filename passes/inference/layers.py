@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.dims import Dim
-from onnxjit.compiler.ir import INTERNAL, Node
-from onnxjit.compiler.types import Shape, TensorType, Type
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.types import Shape, TensorType, Type
 from onnxjit.lowering.ops.common import axis_index, axis_indices
 from onnxjit.lowering.ops.resize import resized_sizes
 from onnxjit.lowering.windows import Window

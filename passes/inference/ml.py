@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.dims import Dim
-from onnxjit.compiler.ir import Node
-from onnxjit.compiler.types import STRING, MapType, SequenceType, Shape, TensorType, Type
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.types import STRING, MapType, SequenceType, Shape, TensorType, Type
 from onnxjit.lowering.ops.ml import ML
 from onnxjit.lowering.ops.ml.hashing import MURMUR, hash_dtype
 from onnxjit.lowering.ops.ml.maps import CAST_TARGETS

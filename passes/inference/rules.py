@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.dims import Dim
-from onnxjit.compiler.ir import Node, Value
-from onnxjit.compiler.types import Shape, Type
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.types import Shape, Type
 
 # One shape for all the outputs, or a list with one for each.
 ShapeRule: TypeAlias = Callable[[Node], Shape | list[Shape]]

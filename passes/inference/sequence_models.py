@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.dims import Dim
-from onnxjit.compiler.expansions import MICROSOFT
-from onnxjit.compiler.ir import Node, Value
-from onnxjit.compiler.types import Shape
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.types import Shape
+from onnxjit.compiler.read.expansions import MICROSOFT
 
 from .rules import Undetermined, shape_of, shape_rule
 

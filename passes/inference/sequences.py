@@ -7,10 +7,10 @@ from functools import reduce
 import numpy as np
 import onnx
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.ir import Node, Value
-from onnxjit.compiler.protos import read_dtype
-from onnxjit.compiler.types import (
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.protos import read_dtype
+from onnxjit.compiler.ir.types import (
     UNKNOWN,
     OptionalType,
     SequenceType,

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.builder import Results
-from onnxjit.compiler.ir import Node, Value
+from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.graph import Node, Value
 
 from ..driver import Rewrite, Rewriter
 from ..matching import Either, Op, Pattern, replaces

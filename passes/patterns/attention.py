@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from onnxjit.compiler.ir import Node, Value
+from onnxjit.compiler.ir.graph import Node, Value
 
 from ..driver import Rewriter
 from ..matching import Either, Op, is_number, made_by, number_in, replaces

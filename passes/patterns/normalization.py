@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxjit.compiler.ir import Node, Value
-from onnxjit.compiler.types import Shape, static_shape
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.types import Shape, static_shape
 
 from ..driver import Rewriter
 from ..matching import Either, Op, Pattern, number_in, replaces

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.ir import Node, Value
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.lowering.ops.common import axis_indices
 
 from ..driver import Rewriter, rewrite

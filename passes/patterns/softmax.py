@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from onnxjit.compiler.ir import Value
-from onnxjit.compiler.types import is_float
+from onnxjit.compiler.ir.graph import Value
+from onnxjit.compiler.ir.types import is_float
 
 from ..driver import Rewriter
 from ..matching import Op, number_in, replaces

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxjit.compiler.builder import Results
-from onnxjit.compiler.ir import Node, Value
+from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.lowering.ops.common import ints
 from onnxjit.lowering.ops.padding import pads_by_axis
 

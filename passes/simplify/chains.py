@@ -6,9 +6,9 @@ import itertools
 
 import numpy as np
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.ir import Node, Value
-from onnxjit.compiler.types import DType, Shape, is_float
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.types import DType, Shape, is_float
 from onnxjit.lowering.ops.common import axis_indices, ints
 
 from ..driver import Rewriter, rewrite

@@ -9,9 +9,9 @@ from itertools import takewhile
 
 import numpy as np
 
-from onnxjit.compiler.dims import Dim, Expr
-from onnxjit.compiler.ir import Graph, Node, Value
-from onnxjit.compiler.types import Shape, TensorType, Type
+from onnxjit.compiler.ir.dims import Dim, Expr
+from onnxjit.compiler.ir.graph import Graph, Node, Value
+from onnxjit.compiler.ir.types import Shape, TensorType, Type
 
 from ..driver import Rewriter, rebuild, rewrite
 

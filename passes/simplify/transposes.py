@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxjit.compiler.ir import Node, Value
+from onnxjit.compiler.ir.graph import Node, Value
 
 from ..driver import Rewriter, rewrite
 from ..inference import ELEMENTWISE

@@ -5,11 +5,11 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from onnxjit.compiler.errors import DeviceError, Error, InputError, ModelError, UnsupportedError
+from onnxjit.errors import DeviceError, Error, InputError, ModelError, UnsupportedError
 
 if TYPE_CHECKING:
     from onnxjit import backend
-    from onnxjit.compiler.ir import Graph, Node, Value
+    from onnxjit.compiler.ir.graph import Graph, Node, Value
     from onnxjit.passes import optimize
     from onnxjit.runtime.entry import compile, load
     from onnxjit.runtime.model import Model
@@ -32,7 +32,7 @@ __all__ = [
 
 # JAX and ONNX take a second to import, which `onnxjit --help` should not wait for.
 _HOMES = {
-    **dict.fromkeys(("Graph", "Node", "Value"), "compiler.ir"),
+    **dict.fromkeys(("Graph", "Node", "Value"), "compiler.ir.graph"),
     **dict.fromkeys(("compile", "load"), "runtime.entry"),
     "optimize": "passes",
     "Model": "runtime.model",

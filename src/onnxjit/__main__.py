@@ -1,3 +1,3 @@
-from .cli import main
+from onnxjit.cli import main
 
 main()

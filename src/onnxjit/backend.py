@@ -10,10 +10,10 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from onnxjit.compiler.errors import DeviceError, Error
-from onnxjit.compiler.protos import write_type
-from onnxjit.compiler.schemas import NEWEST_OPSET
-from onnxjit.compiler.types import TensorType
+from onnxjit.compiler.ir.protos import write_type
+from onnxjit.compiler.ir.schemas import NEWEST_OPSET
+from onnxjit.compiler.ir.types import TensorType
+from onnxjit.errors import DeviceError, Error
 from onnxjit.runtime.arguments import by_name
 from onnxjit.runtime.devices import Device, find_device
 from onnxjit.runtime.entry import compile

@@ -5,9 +5,9 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxjit.debugging.tensor_files import write_data_set
 from onnxjit.lowering.registry import RULES
 from onnxjit.passes import PASSES, rewrite
+from onnxjit.tools.tensor_files import write_data_set
 from tests.cli.running import cli
 from tests.helpers import random
 

@@ -10,8 +10,8 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from onnxjit.debugging import peer
-from onnxjit.lowering.cpu.isa import runnable
+from onnxjit.lowering.cpu.codegen.isa import runnable
+from onnxjit.tools import peer
 from tests.cli.running import cli
 from tests.helpers import assert_close, parse, random
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from onnxjit.compiler import dims
+from onnxjit.compiler.ir import dims
 
 a, b = dims.symbol("a"), dims.symbol("b")
 

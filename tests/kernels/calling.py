@@ -7,7 +7,8 @@ from functools import lru_cache
 import jax
 import numpy as np
 
-from onnxjit.lowering.cpu import ffi, handler, native, pool
+from onnxjit.lowering.cpu import ffi, handler, pool
+from onnxjit.lowering.cpu.codegen import native
 
 _libc = ctypes.CDLL(None)
 

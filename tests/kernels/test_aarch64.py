@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from onnxjit.lowering.cpu import handler, native
-from onnxjit.lowering.cpu.isa import NEON
+from onnxjit.lowering.cpu import handler
+from onnxjit.lowering.cpu.codegen import native
+from onnxjit.lowering.cpu.codegen.isa import NEON
 from tests.kernels.calling import assert_follows_rule, frame_of
 from tests.kernels.drawing import KINDS, Draw
 from tests.kernels.test_epilogues import ACTIVATIONS, SAMPLES, alone, assert_is_near_rule

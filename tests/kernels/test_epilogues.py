@@ -5,8 +5,8 @@ import numpy as np
 import onnx
 import pytest
 
+from onnxjit.lowering.cpu.codegen.isa import AVX2, runnable
 from onnxjit.lowering.cpu.epilogue import Apply, Epilogue, Number
-from onnxjit.lowering.cpu.isa import AVX2, runnable
 from onnxjit.lowering.cpu.kernel import FLOAT32
 from onnxjit.lowering.cpu.kernels.rows import Elementwise
 from tests.kernels.calling import prepared

@@ -11,7 +11,7 @@ import pytest
 
 import onnxjit
 from onnxjit.lowering.cpu import call, pool
-from onnxjit.lowering.cpu.isa import host_isa
+from onnxjit.lowering.cpu.codegen.isa import host_isa
 from onnxjit.lowering.cpu.kernels.rows import Softmax
 from tests.helpers import assert_close, needs_kernels, parse, random
 from tests.kernels.calling import prepared
@@ -90,7 +90,7 @@ def test_a_containers_quota(files, cores, tmp_path):
 
 FORKING = """if True:
     import os, numpy
-    from onnxjit.lowering.cpu.isa import host_isa
+    from onnxjit.lowering.cpu.codegen.isa import host_isa
     from onnxjit.lowering.cpu.kernels.rows import Softmax
     from tests.kernels.calling import prepared
     x, kernel = numpy.zeros((999, 64), "f"), Softmax(isa=host_isa())

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from onnxjit.lowering.cpu.call import call_kernel
-from onnxjit.lowering.cpu.isa import runnable
+from onnxjit.lowering.cpu.codegen.isa import runnable
 from tests.kernels.calling import assert_follows_rule, prepared
 from tests.kernels.drawing import KINDS, Draw
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.lowering.cpu import isa
 from onnxjit.lowering.cpu.call import call_kernel
+from onnxjit.lowering.cpu.codegen import isa
 from tests.helpers import assert_close, needs_kernels, parse, random
 from tests.kernels.drawing import KINDS, Draw
 

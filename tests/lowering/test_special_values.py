@@ -15,9 +15,9 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import onnxjit
-from onnxjit.compiler.expansions import EXPANSIONS
-from onnxjit.compiler.schemas import find_schema
-from onnxjit.compiler.types import is_float
+from onnxjit.compiler.ir.schemas import find_schema
+from onnxjit.compiler.ir.types import is_float
+from onnxjit.compiler.read.expansions import EXPANSIONS
 from onnxjit.lowering.registry import DATA_SIZED, RULES, static_operands
 from tests.helpers import REFUSALS, run, run_ort
 from tests.lowering.specimens import FORMULAS, SPECIMENS

@@ -9,11 +9,11 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.test_util import check_grads
 
 import onnxjit
-from onnxjit.compiler.types import lives_on_host
+from onnxjit.compiler.ir.types import lives_on_host
 from onnxjit.lowering.registry import is_random
-from onnxjit.passes.segments import Kind
-from onnxjit.passes.segments import split_segments as segments
-from onnxjit.passes.sizes import expose_sizes
+from onnxjit.passes.dynamic.segments import Kind
+from onnxjit.passes.dynamic.segments import split_segments as segments
+from onnxjit.passes.dynamic.sizes import expose_sizes
 from tests.helpers import assert_close
 from tests.lowering.test_node_cases import CASES, KNOWN_FAILURES, data_sets
 

@@ -8,12 +8,12 @@ from onnx import numpy_helper
 import onnxjit
 from benchmarks import networks, runtimes
 from benchmarks.workloads import decode, listen, phonemes, tokens
-from onnxjit.compiler.dims import Expr
-from onnxjit.compiler.files import open_model
-from onnxjit.compiler.views.neighbourhood import part
-from onnxjit.debugging.peer import Peer
+from onnxjit.compiler.ir.dims import Expr
+from onnxjit.compiler.read.files import open_model
+from onnxjit.compiler.write.views.neighbourhood import part
 from onnxjit.passes import infer_shapes
-from onnxjit.runtime.comparison import Tolerance
+from onnxjit.tools.comparison import Tolerance
+from onnxjit.tools.peer import Peer
 from tests.helpers import assert_close, random, run_ort
 
 PHASES = "/decoder/decoder/generator/Concat_3_output_0"

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from benchmarks import networks
-from onnxjit.lowering.cpu.isa import runnable
+from onnxjit.lowering.cpu.codegen.isa import runnable
 from tests.helpers import assert_close, run_ort
 
 pytestmark = pytest.mark.models

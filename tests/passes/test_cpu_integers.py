@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.lowering.cpu import isa
+from onnxjit.lowering.cpu.codegen import isa
 from onnxjit.lowering.cpu.kernels.tile import BYTES
 from tests.helpers import (
     assert_close,

@@ -19,9 +19,9 @@ import onnxjit
 from onnxjit.passes import PASSES, infer_shapes, to_fixed_point, verify
 from onnxjit.passes.cpu import hoist_selections, tune_for_cpu, use_kernels
 from onnxjit.passes.cpu.halves import widen_halves
-from onnxjit.passes.masks import mask_selections
+from onnxjit.passes.dynamic.masks import mask_selections
+from onnxjit.passes.dynamic.sizes import expose_sizes
 from onnxjit.passes.precision import narrow_products
-from onnxjit.passes.sizes import expose_sizes
 from onnxjit.passes.weights import mark_weights
 from onnxjit.runtime.entry import narrow
 from tests.helpers import REFUSALS, assert_types_hold, parse, random, run, run_ort

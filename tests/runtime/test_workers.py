@@ -86,7 +86,7 @@ def test_another_process_does_not_confuse_unnamed_dims():
     graphs = [onnxjit.load(parse("g (float[?,?] x) => (y) { y = Neg(x) }")) for _ in range(2)]
     script = """if True:
         import pickle, sys
-        from onnxjit.compiler import dims
+        from onnxjit.compiler.ir import dims
         (x,) = pickle.load(sys.stdin.buffer).inputs
         print(int(str(dims.fresh())[1:]) > max(int(str(dim)[1:]) for dim in x.shape))"""
     printed = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(graphs[1]))

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...windows import Padding, Window
-from ..emit import (
+from ..codegen.emit import (
     BOOL,
     F32,
     I64,
@@ -29,9 +29,9 @@ from ..emit import (
     unravel,
     vector,
 )
-from ..flow import loop, while_
+from ..codegen.flow import loop, while_
+from ..codegen.memory import Pointer, Variable, table
 from ..kernel import Buffer, Job, Sizes, require
-from ..memory import Pointer, Variable, table
 from .tile import Matrix
 
 _MOST_TAPS, _FURTHEST = 2**12, 2**20

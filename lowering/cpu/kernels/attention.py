@@ -13,11 +13,11 @@ from typing import Any
 
 from jax import Array
 
-from onnxjit.compiler.types import DType
+from onnxjit.compiler.ir.types import DType
 
 from ...ops.attention import canonical_attention
-from ..elementary import exp_of_nonpositive, tanh
-from ..emit import (
+from ..codegen.elementary import exp_of_nonpositive, tanh
+from ..codegen.emit import (
     F32,
     I32,
     Index,
@@ -32,9 +32,9 @@ from ..emit import (
     select,
     vector,
 )
-from ..flow import blocks, loop, when
+from ..codegen.flow import blocks, loop, when
+from ..codegen.memory import Span, Variable
 from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, broadcast_index, require
-from ..memory import Span, Variable
 from .tile import Matrix, multiply_matrices, widest
 from .transpose import transpose
 

@@ -11,15 +11,15 @@ from typing import TypeAlias
 
 from jax import Array, lax
 
-from onnxjit.compiler.types import DType
+from onnxjit.compiler.ir.types import DType
 
 from ...ops.convolution import conv_channels_last
 from ...ops.pooling import reduce_windows
 from ...windows import Window
-from ..emit import F32, Value, ceil_div, floats, fma, maximum, product
-from ..flow import loop, unrolled_spans, when
+from ..codegen.emit import F32, Value, ceil_div, floats, fma, maximum, product
+from ..codegen.flow import loop, unrolled_spans, when
+from ..codegen.memory import Pointer, Span, Variable
 from ..kernel import FLOAT32, WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, Sizes, require
-from ..memory import Pointer, Span, Variable
 from .addresses import Addresses, Geometry
 from .tile import Matrix, widest
 

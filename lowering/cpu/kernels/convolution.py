@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.ir import INTERNAL
-from onnxjit.compiler.types import DType
+from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.types import DType
 
 from ...ops.convolution import conv_channels_last, conv_transpose_channels_last
 from ...ops.integer_products import byte_matmul
 from ...ops.linalg import matmul
 from ...registry import Namespace, Tensor, op
-from ..emit import constant
+from ..codegen.emit import constant
 from ..kernel import Buffer, Job, Kernel, Output, Sizes, require
 from .addresses import Geometry
 from .panels import Panels

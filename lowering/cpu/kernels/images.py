@@ -10,11 +10,11 @@ from jax import Array
 
 from ...ops.normalization import group_norm_channels_last
 from ...ops.pooling import global_average_pool, global_max_pool
-from ..elementary import sqrt, square
-from ..emit import F32, Value, ceil_div, constant, floats, maximum, minimum, product
-from ..flow import loop, spans
+from ..codegen.elementary import sqrt, square
+from ..codegen.emit import F32, Value, ceil_div, constant, floats, maximum, minimum, product
+from ..codegen.flow import loop, spans
+from ..codegen.memory import Pointer, Span, Variable
 from ..kernel import WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, Sizes, require
-from ..memory import Pointer, Span, Variable
 from .sums import sum_along, sum_down
 from .tile import Matrix
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.types import DType
+from onnxjit.compiler.ir.types import DType
 
 from ...ops.linalg import matmul, matmul_transposed
-from ..emit import F32, Value, ceil_div, minimum, product
-from ..flow import blocks, loop, spans
+from ..codegen.emit import F32, Value, ceil_div, minimum, product
+from ..codegen.flow import blocks, loop, spans
 from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, broadcast_index, require
 from .tile import Matrix, multiply_matrices, widest
 from .transpose import transpose

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.ir import INTERNAL
+from onnxjit.compiler.ir.graph import INTERNAL
 
 from ...registry import Namespace, Tensor, op
-from ..emit import Value, ceil_div, minimum
-from ..flow import cases
-from ..isa import Isa
+from ..codegen.emit import Value, ceil_div, minimum
+from ..codegen.flow import cases
+from ..codegen.isa import Isa
 from ..kernel import Sizes
 from .tile import FLOATS, Dot
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..emit import I64, Index, Value, ceil_div, maximum, minimum, select
-from ..flow import blocks, cases, loop, unrolled_spans
+from ..codegen.emit import I64, Index, Value, ceil_div, maximum, minimum, select
+from ..codegen.flow import blocks, cases, loop, unrolled_spans
+from ..codegen.memory import Span, on_stack
+from ..codegen.module import current
 from ..kernel import Buffer, Job, Output
-from ..memory import Span, on_stack
-from ..module import current
 from .addresses import Addresses, Geometry, Phase
 from .panels import Panels
 from .tile import TALLEST, Ahead, Left, Matrix, Terms, height_for, multiply, tile_of

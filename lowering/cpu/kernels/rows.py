@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 from jax import Array
 
-from onnxjit.compiler.types import DType
+from onnxjit.compiler.ir.types import DType
 
 from ...ops.activations import softmax
 from ...ops.normalization import norm
-from ..elementary import exp_of_nonpositive, sqrt, square
-from ..emit import F32, Value, at_least, ceil_div, floats, largest
-from ..flow import loop, spans
+from ..codegen.elementary import exp_of_nonpositive, sqrt, square
+from ..codegen.emit import F32, Value, at_least, ceil_div, floats, largest
+from ..codegen.flow import loop, spans
+from ..codegen.memory import Pointer, Span, Variable
 from ..kernel import FLOAT32, WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, OutputRow, Sizes
-from ..memory import Pointer, Span, Variable
 from .sums import sum_along
 
 _TASK_ELEMENTS = 2**12

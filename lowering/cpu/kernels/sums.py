@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..emit import Index, Value, floats, lanes, total
-from ..flow import blocks, loop, spans
-from ..memory import Pointer, Span, Variable
+from ..codegen.emit import Index, Value, floats, lanes, total
+from ..codegen.flow import blocks, loop, spans
+from ..codegen.memory import Pointer, Span, Variable
 
 _TERMS = 128
 

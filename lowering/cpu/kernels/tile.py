@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from jax.tree_util import register_dataclass
 
-from onnxjit.compiler.types import DType
+from onnxjit.compiler.ir.types import DType
 
-from ..emit import (
+from ..codegen.emit import (
     BOOL,
     F32,
     I8,
@@ -35,11 +35,11 @@ from ..emit import (
     select,
     vector,
 )
+from ..codegen.flow import Routine, blocks, cases, loop, when
+from ..codegen.isa import Isa
+from ..codegen.memory import CACHE_LINE, Pointer, Span, Variable, on_stack
+from ..codegen.module import current
 from ..epilogue import BFLOAT16
-from ..flow import Routine, blocks, cases, loop, when
-from ..isa import Isa
-from ..memory import CACHE_LINE, Pointer, Span, Variable, on_stack
-from ..module import current
 
 TALLEST = 8
 # The cache lines that a step may prefetch, and the words of one.

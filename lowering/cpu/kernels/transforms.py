@@ -13,21 +13,12 @@ from functools import reduce
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
-from onnxjit.compiler.ir import INTERNAL
+from onnxjit.compiler.ir.graph import INTERNAL
 
 from ...registry import Namespace, Tensor, op
-from ..emit import (
-    F32,
-    Value,
-    at_least,
-    floats,
-    fma,
-    lanes,
-    largest,
-    total,
-)
-from ..flow import Routine, loop, spans
-from ..memory import Pointer, Span, Variable, on_stack
+from ..codegen.emit import F32, Value, at_least, floats, fma, lanes, largest, total
+from ..codegen.flow import Routine, loop, spans
+from ..codegen.memory import Pointer, Span, Variable, on_stack
 from .tile import Matrix
 
 WINOGRAD_WEIGHTS = INTERNAL + "WinogradWeights"

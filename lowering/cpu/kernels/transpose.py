@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array
 
-from ..emit import Index, Value, ceil_div, lanes, minimum, product, shuffle
-from ..flow import Routine, blocks, first_lanes, loop, spans, when
+from ..codegen.emit import Index, Value, ceil_div, lanes, minimum, product, shuffle
+from ..codegen.flow import Routine, blocks, first_lanes, loop, spans, when
+from ..codegen.memory import Pointer, Span
 from ..kernel import Buffer, Job, Kernel, Output, Sizes, require
-from ..memory import Pointer, Span
 from .tile import Matrix
 
 _TASK_ELEMENTS, _LEAST_SIDE = 2**13, 64

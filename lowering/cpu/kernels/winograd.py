@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from jax import Array
 
-from onnxjit.compiler.types import DType
+from onnxjit.compiler.ir.types import DType
 
-from ..emit import (
+from ..codegen.emit import (
     F32,
     I64,
     Value,
@@ -30,9 +30,9 @@ from ..emit import (
     select,
     unravel,
 )
-from ..flow import blocks, loop, spans, unrolled_spans, when
+from ..codegen.flow import blocks, loop, spans, unrolled_spans, when
+from ..codegen.memory import Span, Variable, on_stack
 from ..kernel import FLOAT32, Buffer, Job, Output, Sizes, require
-from ..memory import Span, Variable, on_stack
 from .addresses import Addresses, Geometry
 from .convolution import Convolution
 from .panels import Panels

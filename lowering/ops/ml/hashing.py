@@ -6,8 +6,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from onnxjit.compiler.expansions import MICROSOFT
-from onnxjit.compiler.types import STRING, DType, NDArray
+from onnxjit.compiler.ir.types import STRING, DType, NDArray
+from onnxjit.compiler.read.expansions import MICROSOFT
 
 from ...registry import Namespace, Tensor, op
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.ir import Node
-from onnxjit.compiler.types import STRING, DType, NDArray
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.types import STRING, DType, NDArray
 
 from ...registry import Ints, op
 from ..casts import convert

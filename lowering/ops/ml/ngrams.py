@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.types import NDArray
+from onnxjit.compiler.ir.types import NDArray
 
 from ...registry import Ints, Namespace, Tensor, op
 from .preprocessing import listed, positions_among

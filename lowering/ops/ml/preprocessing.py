@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.types import STRING, DType, NDArray, is_float
+from onnxjit.compiler.ir.types import STRING, DType, NDArray, is_float
 
 from ...faults import require
 from ...registry import Ints, Namespace, Tensor, op

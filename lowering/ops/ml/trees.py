@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.types import NDArray
+from onnxjit.compiler.ir.types import NDArray
 
 from ...registry import Ints, op
 from ...rounding import quotient

@@ -8,8 +8,8 @@ import io
 import signal
 import sys
 
-from onnxjit.compiler.errors import Error
-from onnxjit.compiler.text import printable
+from onnxjit.errors import Error
+from onnxjit.text import printable
 
 from .commands import BAD_INPUT, app
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.errors import UnsupportedError
-from onnxjit.compiler.files import open_model
-from onnxjit.compiler.ir import Graph
-from onnxjit.compiler.reader import read_file
-from onnxjit.debugging import peer
-from onnxjit.debugging.timing import interleaved, kernels_by_node, node_times
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.read.files import open_model
+from onnxjit.compiler.read.reader import read_file
+from onnxjit.errors import UnsupportedError
 from onnxjit.runtime.entry import compile
+from onnxjit.tools import peer
+from onnxjit.tools.timing import interleaved, kernels_by_node, node_times
 
 from .feeds import Request
 from .terminal import note, progress, say, table

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxjit.compiler.errors import InputError, UnsupportedError
-from onnxjit.compiler.files import ModelFile, open_model
-from onnxjit.compiler.ir import Graph
-from onnxjit.compiler.reader import read_file
-from onnxjit.compiler.saving import staged
-from onnxjit.compiler.types import TensorType
-from onnxjit.debugging.diagnosis import Diagnosis, Tensors, has_nonfinite
-from onnxjit.debugging.peer import Peer
-from onnxjit.debugging.tensor_files import read_data_set, write_data_set
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.ir.types import TensorType
+from onnxjit.compiler.read.files import ModelFile, open_model
+from onnxjit.compiler.read.reader import read_file
+from onnxjit.compiler.write.saving import staged
+from onnxjit.errors import InputError, UnsupportedError
 from onnxjit.lowering.registry import is_random
-from onnxjit.runtime.comparison import Tolerance
 from onnxjit.runtime.entry import compile
+from onnxjit.tools.comparison import Tolerance
+from onnxjit.tools.diagnosis import Diagnosis, Tensors, has_nonfinite
+from onnxjit.tools.peer import Peer
+from onnxjit.tools.tensor_files import read_data_set, write_data_set
 
 from .feeds import Request
 from .terminal import note, progress, say, table

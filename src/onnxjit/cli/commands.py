@@ -1,17 +1,17 @@
 """The commands and their options. Each imports its work when it runs, so that help is quick."""
 
-import enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
+from .formats import Format
+
 DIFFERENT, BAD_INPUT = 1, 2
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-Format = enum.StrEnum("Format", "text json dot svg png html onnx jaxpr stablehlo")
 ModelPath = Annotated[Path, typer.Argument(help="An ONNX file.", show_default=False)]
 Dims = Annotated[
     list[str] | None, Option("--dim", metavar="NAME=N", help="The size of a named dim.")
@@ -125,7 +125,7 @@ def check(
     device: Device = None,
 ) -> None:
     """Compare with expected outputs or ONNX Runtime, and find the node that goes wrong."""
-    from onnxjit.runtime.comparison import Tolerance
+    from onnxjit.tools.comparison import Tolerance
 
     from .check import check_model
     from .feeds import Request

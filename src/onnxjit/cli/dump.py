@@ -10,26 +10,26 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from onnxjit.compiler.errors import InputError
-from onnxjit.compiler.files import ModelFile, open_model
-from onnxjit.compiler.ir import Graph
-from onnxjit.compiler.printer import format_graph
-from onnxjit.compiler.reader import read_file
-from onnxjit.compiler.replacing import replacing
-from onnxjit.compiler.saving import staged
-from onnxjit.compiler.text import printable
-from onnxjit.compiler.views import neighbourhood
-from onnxjit.compiler.views.description import describe_graph
-from onnxjit.compiler.views.origins import Origins, find_origins, summary
-from onnxjit.compiler.views.page import to_page
-from onnxjit.compiler.views.picture import draw, to_dot
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.ir.printer import format_graph
+from onnxjit.compiler.read.files import ModelFile, open_model
+from onnxjit.compiler.read.reader import read_file
+from onnxjit.compiler.write.replacing import replacing
+from onnxjit.compiler.write.saving import staged
+from onnxjit.compiler.write.views import neighbourhood
+from onnxjit.compiler.write.views.description import describe_graph
+from onnxjit.compiler.write.views.origins import Origins, find_origins, summary
+from onnxjit.compiler.write.views.page import to_page
+from onnxjit.compiler.write.views.picture import draw, to_dot
+from onnxjit.errors import InputError
 from onnxjit.passes import PASSES, infer_shapes, optimize
 from onnxjit.passes.pipeline import stages
 from onnxjit.runtime.arguments import unknown_name
 from onnxjit.runtime.entry import compile, narrow
+from onnxjit.text import printable
 
-from .commands import Format
 from .feeds import Request
+from .formats import Format
 from .outputs import spare
 from .terminal import progress, say
 

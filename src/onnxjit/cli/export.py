@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxjit.compiler.replacing import replacing
+from onnxjit.compiler.write.replacing import replacing
 from onnxjit.runtime.entry import compile
 
 from .feeds import Request

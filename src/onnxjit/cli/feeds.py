@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.errors import InputError
-from onnxjit.compiler.ir import Graph, Value
-from onnxjit.compiler.types import STRING, TensorType
-from onnxjit.debugging.tensor_files import read_arrays, read_data_set
+from onnxjit.compiler.ir.graph import Graph, Value
+from onnxjit.compiler.ir.types import STRING, TensorType
+from onnxjit.errors import InputError
 from onnxjit.runtime.arguments import check_dims, convert_feeds, unknown_name
-from onnxjit.runtime.samples import seeded_feeds
+from onnxjit.tools.samples import seeded_feeds
+from onnxjit.tools.tensor_files import read_arrays, read_data_set
 
 from .terminal import note
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onnxjit.compiler import dims
-from onnxjit.compiler.files import open_model
-from onnxjit.compiler.ir import Graph
-from onnxjit.compiler.reader import read_file
-from onnxjit.compiler.views.description import describe_value
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.read.files import open_model
+from onnxjit.compiler.read.reader import read_file
+from onnxjit.compiler.write.views.description import describe_value
 from onnxjit.lowering.registry import RULES
 from onnxjit.lowering.support import find_unsupported
 from onnxjit.passes import infer_shapes

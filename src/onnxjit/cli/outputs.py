@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from onnxjit.compiler.errors import InputError
-from onnxjit.compiler.files import open_model
-from onnxjit.compiler.ir import Graph
-from onnxjit.compiler.reader import read_file
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.read.files import open_model
+from onnxjit.compiler.read.reader import read_file
+from onnxjit.errors import InputError
 
 
 def spare(output: Path | None, read: Iterable[Path]) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from onnxjit.compiler.types import NDArray, TensorType
-from onnxjit.compiler.views.description import statistics
-from onnxjit.debugging.tensor_files import flattened, write_npz
+from onnxjit.compiler.ir.types import NDArray, TensorType
+from onnxjit.compiler.write.views.description import statistics
 from onnxjit.runtime.entry import compile
+from onnxjit.tools.tensor_files import flattened, write_npz
 
 from .feeds import Request
 from .outputs import read_sparing

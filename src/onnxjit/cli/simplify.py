@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxjit.compiler.errors import Error, InputError
-from onnxjit.compiler.files import open_model
-from onnxjit.compiler.ir import Graph
-from onnxjit.compiler.reader import read_file
-from onnxjit.compiler.saving import staged
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.read.files import open_model
+from onnxjit.compiler.read.reader import read_file
+from onnxjit.compiler.write.saving import staged
+from onnxjit.errors import Error, InputError
 from onnxjit.passes import optimize
-from onnxjit.runtime.comparison import Tolerance
 from onnxjit.runtime.entry import compile, narrow
-from onnxjit.runtime.samples import seeded_feeds
+from onnxjit.tools.comparison import Tolerance
+from onnxjit.tools.samples import seeded_feeds
 
 from .outputs import spare
 from .terminal import progress, say, table

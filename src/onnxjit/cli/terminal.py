@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from onnxjit.compiler.text import printable
+from onnxjit.text import printable
 
 _QUIET_SECONDS = 1
 _UNLIMITED = 10_000

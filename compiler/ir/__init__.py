@@ -1,0 +1,1 @@
+"""The IR: graphs, types and dims, and how they are built, checked and printed."""

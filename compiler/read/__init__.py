@@ -1,0 +1,1 @@
+"""From files to the IR: parsing, old opsets and unofficial dialects."""

@@ -1,0 +1,1 @@
+"""From the IR to ONNX files, graphsurgeon graphs, pictures and pages."""

@@ -1,0 +1,1 @@
+"""From Python to machine code: typed vectors, loops and memory as LLVM IR."""

@@ -1,0 +1,1 @@
+"""Sizes that change: cuts where data decides one, and buckets that serve many."""

@@ -1,0 +1,236 @@
+"""Convolution, pooling, normalisation, resizing, attention and recurrence."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.dims import Expr
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.types import Shape
+from onnxjit.lowering.ops.common import axis_index, axis_indices
+from onnxjit.lowering.windows import Window
+
+from ...inference.rules import replaced
+from .combining import extreme, known_shape, mean
+from .padder import Padder, demand, padding_rule, true_shape, varying_axes
+from .reshaping import folded_inside
+
+# In these, where a sample lies does not depend on the size of the image.
+_SIZE_FREE_COORDINATES = ("asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
+
+
+def _image(node: Node) -> tuple[Value, list[int]]:
+    """The first operand and its spatial axes."""
+    x = node.input(0)
+    varying = varying_axes(x, [1]) or any(map(varying_axes, node.operands[1:]))
+    demand(not varying, "its channels or parameters vary")
+    return x, list(range(2, len(true_shape(x))))
+
+
+def _explicit_pads(node: Node, pad: Padder, window: Window) -> dict[str, Any]:
+    """Attributes that put the windows where they are at the true size."""
+    if not window.auto_pad.startswith("SAME"):
+        return {}
+    sizes, counts = true_shape(node.input(0))[2:], true_shape(node.output)[2:]
+    before, after = [], []
+    for size, count, stride, extent in zip(
+        sizes, counts, window.strides, window.extents, strict=True
+    ):
+        total = dims.maximum((count - 1) * stride + extent - size, 0)
+        first = total // 2 if window.auto_pad == "SAME_UPPER" else total - total // 2
+        before.append(pad.sample(first))
+        demand(dims.is_equal(first, before[-1]), "its padding varies")
+        after.append(extent - 1 - before[-1])
+    return {"auto_pad": "NOTSET", "pads": before + after}
+
+
+@padding_rule("Conv")
+def conv(node: Node, pad: Padder) -> Results:
+    x, spatial = _image(node)
+    window = Window.of(node.attrs, known_shape(node.input(1))[2:])
+    attrs = _explicit_pads(node, pad, window)
+    # A window of one tap reads no padding. A wider one may be tiled, and then mixes its tile.
+    reaching = [
+        axis for axis in spatial if attrs or window.pads[axis - 2][1] or window.kernel[axis - 2] > 1
+    ]
+    return pad.again(node, pad.masked(x, reaching), **attrs)
+
+
+@padding_rule("ConvTranspose")
+def conv_transpose(node: Node, pad: Padder) -> Results:
+    x, spatial = _image(node)
+    explicit = not (node.attrs["auto_pad"].startswith("SAME") or node.attrs.get("output_shape"))
+    demand(explicit or not varying_axes(x, spatial), "its padding depends on the size")
+    return pad.again(node, pad.masked(x, spatial))
+
+
+@padding_rule("MaxPool", "AveragePool", "LpPool")
+def pool(node: Node, pad: Padder) -> Value | Results:
+    (x, spatial), window = _image(node), Window.of(node.attrs)
+    demand(len(node.outputs) == 1, "its indices depend on the size")
+    attrs = _explicit_pads(node, pad, window)
+    for axis in () if attrs else varying_axes(x, spatial):
+        slack = true_shape(x)[axis] + sum(window.pads[axis - 2]) - window.extents[axis - 2]
+        demand(dims.is_nonnegative(slack), "its window is larger than its input")
+    fill = extreme(x, high=False) if node.op == "MaxPool" else 0
+    (y,) = pad.again(node, pad.masked(x, spatial, fill), **attrs)
+    overhangs = attrs or window.ceil_mode or any(after for _, after in window.pads)
+    if node.op != "AveragePool" or not (overhangs and varying_axes(x, spatial)):
+        return y
+    if node.attrs["count_include_pad"]:
+        demand(not (attrs or window.ceil_mode), "its divisors depend on the size")
+        return y
+    # The share of each window's taps that are true ones.
+    shape = (1, 1, *true_shape(x)[2:])
+    ones = pad("Expand", pad.constant_like(1, x), pad.limits(shape))
+    return pad("Div", y, *pad.again(node, pad.mask(ones, shape, spatial, 0), **attrs))
+
+
+@padding_rule("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+def global_pool(node: Node, pad: Padder) -> Value | Results:
+    x, spatial = _image(node)
+    if node.op == "GlobalAveragePool" and varying_axes(x, spatial):
+        return mean(pad, pad[x], true_shape(x), spatial)
+    return pad.again(
+        node, pad.masked(x, spatial, extreme(x, high=False) if "Max" in node.op else 0)
+    )
+
+
+@padding_rule("BatchNormalization", "LRN")
+def per_pixel(node: Node, pad: Padder) -> Results:
+    _image(node)
+    demand(not node.attrs.get("training_mode"), "it is in training mode")
+    return pad.again(node)
+
+
+def _standardized(pad: Padder, x: Value, shape: Shape, axes: list[int], epsilon: float) -> Value:
+    centred = pad("Sub", x, mean(pad, x, shape, axes))
+    variance = mean(pad, pad("Mul", centred, centred), shape, axes)
+    return pad("Div", centred, pad("Sqrt", pad("Add", variance, pad.constant_like(epsilon, x))))
+
+
+@padding_rule("InstanceNormalization", "GroupNormalization")
+def image_norm(node: Node, pad: Padder) -> Value | Results:
+    x, spatial = _image(node)
+    if not varying_axes(x, spatial):
+        return pad.again(node)
+    batch, channels, *sizes = true_shape(x)
+    groups = node.attrs.get("num_groups", channels)
+    grouped = (batch, groups, channels // groups, *sizes)
+    rows = pad("Reshape", pad[x], pad.limits(grouped))
+    y = _standardized(pad, rows, grouped, [*spatial, len(sizes) + 2], node.attrs["epsilon"])
+    scale, bias = (pad("Reshape", v, [-1, *[1] * len(sizes)]) for v in node.operands[1:])
+    return pad("Add", pad("Mul", pad("Reshape", y, known_shape(pad[x])), scale), bias)
+
+
+@padding_rule("LayerNormalization", "RMSNormalization")
+def layer_norm(node: Node, pad: Padder) -> Value | Results:
+    x, shape = node.input(0), true_shape(node.input(0))
+    axes = list(range(axis_index(node.attrs["axis"], len(shape)), len(shape)))
+    scale, *bias = (pad.aligned(value, shape) for value in node.operands[1:])
+    if not varying_axes(x, axes):
+        return pad.again(node, pad[x], scale, *bias)
+    demand(node.op == "LayerNormalization" and len(node.outputs) == 1, "its axes vary")
+    return pad(
+        "Sum",
+        pad("Mul", _standardized(pad, pad[x], shape, axes, node.attrs["epsilon"]), scale),
+        *bias,
+    )
+
+
+@padding_rule("LpNormalization")
+def lp_norm(node: Node, pad: Padder) -> Results:
+    return pad.again(node, pad.masked(node.input(0), [node.attrs["axis"]]))
+
+
+@padding_rule("Resize")
+def resize(node: Node, pad: Padder) -> Results:
+    """With the last true sample repeated through the padding, the edge is read as it would be."""
+    attrs, old, new = node.attrs, true_shape(node.input(0)), true_shape(node.output)
+    x, by_sizes = pad[node.input(0)], node.optional(3) is not None
+    demand(attrs["coordinate_transformation_mode"] != "tf_crop_and_resize", "it crops")
+    demand(attrs["keep_aspect_ratio_policy"] == "stretch", "its scale depends on the size")
+    for axis, (before, after) in enumerate(zip(old, new, strict=True)):
+        if isinstance(before, Expr) or isinstance(after, Expr):
+            factor = pad.sample(after) // max(pad.sample(before), 1)
+            demand(not by_sizes or after == before * factor, "its scale depends on the size")
+        if isinstance(before, Expr) and before != after:
+            local = attrs["coordinate_transformation_mode"] in _SIZE_FREE_COORDINATES
+            plain = not (attrs["antialias"] or attrs["exclude_outside"])
+            demand(
+                local and plain and dims.is_nonnegative(after - 2), "its samples depend on the size"
+            )
+            x = pad.take(x, folded_inside(pad, pad.positions(before), before, "edge"), axis)
+    if not by_sizes:
+        return pad.again(node, x)
+    axes = axis_indices(attrs.get("axes", range(len(old))), len(old))
+    return pad.again(node, x, None, None, [pad.limit(new[axis]) for axis in axes])
+
+
+@padding_rule("STFT")
+def stft(node: Node, pad: Padder) -> Results:
+    demand(
+        len(node.operands) > 2 and not any(map(varying_axes, node.operands[1:])), "its frames vary"
+    )
+    return pad.again(node)
+
+
+@padding_rule("RNN", "GRU", "LSTM")
+def recurrent(node: Node, pad: Padder) -> Results:
+    x, layout, given = node.input(0), node.attrs["layout"], node.optional(4)
+    steps, batch = true_shape(x)[layout], true_shape(x)[1 - layout]
+    demand(not varying_axes(x, [2]), "its features vary")
+    if given is None:
+        lengths = pad(
+            "Cast", pad("Expand", pad.size(steps), pad.limits((batch,))), to=onnx.TensorProto.INT32
+        )
+    else:
+        demand(isinstance(steps, int), "its lengths would be checked against the padded size")
+        lengths = pad.mask(pad.aligned(given, (batch,), broadcasts=False), (batch,), [0], 0)
+    states = (
+        state
+        and pad.aligned(state, replaced(true_shape(state), 1 - layout, batch), broadcasts=False)
+        for state in node.inputs[5:7]
+    )
+    weights = (value and pad[value] for value in map(node.optional, (1, 2, 3)))
+    return pad.again(node, pad[x], *weights, lengths, *states)
+
+
+@padding_rule("Attention")
+def attention(node: Node, pad: Padder) -> Results:
+    (q, k, v), mask = node.operands[:3], node.optional(3)
+    demand(len(node.inputs) <= 4 and len(node.outputs) == 1, "it keeps a cache")
+    batch, queries, keys = true_shape(q)[0], true_shape(q)[-2], true_shape(k)[-2]
+    heads = node.attrs["q_num_heads"] if q.rank == 3 else true_shape(q)[1]
+    fixed = [-1] if q.rank == 3 else [1, -1]
+    demand(not any(varying_axes(x, fixed) for x in (q, k, v)), "its heads vary")
+
+    def per_key(x: Value) -> Value:
+        shape = (batch, *true_shape(x)[1:-2], keys, true_shape(x)[-1])
+        return pad.mask(pad.aligned(x, shape, broadcasts=False), shape, [-2], 0)
+
+    scores = (batch, heads, queries, keys)
+    demand(mask is None or dims.is_equal(true_shape(mask)[-1], keys), "its mask is short")
+    visible = (
+        pad("Expand", True, pad.limits((keys,))) if mask is None else pad.aligned(mask, scores)
+    )
+    hidden = False if visible.dtype == bool else -np.inf
+    return pad.again(node, pad[q], per_key(k), per_key(v), pad.mask(visible, scores, [-1], hidden))
+
+
+@padding_rule("RotaryEmbedding")
+def rotary_embedding(node: Node, pad: Padder) -> Results:
+    (x, cos, sin), positions = node.operands[:3], node.optional(3)
+    tokens = true_shape(x)[0], true_shape(x)[-2]
+    demand(not varying_axes(x, [-1]), "its features vary")
+    if positions is None:
+        tables = (pad.aligned(table, (*tokens, true_shape(table)[-1])) for table in (cos, sin))
+        return pad.again(node, pad[x], *tables)
+    demand(not (varying_axes(cos) or varying_axes(sin)), "its tables vary")
+    inside = pad.resized(pad.masked(positions), known_shape(pad.aligned(positions, tokens)))
+    return pad.again(node, pad[x], pad[cos], pad[sin], inside)

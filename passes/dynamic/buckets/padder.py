@@ -1,0 +1,179 @@
+"""The builder of graphs on padded tensors, and the registry of the rules that use it.
+
+A padded tensor has its true elements first along every axis. The rest holds anything, NaN
+included, so a rule masks it wherever it could reach a true element or fail a check.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.builder import Builder, Names, Operand, Results
+from onnxjit.compiler.ir.dims import Dim, Expr
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
+from onnxjit.compiler.ir.protos import write_dtype
+from onnxjit.compiler.ir.types import Shape, TensorType, Type, static_shape
+
+from ...inference import infer_node
+
+
+class Unpaddable(Exception):
+    """The node is not provably right on padded tensors."""
+
+
+def demand(condition: bool, reason: str) -> None:
+    if not condition:
+        raise Unpaddable(reason)
+
+
+def true_shape(value: Value) -> Shape:
+    if value.shape is None:
+        raise Unpaddable("a rank is not known")
+    return value.shape
+
+
+def varying_axes(value: Value, among: Iterable[int] | None = None) -> list[int]:
+    shape = true_shape(value)
+    axes = range(len(shape)) if among is None else (axis % len(shape) for axis in among)
+    return [axis for axis in axes if isinstance(shape[axis], Expr)]
+
+
+def has_varying_contents(value: Value) -> bool:
+    return any(isinstance(item, Expr) for item in value.type.contents or ())
+
+
+class Padder(Builder):
+    """Rules give it values of the symbolic graph, and get values of the padded one."""
+
+    def __init__(self, names: Names, probe: dims.Probe, limits: Mapping[str, int]) -> None:
+        super().__init__(names)
+        self.probe, self._limits = probe, limits
+        self.images: dict[Value, Value] = {}
+        # The input that brings the true sizes, and what each of its elements is.
+        self.sizes_input = Value(
+            names.claim("sizes"), TensorType(np.dtype(np.int64), (dims.fresh(),))
+        )
+        self.sizes: dict[Expr, Value] = {}
+        # Padded tensors that are known to hold zeros from this size on, along this axis.
+        self.zeros_from: dict[Value, tuple[Dim, int]] = {}
+
+    def infer(self, node: Node) -> Sequence[Type]:
+        return infer_node(node)
+
+    def __getitem__(self, value: Value) -> Value:
+        if value not in self.images and has_varying_contents(value):
+            assert value.dtype is not None
+            vector = self.vector(value.type.contents or ())
+            shaped = self("Reshape", vector, list(static_shape(value.type) or ()))
+            self.images[value] = self("Cast", shaped, to=write_dtype(value.dtype))
+        return self.images.get(value, value)
+
+    def again(self, node: Node, *operands: Operand, **attrs: Any) -> list[Value]:
+        """The node on these first operands, and on the padded forms of its others."""
+        others = (value and self[value] for value in node.inputs[len(operands) :])
+        return self.several(
+            len(node.outputs), node.op, *operands, *others, **{**node.attrs, **attrs}
+        )
+
+    def sample(self, dim: Dim) -> int:
+        """The size in the call that the graph is first made for."""
+        size = dims.substitute(dim, self.probe.sample)
+        if not isinstance(size, int):
+            raise Unpaddable("a size does not follow from those of the inputs")
+        return size
+
+    def limit(self, dim: Dim) -> int:
+        """The size that a dim is padded to."""
+        sample, largest = self.sample(dim), dims.substitute(dim, self._limits)
+        return max(sample, largest) if isinstance(largest, int) else sample
+
+    def limits(self, shape: Shape) -> list[int]:
+        return list(map(self.limit, shape))
+
+    def size(self, dim: Dim) -> Value:
+        """The true size, as a scalar."""
+        if isinstance(dim, int):
+            return self.constant(dim)
+        if dim not in self.sizes:
+            self.sample(dim)
+            self.sizes[dim] = self("Gather", self.sizes_input, len(self.sizes))
+        return self.sizes[dim]
+
+    def vector(self, shape: Sequence[Dim]) -> Value:
+        return self("Concat", *(self("Unsqueeze", self.size(dim), [0]) for dim in shape), axis=0)
+
+    def positions(self, dim: Dim) -> Value:
+        return self("Range", 0, self.limit(dim), 1)
+
+    def is_true(self, shape: Shape, axis: int) -> Value:
+        """Which positions along an axis are not padding, shaped to broadcast."""
+        inside = self("Less", self.positions(shape[axis]), self.size(shape[axis]))
+        return self("Reshape", inside, [-1, *[1] * (len(shape) - axis - 1)])
+
+    def mask(self, x: Value, shape: Shape, axes: Iterable[int], fill: Any) -> Value:
+        """The padded tensor `x` with `fill` in the padding of these axes."""
+        for axis in axes:
+            is_zero = self.zeros_from.get(x) == (shape[axis], axis % len(shape))
+            if isinstance(shape[axis], Expr) and not (is_zero and fill == 0):
+                filler = fill if isinstance(fill, Value) else self.constant_like(fill, x)
+                x = self("Where", self.is_true(shape, axis % len(shape)), x, filler)
+        return x
+
+    def masked(self, value: Value, axes: Iterable[int] | None = None, fill: Any = 0) -> Value:
+        return self.mask(self[value], true_shape(value), varying_axes(value, axes), fill)
+
+    def take(self, x: Value, positions: Value, axis: int) -> Value:
+        return self(INTERNAL + "Take", x, positions, axis=axis)
+
+    def resized(self, x: Value, sizes: Sequence[int], fill: Value | None = None) -> Value:
+        """With more or less padding."""
+        extra = [new - old for new, old in zip(sizes, self._stored_shape(x), strict=True)]
+        return self("Pad", x, [0] * len(extra) + extra, fill) if any(extra) else x
+
+    def conformed(self, x: Value, shape: Shape) -> Value:
+        """Padded as every tensor of this true shape is, for the sizes at which `x` holds it."""
+        for dim, stored in zip(shape, self._stored_shape(x), strict=True):
+            self.sample(dim)
+            nonempty = isinstance(dim, int) or dims.is_nonnegative(dim - 1)
+            demand(nonempty, "a size that varies is 0")
+            demand(
+                dims.is_nonnegative(min(stored, self.limit(dim)) - dim),
+                "a result outgrows its padding",
+            )
+        return self.resized(x, self.limits(shape))
+
+    def aligned(self, value: Value, shape: Shape, *, broadcasts: bool = True) -> Value:
+        """The operand, padded to go with a tensor of this shape. Axes pair up from the last."""
+        own, agreed = true_shape(value), []
+        demand(len(own) <= len(shape), "the ranks do not agree")
+        for dim, wanted in zip(own, shape[len(shape) - len(own) :], strict=True):
+            if not (broadcasts and dim == 1) and dims.is_equal(dim, wanted):
+                agreed.append(wanted)
+            else:
+                demand(broadcasts and dims.is_equal(dim, 1), "the shapes do not agree")
+                agreed.append(1)
+        return self[value] if tuple(agreed) == own else self.conformed(self[value], tuple(agreed))
+
+    def _stored_shape(self, x: Value) -> tuple[int, ...]:
+        if (shape := static_shape(x.type)) is None:
+            raise Unpaddable("a padded shape is not known")
+        return shape
+
+
+PaddingRule: TypeAlias = Callable[[Node, Padder], Value | Results]
+
+PADDING_RULES: dict[str, PaddingRule] = {}
+
+
+def padding_rule(*ops: str) -> Callable[[PaddingRule], PaddingRule]:
+    """Register how a node is computed on padded tensors. Results may have any amount of padding."""
+
+    def register(rule: PaddingRule) -> PaddingRule:
+        PADDING_RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register

@@ -1,0 +1,123 @@
+"""Cutting a graph where data decides a size, or where a value cannot live on a device."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from onnxjit.compiler.ir.graph import Graph, Node, Value
+from onnxjit.compiler.ir.types import TensorType, Type
+from onnxjit.lowering.ops.control import runs_to_the_count
+from onnxjit.lowering.ops.sequences import LIST_EDITS
+from onnxjit.lowering.registry import is_pure, runs_on_host, static_operands
+from onnxjit.lowering.staging import knowable_values, trace_time_values
+
+
+class Kind(enum.Enum):
+    # One jitted function.
+    COMPILED = enum.auto()
+    # One node that runs in Python.
+    HOST = enum.auto()
+    # One control-flow node. Python takes its decisions, and its subgraphs are cut in turn.
+    STEERED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Segment:
+    kind: Kind
+    graph: Graph
+    # The inputs that it is compiled for by value, not only by shape.
+    static_inputs: frozenset[Value]
+    # The nodes that need a size from an earlier segment.
+    waiting: tuple[Node, ...]
+
+
+def split_segments(graph: Graph, *, in_loop: bool = False) -> list[Segment]:
+    """The fewest segments, in running order. Each takes its inputs from those before it.
+
+    In a loop's body, lists are edited on the host, or each new length would be compiled.
+    """
+    everything = list(graph.walk())
+    known, early = knowable_values(everything), trace_time_values(everything)
+    sizes = {value for node in graph.nodes for value in static_operands(node)} - known
+    fixed = {value for value in graph.captures if value.data is not None}
+    # Even stages run on the host, a node at a time, and odd ones on the device.
+    stages: defaultdict[Value, int] = defaultdict(int)
+    members: defaultdict[int, list[Node]] = defaultdict(list)
+    shared: list[Node] = []
+    for node in graph.nodes:
+        edits_list = in_loop and node.op in LIST_EDITS and stages[node.input(0)] % 2 == 0
+        compiled = not edits_list and is_traceable(node, known)
+        needed = sizes.intersection(static_operands(node) if compiled else ())
+        stage = max((stages[value] + (value in needed) for value in node.operands), default=0)
+        stage += (stage + compiled) % 2
+        stages.update(dict.fromkeys(node.results, stage))
+        invariant = compiled and is_pure(node) and fixed.issuperset(node.operands)
+        if invariant and not needed and sizes.isdisjoint(node.results):
+            # Each segment that uses it gets a copy, which ends up in its prologue.
+            shared.append(node)
+            fixed.update(node.results)
+        else:
+            members[stage].append(node)
+
+    segments: list[Segment] = []
+    wanted = dict.fromkeys(graph.outputs)
+    for kind, nodes, stage in reversed(list(_in_order(members))):
+        compiled = kind is Kind.COMPILED
+        made = {v for node in (*nodes, *(shared if stage == 1 else ())) for v in node.results}
+        outputs = tuple(value for value in wanted if value in made)
+        part = Graph(graph.name, (), outputs, (*(shared if compiled else ()), *nodes)).pruned()
+        inputs = tuple(value for value in part.captures if value.data is None)
+        needs = {node: sizes.intersection(static_operands(node)) for node in nodes if compiled}
+        static = early.union(*needs.values()).intersection(inputs)
+        waiting = tuple(node for node, values in needs.items() if any(map(stages.get, values)))
+        if outputs:
+            part = Graph(graph.name, inputs, outputs, part.nodes)
+            segments.append(Segment(kind, part, frozenset(static), waiting))
+        wanted.update(dict.fromkeys(inputs))
+    return segments[::-1]
+
+
+def _in_order(members: dict[int, list[Node]]) -> Iterator[tuple[Kind, Sequence[Node], int]]:
+    for stage, nodes in sorted({1: [], **members}.items()):
+        if stage % 2:
+            yield Kind.COMPILED, nodes, stage
+        else:
+            yield from ((Kind.STEERED if n.subgraphs else Kind.HOST, [n], stage) for n in nodes)
+
+
+def is_traceable(node: Node, known: Collection[Value]) -> bool:
+    """Whether the node is sure to fit into a trace in which these values are known."""
+    if runs_on_host(node):
+        return False
+    inner = (inner for subgraph in node.subgraphs.values() for inner in subgraph.nodes)
+    return _has_fixed_shapes(node, known) and all(
+        is_traceable(n, known) and all(value in known for value in static_operands(n))
+        for n in inner
+    )
+
+
+def _has_fixed_shapes(node: Node, known: Collection[Value]) -> bool:
+    """Whether the shapes of a control-flow node's results are the same whatever the data."""
+    if node.op == "If":
+        then, otherwise = (graph.outputs for graph in node.subgraphs.values())
+        return node.input(0) in known or all(map(_same_shape, then, otherwise))
+    if node.op == "Scan":
+        count = len(node.inputs) - node.attrs["num_scan_inputs"]
+        return all(map(_same_shape, node.inputs[:count], node.attrs["body"].inputs))
+    if node.op == "Loop":
+        body, trips, going = node.attrs["body"], node.optional(0), node.optional(1)
+        counted = trips in known and (going is None or going in known) and runs_to_the_count(body)
+        stacks = len(body.outputs) >= len(body.inputs)
+        # Inference has widened the body's inputs to hold for every iteration.
+        return (counted or not stacks) and all(map(_same_shape, node.inputs[2:], body.inputs[2:]))
+    return True
+
+
+def _same_shape(a: Value | None, b: Value) -> bool:
+    def is_ranked(type: Type) -> bool:
+        return isinstance(type, TensorType) and type.shape is not None
+
+    return a is not None and is_ranked(a.type) and a.shape == b.shape

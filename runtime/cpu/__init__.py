@@ -1,0 +1,1 @@
+"""What makes a direct call on one CPU brief."""

@@ -1,0 +1,80 @@
+"""Calls on the CPU that are computed in the caller's thread. Waking another would take longer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.ir.types import NDArray
+from onnxjit.lowering.cpu.call import KERNEL
+from onnxjit.lowering.cpu.clients import own_device
+from onnxjit.lowering.cpu.pool import MOST_THREADS, usable_cores
+from onnxjit.passes.cost import running_cost
+from onnxjit.passes.inference.kernels import specs_of
+from onnxjit.passes.targets import Tuning
+
+from ..devices import Device, Placement
+
+# About two milliseconds, and a third of that, below which a second core only costs time.
+_BRIEF, _TINY = 3 * 10**8, 10**8
+# With cold caches each argument costs a call microseconds, and a constant costs it nothing.
+_MOST_EMBEDDED_BYTES = 2**14
+
+
+def inline_placement(body: Graph, tuning: Tuning) -> Placement | None:
+    """For a body that stays on one CPU device.
+
+    XLA's threads would compete with those of the kernels, so it gets them only for much work.
+    """
+    if tuning.platform != "cpu" or not tuning.is_local:
+        return None
+    nodes = list(body.walk())
+    calls = (node for node in nodes if node.op == KERNEL)
+    own = sum(call.attrs["kernel"].total_work(specs_of(call)) for call in calls)
+    rest = running_cost(node for node in nodes if node.op != KERNEL)
+    helpers = min(usable_cores(), tuning.threads or MOST_THREADS) - 1
+    if isinstance(rest, int) and (own or rest <= _BRIEF):
+        device = own_device(has_threads=rest > _TINY and rest * helpers > own)
+    else:
+        device = own_device(has_threads=True)
+    return device and _placement(device)
+
+
+def inline_weights(
+    weights: Sequence[jax.Array], placement: Placement
+) -> tuple[list[jax.Array | None], dict[int, NDArray]]:
+    """The arguments, with None for each weight that is to be a constant, and those by index."""
+    views = [np.asarray(weight) for weight in weights]
+    embedded = {
+        index: view
+        for index, view in enumerate(views)
+        if view.nbytes <= _MOST_EMBEDDED_BYTES and view.dtype.kind in "fiu"
+    }
+    return [None if i in embedded else placement.hold(x) for i, x in enumerate(views)], embedded
+
+
+@cache
+def _placement(device: Device) -> Placement:
+    return _InlinePlacement(device)
+
+
+class _InlinePlacement(Placement):
+    """Arrays pass between the clients as NumPy views."""
+
+    def receive(self, arrays: Any) -> Any:
+        return viewed(arrays)
+
+    def release(self, arrays: Any) -> Any:
+        return viewed(arrays)
+
+
+def viewed(item: Any) -> Any:
+    """With NumPy views in place of the arrays. This is faster than jax.tree.map."""
+    if isinstance(item, list | tuple):
+        return [viewed(part) for part in item]
+    return item if item is None else np.asarray(item)

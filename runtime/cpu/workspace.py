@@ -1,0 +1,100 @@
+"""Memory for large intermediates that lasts from call to call.
+
+XLA allocates its own for each call, and the system can take longer to map so many new pages than
+the model takes to fill them. But XLA also puts intermediates in the buffers of results that come
+later. So an executable gets slabs as donated arguments, and returns them last of all.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnxjit.compiler.ir.graph import Graph, Value
+from onnxjit.compiler.ir.types import byte_size
+from onnxjit.lowering.cpu.call import KERNEL, uninitialized
+from onnxjit.lowering.cpu.pool import usable_cores
+from onnxjit.lowering.settings import computing_now
+
+# Less than this is not worth the further arguments.
+_FEWEST_BYTES = 2**21
+_SMALLEST_SHARE, _MOST_SLABS = 16, 12
+
+
+@dataclass(frozen=True)
+class Slabs:
+    """What one executable wants. A page that no intermediate reaches takes no memory."""
+
+    count: int
+    size: int
+
+    @staticmethod
+    def needed_by(body: Graph) -> Slabs | None:
+        """One for each large value that is live at a time. What no kernel touches may be fused."""
+        calls = (node for node in body.nodes if node.op == KERNEL)
+        touched = {value for call in calls for value in (*call.operands, *call.results)}
+        inner = {
+            value: byte_size(value.type) or 0
+            for value in touched.difference(body.outputs, body.inputs, body.captures)
+        }
+        largest = max(inner.values(), default=0)
+        unread = Counter(value for node in body.nodes for value in node.operands)
+        live: set[Value] = set()
+        most_values = most_bytes = 0
+        for node in body.nodes:
+            live.update(v for v in node.results if inner.get(v, 0) * _SMALLEST_SHARE > largest)
+            most_values = max(most_values, len(live))
+            most_bytes = max(most_bytes, sum(map(inner.__getitem__, live)))
+            unread.subtract(node.operands)
+            live = {value for value in live if unread[value]}
+        if most_bytes < _FEWEST_BYTES:
+            return None
+        return Slabs(min(most_values, _MOST_SLABS), 1 << (largest - 1).bit_length())
+
+    @property
+    def specs(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct((self.size,), np.uint8)] * self.count
+
+    def after(self, outputs: Any) -> Sequence[jax.Array]:
+        """In a trace, the slabs as results that come after these."""
+        usual = (y for y in jax.tree.leaves(outputs) if y.dtype.kind in "biuf")
+        return uninitialized(self.specs, *usual)
+
+
+class Workspace:
+    """The slabs of a model, which its executables share."""
+
+    def __init__(self) -> None:
+        self._free = defaultdict[Hashable, list[jax.Array]](list)
+        self._lock = threading.Lock()
+        # Further calls would only take more memory, and push each other out of the caches.
+        self._turns = threading.Semaphore(2 * usable_cores())
+
+    def run(
+        self, compiled: Callable[..., Any], slabs: Slabs, sharding: Any, *arguments: Any
+    ) -> Any:
+        """Call an executable whose last argument and last result are slabs."""
+        with self._turns:
+            with self._lock:
+                free = self._free[slabs.size, sharding]
+                taken = [free.pop() for _ in range(min(slabs.count, len(free)))]
+            while len(taken) < slabs.count:
+                with computing_now():
+                    taken += _allocator(slabs.size, sharding)()
+            results = compiled(*arguments, taken)
+            jax.block_until_ready(returned := results[-1])
+            with self._lock:
+                free.extend(reversed(returned))
+        return results
+
+
+@cache
+def _allocator(size: int, sharding: Any) -> Any:
+    return jax.jit(partial(uninitialized, Slabs(1, size).specs), out_shardings=sharding)
