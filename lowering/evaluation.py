@@ -43,7 +43,7 @@ def without_starting_jax() -> Iterator[None]:
 def evaluate(node: Node, operands: Sequence[Any]) -> list[Any]:
     """The results of a pure node, computed now, even while a trace is under way."""
     rule = RULES[node.op]
-    with blaming(node, operands):
+    with naming_errors(node, operands):
         if rule.takes_xp or rule.host:
             with np.errstate(all="ignore"):
                 results = rule.call(node, np, operands)
@@ -104,7 +104,7 @@ def _through_codes(node: Node, operands: Sequence[Any]) -> list[Any]:
 
 
 @contextmanager
-def blaming(node: Node, operands: Sequence[Any]) -> Iterator[None]:
+def naming_errors(node: Node, operands: Sequence[Any]) -> Iterator[None]:
     """Turn whatever a rule raises into an error that names the node."""
     try:
         dtypes = [getattr(operand, "dtype", None) for operand in operands]

@@ -18,7 +18,7 @@ from onnxjit.compiler.ir.limits import check_bytes
 from onnxjit.compiler.ir.types import TWO_BITS, NDArray, is_float
 from onnxjit.errors import UnsupportedError
 
-from .evaluation import blaming, evaluate
+from .evaluation import evaluate, naming_errors
 from .faults import FaultLog, current_log, recording
 from .interrupts import Interrupts
 from .randomness import drawing_from
@@ -52,11 +52,11 @@ def trace(
     graph: Graph,
     rules: Rules,
     arguments: Mapping[Value, Any],
-    entropy: jax.Array | None,
+    run_seed: jax.Array | None,
     interrupts: Interrupts | None,
 ) -> tuple[tuple[Any, ...], FaultLog]:
     """Trace the graph. Stored tensors that are not among the arguments become literals."""
-    with recording(FaultLog()) as log, drawing_from(entropy), tracing(list(arguments.values())):
+    with recording(FaultLog()) as log, drawing_from(run_seed), tracing(list(arguments.values())):
         return Interpreter(graph, rules, interrupts).run(graph, ChainMap(dict(arguments))), log
 
 
@@ -91,7 +91,7 @@ class Interpreter:
         operands = [operand(index, value) for index, value in enumerate(node.inputs)]
         subgraphs = {name: Subgraph(graph, self, env) for name, graph in node.subgraphs.items()}
         current_log().subject = repr(node)
-        with blaming(node, operands), jax.named_scope(scope_name(node)):
+        with naming_errors(node, operands), jax.named_scope(scope_name(node)):
             if _moves_two_bits(node):
                 results = _call_in_bytes(rule, node, operands)
             else:

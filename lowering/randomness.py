@@ -1,4 +1,4 @@
-"""Keys for random operators. An executable takes its entropy as an argument."""
+"""Keys for random operators. An executable takes the seed of each run as an argument."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from onnxjit.compiler.ir.graph import Node
 @dataclass(frozen=True)
 class _Stream:
     # Two words that stand for the model's seed, and the number of the run.
-    entropy: jax.Array | None = None
+    run_seed: jax.Array | None = None
     # The counters of the enclosing loops.
     iterations: tuple[jax.Array, ...] = ()
 
@@ -35,8 +35,8 @@ def _using(stream: _Stream) -> Iterator[None]:
         _stream.reset(token)
 
 
-def drawing_from(entropy: jax.Array | None) -> AbstractContextManager[None]:
-    return _using(_Stream(entropy))
+def drawing_from(run_seed: jax.Array | None) -> AbstractContextManager[None]:
+    return _using(_Stream(run_seed))
 
 
 def in_iteration(counter: jax.Array) -> AbstractContextManager[None]:
@@ -51,13 +51,13 @@ def key_for(node: Node) -> jax.Array:
     It goes by the node's name and not by its position, so that rewrites change no value.
     """
     stream, seed = _stream.get(_Stream()), node.attrs.get("seed")
-    if stream.entropy is None:
+    if stream.run_seed is None:
         raise NotImplementedError(
             "in a trace it would draw the same values on every call; use model.apply with rng="
         )
-    words = stream.entropy[:2] if seed is None else jnp.array([seed], np.float64).view(np.uint32)
+    words = stream.run_seed[:2] if seed is None else jnp.array([seed], np.float64).view(np.uint32)
     key: jax.Array = jax.random.wrap_key_data(words, impl="threefry2x32")
     name = jnp.uint32(zlib.crc32(ascii(node.name).encode()))
-    for number in (stream.entropy[2], name, *stream.iterations):
+    for number in (stream.run_seed[2], name, *stream.iterations):
         key = jax.random.fold_in(key, number)
     return key

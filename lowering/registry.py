@@ -26,10 +26,14 @@ from typing import Any, TypeAlias, TypeVar
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.types import lives_on_host
 
+from .axes import AxisMap, parse_axes
+
 # In a rule that takes `xp`: the module, and an array of that module.
 Namespace: TypeAlias = Any
 Tensor: TypeAlias = Any
 Ints: TypeAlias = Sequence[int]
+
+Axes: TypeAlias = str | Callable[[Mapping[str, Any]], str | None] | None
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,6 +50,8 @@ class Rule:
     # Whether it is written for NumPy alone, because it is about text or files.
     host: bool = False
     random: bool = False
+    # Its axis map, as `axes.py` describes. Its attributes may decide that, or that there is none.
+    axes: Axes = None
     takes_xp: bool = False
     takes_outputs: bool = False
     takes_node: bool = False
@@ -82,6 +88,7 @@ def op(
     shape_only: bool = False,
     host: bool = False,
     random: bool = False,
+    axes: Axes = None,
 ) -> Callable[[F], F]:
     """Register the rule of an operator. `static` and `inspects` list parameter names."""
 
@@ -96,6 +103,7 @@ def op(
             shape_only=shape_only,
             host=host,
             random=random,
+            axes=axes,
             takes_xp="xp" in parameters,
             takes_outputs="outputs" in parameters,
             takes_node="node" in parameters,
@@ -118,6 +126,12 @@ def data_sized(name: str, axes: SizedAxes, *, static: str = "") -> Callable[[F],
 def is_pure(node: Node) -> bool:
     """Whether the node is known to be a function of its inputs, which can be run by itself."""
     return node.op in RULES and not node.subgraphs and not is_random(node)
+
+
+def axis_map(node: Node) -> AxisMap | None:
+    axes = RULES[node.op].axes if node.op in RULES else None
+    equation = axes(node.attrs) if callable(axes) else axes
+    return None if equation is None else parse_axes(equation, node.inputs, node.outputs)
 
 
 def is_random(node: Node) -> bool:

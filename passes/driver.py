@@ -63,11 +63,11 @@ def rebuild(
     sweep = _Sweep(graph, rewrites, substitutes or {}, prune)
     build = Rewriter(sweep)
     outputs = build.keep_names(graph.outputs, build.copy(graph))
-    defaults = {sweep.image(value): data for value, data in graph.defaults.items()}
+    defaults = {sweep.mapped(value): data for value, data in graph.defaults.items()}
     result = sweep.finish(
         replace(
             graph,
-            inputs=tuple(value for value in map(sweep.image, graph.inputs) if value.data is None),
+            inputs=tuple(value for value in map(sweep.mapped, graph.inputs) if value.data is None),
             defaults={value: data for value, data in defaults.items() if value.data is None},
             outputs=outputs,
             nodes=tuple(build.nodes),
@@ -109,20 +109,20 @@ class _Sweep:
         self.aliases: set[str] = set()
         self.uses: Counter[Value] = Counter()
         self.inferred, self._prune = graph.inferred, prune
-        self._images = dict(substitutes)
+        self._new_values = dict(substitutes)
         self._old_uses = Counter(value for node in graph.walk() for value in node.operands)
         self._old_uses.update(graph.outputs)
         for node in graph.walk():
             self._old_uses.update(v for inner in node.subgraphs.values() for v in inner.outputs)
 
-    def image(self, old: Value) -> Value:
-        return self._images.get(old, old)
+    def mapped(self, old: Value) -> Value:
+        return self._new_values.get(old, old)
 
     def bind(self, olds: Iterable[Value | None], news: Results) -> None:
         for old, new in zip(olds, news, strict=True):
             if old is not None:
                 assert new is not None, f"a rewrite gave no value for {old}"
-                self._images[old] = new
+                self._new_values[old] = new
                 self.uses[new] += self._old_uses[old]
 
     def finish(self, graph: Graph) -> Graph:
@@ -191,10 +191,10 @@ class Rewriter(Builder):
         for node in graph.nodes:
             with malformed(node):
                 self._copy_node(node)
-        return tuple(map(self._sweep.image, graph.outputs))
+        return tuple(map(self._sweep.mapped, graph.outputs))
 
     def _copy_node(self, node: Node) -> None:
-        inputs = [value and self._sweep.image(value) for value in node.inputs]
+        inputs = [value and self._sweep.mapped(value) for value in node.inputs]
         subgraphs = {
             name: infer_subgraph(node, inputs, subgraph, self._copy_subgraph)
             for name, subgraph in node.subgraphs.items()

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnxjit.compiler.ir import dims
-from onnxjit.compiler.ir.dims import Dim, Probe
+from onnxjit.compiler.ir.dims import Dim, ShapeEnv
 from onnxjit.compiler.ir.graph import Graph
 from onnxjit.compiler.ir.types import NDArray, TensorType, aligned_bytes, static_shape
 from onnxjit.passes import fold_constants, rebuild
@@ -44,19 +44,19 @@ class Bucket:
         graph: Graph,
         call: Call,
         sizes: Sequence[Dim],
-        probe: Probe,
+        shape_env: ShapeEnv,
         build: Callable[[Graph], Executable],
     ) -> None:
-        """`sizes` are the call's numbers in the probe's symbols. Raises Unpaddable."""
+        """`sizes` are the call's numbers in the shape environment's symbols. Raises Unpaddable."""
         if not all(isinstance(value.type, TensorType) for value in call.substitutes().values()):
             raise Unpaddable("an input is a sequence or an optional")
         graph = fold_constants(rebuild(graph, substitutes=call.substitutes(sizes)))
         self._form, self._sizes = call.split()[0], sizes
         self._work, self._compiling = running_cost(graph.walk()), compiling_cost(graph)
-        self._limits = self._choose_limits(probe.sample)
-        padded = pad_graph(graph, probe, self._limits)
+        self._limits = self._choose_limits(shape_env.sample)
+        padded = pad_graph(graph, shape_env, self._limits)
         self._needed, self._output_shapes = padded.sizes, padded.output_shapes
-        self._guards = tuple(probe.guards)
+        self._guards = tuple(shape_env.guards)
         self._padded_shapes = [static_shape(value.type) for value in padded.graph.inputs[:-1]]
         self.work = self._work_at(self._limits)
         self._executable = build(padded.graph)

@@ -8,14 +8,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, cast
 
-from onnxjit.compiler.ir.graph import Graph, Node
-from onnxjit.compiler.ir.types import lives_on_host
-from onnxjit.lowering.staging import knowable_values
-from onnxjit.passes import fold_constants, rebuild
-from onnxjit.passes.cpu.tiles import outgrows_a_tile, tile_batch
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.passes.cpu.tiles import Tiling
 from onnxjit.passes.dynamic.buckets import Unpaddable
-from onnxjit.passes.dynamic.segments import Kind, Segment, is_traceable
-from onnxjit.passes.weights import weights_as_inputs
+from onnxjit.passes.dynamic.segments import Kind, Segment
+from onnxjit.passes.specialize import specialize
 
 from .buckets import Bucket, Fit
 from .cpu.tiled import Tiled
@@ -38,7 +35,7 @@ class Tracing:
 
     # All the weights, if they are not the model's own.
     params: Mapping[str, Any] | None = None
-    entropy: Any = None
+    run_seed: Any = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ class _Tunable:
     """An executable that takes these weights after its inputs, and so has no prologue for them."""
 
     executable: Executable
-    weights: list[str]
+    weights: Sequence[str]
 
 
 @dataclass
@@ -65,11 +62,11 @@ class _Route:
         return self.wasted >= 1
 
 
-class _Steered:
+class _HostControl:
     """Stands for the executable of a control-flow node that cannot be traced at these shapes."""
 
 
-_Entry: TypeAlias = Executable | Tiled | Bucket | _Tunable | _Steered
+_Entry: TypeAlias = Executable | Tiled | Bucket | _Tunable | _HostControl
 _Made = TypeVar("_Made", bound=_Entry)
 
 
@@ -80,7 +77,7 @@ class Dispatcher:
         self._executables = Recent[_Entry](MOST_EXECUTABLES)
         self._routes = Recent[_Route](_MOST_ROUTES)
         self._histories = Recent[History](MOST_EXECUTABLES)
-        self._calls, self._entropies = itertools.count(), target.entropies()
+        self._calls, self._run_seeds = itertools.count(), target.run_seeds()
         # Why the last attempt at a bucket failed.
         self.obstacle: str | None = None
 
@@ -89,7 +86,7 @@ class Dispatcher:
         return known if isinstance(known, Executable) else None
 
     def run(self, call: Call) -> Sequence[Any] | None:
-        """None if the segment has to be steered."""
+        """None if the segment needs host control flow."""
         inputs = list(call.dynamic.values())
         match self._choose(call, next(self._calls)):
             case (Executable() | Tiled()) as executable, _:
@@ -103,12 +100,14 @@ class Dispatcher:
         inputs = list(call.dynamic.values())
         if tracing.params is None:
             exact = self._exact(call)
-            return None if isinstance(exact, _Steered) else exact.trace(inputs, tracing.entropy)
+            return (
+                None if isinstance(exact, _HostControl) else exact.trace(inputs, tracing.run_seed)
+            )
         tunable = self._cached((_Tunable, call.signature), lambda: self._build_tunable(call))
         if not isinstance(tunable, _Tunable):
             return None
         weights = map(tracing.params.get, tunable.weights)
-        return tunable.executable.trace([*inputs, *weights], tracing.entropy)
+        return tunable.executable.trace([*inputs, *weights], tracing.run_seed)
 
     def prepare(self, call: Call) -> None:
         inputs = list(call.dynamic.values())
@@ -142,11 +141,11 @@ class Dispatcher:
             if isinstance(bucket, Bucket) and (fit := bucket.fit(form, numbers)):
                 return self._routes.put(call.signature, _Route(key, fit))
 
-        sizes, probe = history.generalize(numbers)
-        if not probe.sample:
+        sizes, shape_env = history.generalize(numbers)
+        if not shape_env.sample:
             return None
         try:
-            bucket = Bucket(self._segment.graph, call, sizes, probe, self._build)
+            bucket = Bucket(self._segment.graph, call, sizes, shape_env, self._build_padded)
         except Unpaddable as error:
             self.obstacle = str(error)
             return None
@@ -155,43 +154,27 @@ class Dispatcher:
         self._executables.put(key := object(), bucket)
         return self._routes.put(call.signature, _Route(key, fit))
 
-    def _exact(self, call: Call) -> Executable | Tiled | _Steered:
+    def _exact(self, call: Call) -> Executable | Tiled | _HostControl:
         return self._cached(call.signature, lambda: self._build_exact(call))
 
     def _cached(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
         with self._target.lock:
             return cast(_Made, self._executables.get(key) or self._executables.put(key, make()))
 
-    def _build_exact(self, call: Call) -> Executable | Tiled | _Steered:
-        if (graph := self._specialized(call)) is None:
-            return _Steered()
-        may_tile = self._target.tuning.uses_kernels and self._segment.kind is Kind.COMPILED
-        if may_tile and outgrows_a_tile(graph):
-            match tile_batch(self._segment.graph, call.substitutes()):
-                case tile, tiling:
-                    return Tiled(self._build(tile), tiling)
-        return self._build(graph)
+    def _build_exact(self, call: Call) -> Executable | Tiled | _HostControl:
+        match specialize(self._segment, call.substitutes(), self._target.tuning):
+            case graph, None, _:
+                return self._executable(graph)
+            case graph, Tiling() as tiling, _:
+                return Tiled(self._executable(graph), tiling)
+        return _HostControl()
 
-    def _build_tunable(self, call: Call) -> _Tunable | _Steered:
-        if (graph := self._specialized(call)) is None:
-            return _Steered()
-        graph, names = weights_as_inputs(graph)
-        return _Tunable(
-            Executable(self._target.tuning.apply(graph), self._target, self._entropies), names
-        )
+    def _build_tunable(self, call: Call) -> _Tunable | _HostControl:
+        found = specialize(self._segment, call.substitutes(), self._target.tuning, tunable=True)
+        return _Tunable(self._executable(found.graph), found.weights) if found else _HostControl()
 
-    def _specialized(self, call: Call) -> Graph | None:
-        """None if even static shapes leave a control-flow node to be steered."""
-        graph = rebuild(self._segment.graph, substitutes=call.substitutes())
-        if self._target.tuning.optimize:
-            graph = fold_constants(graph)
-        return graph if self._segment.kind is not Kind.STEERED or _is_one_trace(graph) else None
+    def _build_padded(self, graph: Graph) -> Executable:
+        return self._executable(self._target.tuning.apply(graph))
 
-    def _build(self, graph: Graph) -> Executable:
-        return Executable(self._target.tuning.apply(graph), self._target, self._entropies)
-
-
-def _is_one_trace(graph: Graph) -> bool:
-    whole = Node("", "", (), (), {"body": graph})
-    on_host = any(lives_on_host(value.type) for value in (*graph.inputs, *graph.outputs))
-    return not on_host and is_traceable(whole, knowable_values(list(graph.walk())))
+    def _executable(self, graph: Graph) -> Executable:
+        return Executable(graph, self._target, self._run_seeds)

@@ -33,7 +33,7 @@ from .target import Target
 
 
 class Executable:
-    def __init__(self, graph: Graph, target: Target, entropies: Iterator[NDArray]) -> None:
+    def __init__(self, graph: Graph, target: Target, run_seeds: Iterator[NDArray]) -> None:
         prologue, body = split_prologue(graph)
         self._kernels = Counter(n.attrs["kernel"].kind for n in body.walk() if n.op == KERNEL)
         self._shared_weights = target.store.fetch(prologue)
@@ -46,7 +46,7 @@ class Executable:
         self._compiled: jax.stages.Compiled | None = None
         self._lock = threading.Lock()
         self._faults = faults = list[str]()
-        self._target, self._entropies = target, entropies
+        self._target, self._run_seeds = target, run_seeds
         self._draws = any(map(is_random, body.walk()))
         self._interrupts = Interrupts() if any(n.op == "Loop" for n in body.walk()) else None
         # An interrupted call is made again, which it cannot be once it has given its slabs away.
@@ -59,20 +59,20 @@ class Executable:
             self._options = xla.cpu_compiler_options(saves_memory=works_on_weights(body))
 
         def model(
-            interrupts: Interrupts | None, weights: Any, inputs: Any, entropy: Any
+            interrupts: Interrupts | None, weights: Any, inputs: Any, run_seed: Any
         ) -> tuple[Any, Any]:
             inputs = jax.tree.map(target.placement.spread, inputs)
             arguments = zip((*prologue.outputs, *body.inputs), (*weights, *inputs), strict=True)
             with jax.default_matmul_precision(target.tuning.float32_products):
-                outputs, log = trace(body, target.rules, dict(arguments), entropy, interrupts)
+                outputs, log = trace(body, target.rules, dict(arguments), run_seed, interrupts)
             faults[:] = log.messages
             return outputs, log.code
 
         interrupts = None if target.placement.is_mesh else self._interrupts
 
-        def called(weights: Any, inputs: Any, entropy: Any, _: Any) -> tuple[Any, Any, Any]:
+        def called(weights: Any, inputs: Any, run_seed: Any, _: Any) -> tuple[Any, Any, Any]:
             weights = [embedded.get(index, weight) for index, weight in enumerate(weights)]
-            compute = partial(model, interrupts, weights, inputs, entropy)
+            compute = partial(model, interrupts, weights, inputs, run_seed)
             outputs, fault = keeping_denormals(compute) if is_inline else compute()
             return outputs, fault, slabs.after(outputs) if slabs else ()
 
@@ -81,12 +81,12 @@ class Executable:
         called.__name__ = f"segment_{checksum:08x}"
         self._function, self._nestable = called, jax.jit(partial(model, None))
 
-    def __call__(self, inputs: Sequence[Any], entropy: Any = None) -> Sequence[Any]:
+    def __call__(self, inputs: Sequence[Any], run_seed: Any = None) -> Sequence[Any]:
         compiled = self._compiled or self.prepare(inputs)
         self._target.last_plan[id(self)] = self._kernels
         if self._draws:
-            entropy = next(self._entropies) if entropy is None else to_host(entropy)
-        arguments = self._weights, self._receive(inputs), entropy if self._draws else None
+            run_seed = next(self._run_seeds) if run_seed is None else to_host(run_seed)
+        arguments = self._weights, self._receive(inputs), run_seed if self._draws else None
         try:
             if self._slabs is not None:
                 workspace, whole = self._target.workspace, self._placement.whole
@@ -104,14 +104,14 @@ class Executable:
         released: Sequence[Any] = self._placement.release(outputs)
         return released
 
-    def trace(self, inputs: Sequence[Any], entropy: Any) -> Sequence[Any]:
+    def trace(self, inputs: Sequence[Any], run_seed: Any) -> Sequence[Any]:
         """Run as part of the caller's trace. Bad data raises only where it is known by now."""
-        can_draw = entropy is not None or not self._draws
-        if can_draw and all(map(self._target.placement.has, jax.tree.leaves([inputs, entropy]))):
+        can_draw = run_seed is not None or not self._draws
+        if can_draw and all(map(self._target.placement.has, jax.tree.leaves([inputs, run_seed]))):
             with computing_now():
-                return self(inputs, entropy)
+                return self(inputs, run_seed)
         self._target.last_plan[id(self)] = self._kernels
-        outputs, fault = on_automatic_axes(self._nestable, self._shared_weights, inputs, entropy)
+        outputs, fault = on_automatic_axes(self._nestable, self._shared_weights, inputs, run_seed)
         if not isinstance(fault, jax.core.Tracer):
             self._check(fault)
         return list(outputs)
@@ -132,8 +132,10 @@ class Executable:
         )
         # From shapes, since a weakly typed sample would promote differently.
         specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
-        entropy = jax.ShapeDtypeStruct((3,), np.uint32) if self._draws else None
-        return placed.trace(self._weights, specs, entropy, self._slabs.specs if self._slabs else [])
+        run_seed = jax.ShapeDtypeStruct((3,), np.uint32) if self._draws else None
+        return placed.trace(
+            self._weights, specs, run_seed, self._slabs.specs if self._slabs else []
+        )
 
     def prepare(self, inputs: Sequence[Any]) -> jax.stages.Compiled:
         with self._lock:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnxjit.compiler.ir.dims import Dim, Expr, Probe
+from onnxjit.compiler.ir.dims import Dim, Expr, ShapeEnv
 from onnxjit.compiler.ir.graph import Graph, Value
 from onnxjit.compiler.ir.types import TensorType, static_shape
 from onnxjit.errors import InputError, ModelError, UnsupportedError
@@ -107,9 +107,9 @@ class Exporter:
 
     def _with_symbols(self, free: Mapping[Expr, int]) -> jax.export.Exported:
         """What inference assumes of the sizes becomes a constraint, which each call checks."""
-        probe = Probe({})
-        graph = self._specialized(_symbols(free, probe))
-        constraints = sorted(f"{_text(guard)} >= 0" for guard in probe.guards)
+        shape_env = ShapeEnv({})
+        graph = self._specialized(_symbols(free, shape_env))
+        constraints = sorted(f"{_text(guard)} >= 0" for guard in shape_env.guards)
         scope = jax.export.SymbolicScope(constraints)
 
         def size(dim: Dim) -> Any:
@@ -156,12 +156,12 @@ class Exporter:
         return self._tuning.apply(graph)
 
 
-def _symbols(free: Mapping[Expr, int], probe: Probe) -> dict[Dim, Expr]:
+def _symbols(free: Mapping[Expr, int], shape_env: ShapeEnv) -> dict[Dim, Expr]:
     """A dim keeps its name if JAX can parse that."""
     names = [dim.name or "" for dim in free]
     if not all(name.isascii() and name.isidentifier() for name in names):
         names = [f"d{index}" for index in range(len(free))]
-    return {dim: probe.symbol(name, free[dim]) for dim, name in zip(free, names, strict=True)}
+    return {dim: shape_env.symbol(name, free[dim]) for dim, name in zip(free, names, strict=True)}
 
 
 def _text(dim: Expr) -> str:

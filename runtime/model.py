@@ -113,9 +113,9 @@ class Model:
             weights = _map_tensors(_detached, self._converted(params))
             if len(weights) < len(self._weights):
                 weights = self._own_params | weights
-            entropy = None if rng is None else _entropy(rng)
+            run_seed = None if rng is None else _run_seed(rng)
             with self._accepting(by_name(self._input_names, args, kwargs)) as (program, feeds):
-                return _returned(_traced(program, feeds, Tracing(weights, entropy)))
+                return _returned(_traced(program, feeds, Tracing(weights, run_seed)))
 
     def save(
         self, path: str | os.PathLike[str] | BinaryIO, params: Mapping[str, Any] | None = None
@@ -277,7 +277,7 @@ class Model:
         return Program(graph, self._target)
 
 
-def _entropy(key: Any) -> jax.Array:
+def _run_seed(key: Any) -> jax.Array:
     try:
         return jax.random.bits(key, (3,), np.uint32)
     except (TypeError, ValueError) as error:

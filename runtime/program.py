@@ -13,14 +13,14 @@ import numpy as np
 from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import TensorType
 from onnxjit.errors import InputError, ModelError, UnsupportedError
-from onnxjit.lowering.evaluation import blaming, evaluate
+from onnxjit.lowering.evaluation import evaluate, naming_errors
 from onnxjit.lowering.registry import static_operands
 from onnxjit.passes import rebuild
 from onnxjit.passes.dynamic.masks import mask_selections
 from onnxjit.passes.dynamic.segments import Kind, Segment, split_segments
 from onnxjit.passes.dynamic.sizes import expose_sizes
 
-from .control.host import steer
+from .control.host import run_on_host
 from .control.switches import Switches, is_whole_number
 from .devices import to_host
 from .dispatch import Dispatcher, Tracing
@@ -28,7 +28,7 @@ from .recent import Recent
 from .signatures import Call
 from .target import Target
 
-# By name, which is all that a value has in common with its image after a pass.
+# By name, which is all that a value has in common with what a pass makes of it.
 Environment = dict[str, Any]
 
 _MOST_VARIANTS = 16
@@ -51,7 +51,7 @@ class Program:
         self._subprograms = {
             subgraph: Program(_closed(subgraph), target, in_loop=in_loop or node.op == "Loop")
             for segment in self.segments
-            if segment.kind is Kind.STEERED
+            if segment.kind is Kind.HOST_CONTROL
             for node in segment.graph.nodes
             for subgraph in node.subgraphs.values()
         }
@@ -156,8 +156,10 @@ class Program:
             feeds = zip((value.name for value in subgraph.inputs), inputs, strict=True)
             return self._subprograms[subgraph].run(captured | dict(feeds))
 
-        with blaming(node, operands):
-            return steer(node, operands, **{k: partial(run, v) for k, v in node.subgraphs.items()})
+        with naming_errors(node, operands):
+            return run_on_host(
+                node, operands, **{k: partial(run, v) for k, v in node.subgraphs.items()}
+            )
 
 
 def _closed(subgraph: Graph) -> Graph:

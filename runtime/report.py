@@ -15,16 +15,20 @@ class SegmentReport:
     # The nodes whose sizes depend on the data of an earlier segment: the reason for the cut.
     cut_before: tuple[str, ...]
     # Whether it is a control-flow node whose subgraphs may have to be compiled on their own.
-    steered: bool
+    has_host_control: bool
 
     @staticmethod
     def of(segment: Segment, device: str) -> SegmentReport:
-        steered = segment.kind is Kind.STEERED
-        names = dict.fromkeys(n.name for n in (segment.graph.nodes if steered else segment.waiting))
-        return SegmentReport(device, len(list(segment.graph.walk())), tuple(names), steered)
+        has_host_control = segment.kind is Kind.HOST_CONTROL
+        names = dict.fromkeys(
+            n.name for n in (segment.graph.nodes if has_host_control else segment.waiting)
+        )
+        return SegmentReport(
+            device, len(list(segment.graph.walk())), tuple(names), has_host_control
+        )
 
     def __str__(self) -> str:
-        reason = "steered from the host by" if self.steered else "cut for the size of"
+        reason = "with host control flow in" if self.has_host_control else "cut for the size of"
         cause = f", {reason} {', '.join(map(repr, self.cut_before))}" if self.cut_before else ""
         return f"{self.nodes} nodes on {self.device}{cause}"
 

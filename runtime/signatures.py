@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
-from onnxjit.compiler.ir.dims import Dim, Probe
+from onnxjit.compiler.ir.dims import Dim, ShapeEnv
 from onnxjit.compiler.ir.graph import Value
 from onnxjit.compiler.ir.types import NDArray, OptionalType, SequenceType, TensorType, Type, join
 
@@ -73,17 +73,17 @@ class History:
             for key in zip(self._groups, changes, strict=True)
         ]
 
-    def generalize(self, numbers: Numbers) -> tuple[list[Dim], Probe]:
+    def generalize(self, numbers: Numbers) -> tuple[list[Dim], ShapeEnv]:
         """Each group's sizes as one symbol plus offsets. A symbol's name is its position."""
-        probe, leaders = Probe({}), dict[int, int]()
+        shape_env, leaders = ShapeEnv({}), dict[int, int]()
         sizes: list[Dim] = list(numbers)
         for position, (group, size) in enumerate(zip(self._groups, numbers, strict=True)):
             if group and size >= SMALLEST_PADDED:
                 leader = leaders.setdefault(group, position)
                 sizes[position] = (
-                    probe.symbol(str(leader), numbers[leader]) + size - numbers[leader]
+                    shape_env.symbol(str(leader), numbers[leader]) + size - numbers[leader]
                 )
-        return sizes, probe
+        return sizes, shape_env
 
 
 def _next(supply: Iterator[Dim], count: int) -> tuple[Dim, ...]:

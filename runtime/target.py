@@ -54,10 +54,10 @@ class Target:
     def __reduce__(self) -> tuple[Any, ...]:
         return Target, self._arguments
 
-    def entropies(self) -> Iterator[NDArray]:
+    def run_seeds(self) -> Iterator[NDArray]:
         """What the random operators of one segment draw from, run after run."""
         # Unlike a generator, a map can be advanced by several threads.
-        return map(self._entropy, itertools.count())
+        return map(self._run_seed, itertools.count())
 
-    def _entropy(self, run: int) -> NDArray:
+    def _run_seed(self, run: int) -> NDArray:
         return np.array([*self._seed, run % 2**32], np.uint32)

@@ -32,7 +32,7 @@ class Atom:
     name: str | None = field(default=None, compare=False)
     nonnegative: bool = field(default=True, compare=False)
     anonymous: bool = field(default=False, compare=False)
-    probe: Probe | None = field(default=None, compare=False)
+    shape_env: ShapeEnv | None = field(default=None, compare=False)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """A number that another process has given to a size must not be given again here."""
@@ -68,8 +68,10 @@ class Expr:
         return any(atom.anonymous for monomial, _ in self.terms for atom in monomial)
 
     @property
-    def probe(self) -> Probe | None:
-        return next((a.probe for monomial, _ in self.terms for a in monomial if a.probe), None)
+    def shape_env(self) -> ShapeEnv | None:
+        return next(
+            (a.shape_env for monomial, _ in self.terms for a in monomial if a.shape_env), None
+        )
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
@@ -118,7 +120,7 @@ Dim: TypeAlias = int | Expr
 
 
 @dataclass(eq=False)
-class Probe:
+class ShapeEnv:
     """Symbols with a sample value. A question that algebra leaves open, the sample answers.
 
     Each such answer is kept as a guard, an expression that must be 0 or more. Whatever is
@@ -130,7 +132,7 @@ class Probe:
 
     def symbol(self, name: str, size: int) -> Expr:
         self.sample[name] = size
-        return _from_atom(Atom(f"#{name}", name=name, probe=self))
+        return _from_atom(Atom(f"#{name}", name=name, shape_env=self))
 
     def assume_nonnegative(self, *dims: Dim) -> bool:
         """Whether all are 0 or more in the sample. If so, they become guards."""
@@ -162,12 +164,12 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def is_nonnegative(dim: Dim) -> bool:
-    """Whether the dim is provably 0 or more, or a probe vouches for that."""
+    """Whether the dim is provably 0 or more, or a shape environment vouches for that."""
     if isinstance(dim, int):
         return dim >= 0
     if _has_no_negative_term(dim.terms):
         return True
-    return dim.probe is not None and dim.probe.assume_nonnegative(dim)
+    return dim.shape_env is not None and dim.shape_env.assume_nonnegative(dim)
 
 
 def _has_no_negative_term(terms: Iterable[tuple[Monomial, int]]) -> bool:
@@ -175,11 +177,11 @@ def _has_no_negative_term(terms: Iterable[tuple[Monomial, int]]) -> bool:
 
 
 def is_equal(a: Dim, b: Dim) -> bool:
-    """Whether the two are provably equal, or a probe vouches for that."""
+    """Whether the two are provably equal, or a shape environment vouches for that."""
     gap = a - b
     if isinstance(gap, int):
         return gap == 0
-    return gap.probe is not None and gap.probe.assume_nonnegative(gap, -gap)
+    return gap.shape_env is not None and gap.shape_env.assume_nonnegative(gap, -gap)
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
@@ -310,8 +312,10 @@ def _opaque(function: str, args: tuple[Dim, ...], *, nonnegative: bool) -> Expr:
     if len(text) > _LONGEST_TERM:
         return _unnamed(nonnegative=nonnegative)
     anonymous = any(isinstance(arg, Expr) and arg.anonymous for arg in args)
-    probe = next((arg.probe for arg in args if isinstance(arg, Expr) and arg.probe), None)
-    return _from_atom(Atom(text, function, args, None, nonnegative, anonymous, probe))
+    shape_env = next(
+        (arg.shape_env for arg in args if isinstance(arg, Expr) and arg.shape_env), None
+    )
+    return _from_atom(Atom(text, function, args, None, nonnegative, anonymous, shape_env))
 
 
 def _from_atom(atom: Atom) -> Expr:

@@ -1,4 +1,4 @@
-"""Control flow whose shapes do not depend on data. The runtime steers the rest from the host."""
+"""Control flow whose shapes do not depend on data. The runtime has the rest on the host."""
 
 from __future__ import annotations
 

@@ -14,10 +14,10 @@ from onnxjit.compiler.ir.graph import INTERNAL
 
 from ..registry import op
 from ..settings import varying
-from ..windows import Padding, Window
 from .common import along, widened
 from .elementwise import materialize
 from .linalg import matmul
+from .windows import Padding, Window
 
 # Each tap is an operation to compile.
 MOST_UNROLLED_TAPS, _TAPS_PER_STEP = 49, 16

@@ -100,7 +100,7 @@ def _self_attention(
     return (y, jnp.stack([k, v])) if outputs > 1 else (y,)
 
 
-@op(MICROSOFT + "Attention")
+@op(MICROSOFT + "Attention", axes="n__,,,n*,_n___,n___->n__,_n___")
 def projected_attention(
     x: Array,
     weight: Array,
@@ -119,7 +119,7 @@ def projected_attention(
     return tuple(y.astype(x.dtype) for y in results)
 
 
-@op(MICROSOFT + "QAttention")
+@op(MICROSOFT + "QAttention", axes="n__,,,,,n*,,,_n___->n__,_n___")
 def quantized_attention(
     x: Array,
     weight: Array,
@@ -140,7 +140,7 @@ def quantized_attention(
     return tuple(y.astype(bias.dtype) for y in results)
 
 
-@op(MICROSOFT + "MultiHeadAttention")
+@op(MICROSOFT + "MultiHeadAttention", axes="n*,n*,n*,,n*,n___,n___,n___->n__,n___,n___")
 def multi_head_attention(
     q: Array,
     k: Array | None = None,
@@ -291,7 +291,7 @@ def group_query_attention(
     return merge_heads(attend(weights, v)).astype(q.dtype), k, v
 
 
-@op(MICROSOFT + "RotaryEmbedding")
+@op(MICROSOFT + "RotaryEmbedding", axes="n*,n*->n*")
 def offset_rotary_embedding(
     x: Array,
     positions: Array,

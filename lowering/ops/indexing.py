@@ -14,9 +14,9 @@ from onnxjit.compiler.ir.types import NDArray, is_float
 from ..faults import require
 from ..registry import Ints, Namespace, Tensor, op
 from ..rounding import quotient
-from ..windows import strided
 from .casts import cast_to
 from .common import along, axis_index, axis_indices, counts, ints, widened
+from .windows import strided
 
 
 def slice_range(size: int, start: int, end: int, step: int) -> range:
@@ -153,7 +153,7 @@ def one_hot(indices: Array, depth: NDArray, values: Array, *, axis: int) -> Arra
     return jnp.where((chosen == classes) | from_the_end, values[1], values[0])
 
 
-@op("ReverseSequence")
+@op("ReverseSequence", axes=lambda attrs: "_n*,n->_n*" if attrs["batch_axis"] else "n*,n->n*")
 def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: int) -> Array:
     steps = x.shape[time_axis]
     require((lengths >= 0) & (lengths <= steps), "a sequence length is out of range")

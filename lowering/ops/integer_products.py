@@ -78,7 +78,7 @@ def byte_matmul(a: Array, b: Array) -> Array:
     return signed_matmul(a, b, b.sum(0, np.int32))
 
 
-@op("QLinearMatMul")
+@op("QLinearMatMul", axes="...m_,,,...__->...m_")
 def quantized_matmul(
     a: Array,
     a_scale: Array,
@@ -109,7 +109,7 @@ def requantize(product: Array, factor: Array, zero: Array) -> Array:
     return saturated(product.astype(np.float32) * factor, zero, zero.dtype)
 
 
-@op("ConvInteger")
+@op("ConvInteger", axes="n*->n*")
 def integer_conv(
     x: Array, w: Array, x_zero: Array | None = None, w_zero: Array | None = None, **attrs: Any
 ) -> Array:
@@ -124,7 +124,7 @@ def integer_conv(
     return jnp.rint(conv(centred(x, x_zero, 1), centred(w, w_zero, 0), **attrs)).astype(np.int32)
 
 
-@op("QLinearConv")
+@op("QLinearConv", axes="n*->n*")
 def quantized_conv(
     x: Array,
     x_scale: Array,

@@ -75,7 +75,7 @@ def einsum(*operands: Array, equation: str) -> Array:
     return result.astype(operands[0].dtype)
 
 
-@op("Det")
+@op("Det", axes="...__->...")
 def determinant(x: Array) -> Array:
     result: Array = jnp.linalg.det(widened(x))
     return result.astype(x.dtype)

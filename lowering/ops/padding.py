@@ -8,8 +8,8 @@ from jax import Array, lax
 from onnxjit.compiler.ir.types import NDArray
 
 from ..registry import Ints, op
-from ..windows import Padding
 from .common import axis_indices, ints
+from .windows import Padding
 
 
 def pads_by_axis(pads: Ints, axes: Ints | None, rank: int) -> Padding:

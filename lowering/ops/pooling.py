@@ -18,11 +18,11 @@ from onnxjit.compiler.ir.types import NDArray
 from ..registry import Ints, op
 from ..rounding import quotient
 from ..settings import varying
-from ..windows import Window
 from . import reductions
 from .common import along, average, counts, ints, lowest, widened
 from .elementwise import absolute, materialize
 from .indexing import checked, write_at
+from .windows import Window
 
 # A larger window goes axis by axis. Along a longer one, slices take too long to compile.
 _MOST_JOINT_TAPS, _LONGEST_SIDE = 16, 64

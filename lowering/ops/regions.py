@@ -83,7 +83,7 @@ def _clamped_taps(at: Array, size: int) -> Taps:
     return [(pixel, weight * near) for pixel, weight in taps_around(inside, "linear")]
 
 
-@op("RoiAlign")
+@op("RoiAlign", axes=",r_,r->r*")
 def roi_align(
     x: Array,
     rois: Array,
@@ -173,7 +173,7 @@ def _maxima(
     return jax.vmap(pool)(regions, indices)
 
 
-@op("MaxRoiPool")
+@op("MaxRoiPool", axes=",r_->r*")
 def max_roi_pool(x: Array, rois: Array, *, pooled_shape: Ints, spatial_scale: float) -> Array:
     def pool(arguments: tuple[Array, Array]) -> Array:
         index, roi = arguments

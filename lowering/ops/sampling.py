@@ -17,10 +17,10 @@ from onnxjit.compiler.ir.types import NDArray, is_float
 
 from ..registry import op
 from ..rounding import rounded
-from ..windows import Window
 from .casts import cast_to
 from .common import along, counts, widened
 from .elementwise import materialize
+from .windows import Window
 
 # Along one axis: the pixels that a sample reads, each with its weight.
 Taps = Sequence[tuple[Array, Array]]
@@ -78,7 +78,7 @@ def affine_grid(theta: Array, size: NDArray, *, align_corners: int) -> Array:
     return grid.astype(theta.dtype)
 
 
-@op("GridSample")
+@op("GridSample", axes="n*,n*->n*")
 def grid_sample(
     x: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: int
 ) -> Array:
@@ -109,7 +109,7 @@ def grid_sample(
     return cast_to(jnp.moveaxis(y, -1, 1), x.dtype)
 
 
-@op("DeformConv")
+@op("DeformConv", axes="n*,,n*,,n*->n*")
 def deform_conv(
     x: Array,
     w: Array,

@@ -30,6 +30,6 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 def sizes_of(value: Value) -> tuple[int, ...] | None:
     """The batch of an export is symbolic, and counts as 1."""
     shape = value.shape
-    if value.dtype is not None and shape and isinstance(shape[0], Expr) and shape[0].probe:
+    if value.dtype is not None and shape and isinstance(shape[0], Expr) and shape[0].shape_env:
         return static_shape(TensorType(value.dtype, (1, *shape[1:])))
     return static_shape(value.type)

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.halves import in_float32
-from onnxjit.lowering.windows import Window
+from onnxjit.lowering.ops.windows import Window
 
 from ..driver import Rewriter, rewrite
 from .layout import to_first, to_last

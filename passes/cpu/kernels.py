@@ -34,7 +34,7 @@ from onnxjit.lowering.cpu.kernels.transforms import WINOGRAD_WEIGHTS
 from onnxjit.lowering.cpu.kernels.transpose import Interleave, Transpose
 from onnxjit.lowering.cpu.kernels.winograd import Winograd, suits_winograd
 from onnxjit.lowering.ops.pooling import window_counts
-from onnxjit.lowering.windows import Window
+from onnxjit.lowering.ops.windows import Window
 
 from ..canonical.layout import CHANNELS_FIRST
 from ..driver import Rewrite, Rewriter, rewrite

@@ -12,8 +12,8 @@ from onnxjit.compiler.ir.types import TensorType, byte_size
 from onnxjit.lowering.registry import is_random
 
 from ..driver import rebuild
+from ..dynamic.rows import Role, role_of
 from ..folding import fold_constants
-from ..rows import Role, role_of
 
 # For a tile's largest tensor. The memory that a call takes then does not grow with the batch.
 _TILE_BYTES = 4 * 2**20

@@ -12,7 +12,7 @@ from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import is_float
 
 from ..driver import Rewriter, rebuild, rewrite
-from ..rows import Role, role_of
+from .rows import Role, role_of
 
 _INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterND")
 

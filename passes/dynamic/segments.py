@@ -21,7 +21,7 @@ class Kind(enum.Enum):
     # One node that runs in Python.
     HOST = enum.auto()
     # One control-flow node. Python takes its decisions, and its subgraphs are cut in turn.
-    STEERED = enum.auto()
+    HOST_CONTROL = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,9 @@ def _in_order(members: dict[int, list[Node]]) -> Iterator[tuple[Kind, Sequence[N
         if stage % 2:
             yield Kind.COMPILED, nodes, stage
         else:
-            yield from ((Kind.STEERED if n.subgraphs else Kind.HOST, [n], stage) for n in nodes)
+            yield from (
+                (Kind.HOST_CONTROL if n.subgraphs else Kind.HOST, [n], stage) for n in nodes
+            )
 
 
 def is_traceable(node: Node, known: Collection[Value]) -> bool:

@@ -27,7 +27,7 @@ from onnxjit.lowering.registry import RULES
 
 from .rules import NOT_INFERABLE, contents_of, expect, numbers, shape_of
 
-# Floats are followed only as far as a probe vouches that they hold a size exactly.
+# Floats are followed only as far as a shape environment vouches that they hold a size exactly.
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64")))
 _LARGEST_EXACT_FLOAT = 2**24
 # Their numeric rules work on arrays of dims as they are.
@@ -67,7 +67,7 @@ def _may_be_followed(node: Node, dtype: DType) -> bool:
     if dtype not in _FLOATS:
         return dtype in CONTENT_DTYPES
     items = (item for value in node.operands for item in value.type.contents or ())
-    return node.op not in ("Div", "Mod") and any(isinstance(x, Expr) and x.probe for x in items)
+    return node.op not in ("Div", "Mod") and any(isinstance(x, Expr) and x.shape_env for x in items)
 
 
 def _fits(item: Dim, dtype: DType) -> bool:

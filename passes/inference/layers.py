@@ -12,7 +12,7 @@ from onnxjit.compiler.ir.graph import INTERNAL, Node
 from onnxjit.compiler.ir.types import Shape, TensorType, Type
 from onnxjit.lowering.ops.common import axis_index, axis_indices
 from onnxjit.lowering.ops.resize import resized_sizes
-from onnxjit.lowering.windows import Window
+from onnxjit.lowering.ops.windows import Window
 
 from .rules import (
     expect,

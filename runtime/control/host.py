@@ -14,7 +14,7 @@ from onnxjit.lowering.ops.control import loop_header, map_sequence, scan_operand
 Body = Callable[..., Sequence[Any]]
 
 
-def steer(node: Node, operands: Sequence[Any], **bodies: Body) -> Sequence[Any]:
+def run_on_host(node: Node, operands: Sequence[Any], **bodies: Body) -> Sequence[Any]:
     match node.op:
         case "If":
             return bodies["then_branch" if operands[0].item() else "else_branch"]()

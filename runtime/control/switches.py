@@ -25,13 +25,13 @@ class Switches:
     @staticmethod
     def find(graph: Graph, segments: list[Segment]) -> Switches | None:
         """For the Ifs that would otherwise cut the graph."""
-        steered = {s.graph.nodes[0].name for s in segments if s.kind is Kind.STEERED}
+        on_host = {s.graph.nodes[0].name for s in segments if s.kind is Kind.HOST_CONTROL}
         decided = {value for value in graph.inputs if is_whole_number(value)}
         for node in graph.nodes:
             known = all(value in decided or value.constant is not None for value in node.operands)
             if known and is_pure(node) and RULES[node.op].takes_xp:
                 decided.update(filter(is_whole_number, node.results))
-        branching = (node for node in graph.nodes if node.op == "If" and node.name in steered)
+        branching = (node for node in graph.nodes if node.op == "If" and node.name in on_host)
         conditions = dict.fromkeys(node.input(0) for node in branching if node.input(0) in decided)
         logic = replace(graph, inputs=()).pruned(conditions)
         inputs = tuple(value for value in logic.captures if value.data is None)

@@ -26,9 +26,9 @@ class Tiled:
         outputs = zip(*results, strict=True)
         return [np.concatenate([*parts, last[-batch % rows :]]) for *parts, last in outputs]
 
-    def trace(self, inputs: Sequence[Any], entropy: Any) -> Sequence[Any]:
+    def trace(self, inputs: Sequence[Any], run_seed: Any) -> Sequence[Any]:
         def run(start: jax.Array) -> Sequence[Any]:
-            return self._executable.trace(self._tile(inputs, start), entropy)
+            return self._executable.trace(self._tile(inputs, start), run_seed)
 
         return list(in_blocks(run, self._tiling.batch, self._tiling.rows, axis=0))
 

@@ -1,9 +1,10 @@
 """One small model for each operator, with ordinary inputs."""
 
+import copy
 import math
 
 import numpy as np
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from tests.helpers import codes, one_node, random
 from tests.lowering.test_node_cases import CASES, data_sets
@@ -179,3 +180,19 @@ FORMULAS = {
     MS + "SkipGroupNorm": lambda x, scale, shift, skip: in_two_groups(x + skip, scale, shift),
     MS + "NhwcConv": lambda x, w, bias: x @ w[:, 0, 0].T + bias,
 }
+
+
+def retyped(model, feeds, stored=False):
+    """The model with inputs like these feeds, or with them as constants."""
+    model = copy.deepcopy(model)
+    graph = model.graph
+    del graph.input[:]
+    for name, x in feeds.items():
+        if stored:
+            graph.initializer.append(numpy_helper.from_array(np.asarray(x), name))
+        else:
+            code = helper.np_dtype_to_tensor_dtype(x.dtype)
+            graph.input.append(helper.make_tensor_value_info(name, code, x.shape))
+    for output in graph.output:
+        output.ClearField("type")
+    return model

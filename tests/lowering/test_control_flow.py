@@ -41,10 +41,10 @@ def test_a_counted_loop_is_a_scan():
 
 
 @pytest.mark.parametrize("most", [0, 1, 4])
-def test_a_loop_whose_state_grows_is_steered(most):
+def test_a_loop_whose_state_grows_is_controlled_by_the_host(most):
     assert_matches_ort(parse(GROWING), {"most": np.array(most), "x": random(1)})
     model = onnxjit.compile(parse(GROWING))
-    assert "steered from the host by 'grow'" in str(model.report())
+    assert "with host control flow in 'grow'" in str(model.report())
     assert model.report().host_nodes == ()
     with pytest.raises(onnxjit.UnsupportedError, match="node 'grow'"):
         jax.jit(model)(most, random(1))

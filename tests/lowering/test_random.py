@@ -69,7 +69,7 @@ def test_seeds_make_the_calls_repeatable():
     assert calls(", seed=1.0") == calls(", seed=1.0") != calls(", seed=2.0")
 
 
-@pytest.mark.parametrize("trips", ["<int64 n = {5}>", ""], ids=["scan", "steered"])
+@pytest.mark.parametrize("trips", ["<int64 n = {5}>", ""], ids=["scan", "host"])
 def test_each_iteration_draws_anew(trips):
     text = f"""g ({"" if trips else "int64 n"}) => (float[] y) {trips} {{
         y = Loop(n, "") <body = b (int64 i, bool c) => (bool d, float[2] r) {{

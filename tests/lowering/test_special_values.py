@@ -4,14 +4,12 @@ The operands are given once as inputs and once as constants. Each element of a r
 onnxruntime computes, or else what ONNX's reference does in float64.
 """
 
-import copy
 import re
 import zlib
 
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import onnxjit
@@ -20,7 +18,7 @@ from onnxjit.compiler.ir.types import is_float
 from onnxjit.compiler.read.expansions import EXPANSIONS
 from onnxjit.lowering.registry import DATA_SIZED, RULES, static_operands
 from tests.helpers import REFUSALS, run, run_ort
-from tests.lowering.specimens import FORMULAS, SPECIMENS
+from tests.lowering.specimens import FORMULAS, SPECIMENS, retyped
 
 F16, F32, F64 = map(np.dtype, ("float16", "float32", "float64"))
 
@@ -78,21 +76,6 @@ def data_operands(op, model, feeds, dtype):
         fits = dtype in first.dtypes and own.kind in "fiu"
         group = [k for k in formals if k and formals[k].variable == first.variable and fits]
     return group, [name for name in group if name in names]
-
-
-def retyped(model, feeds, stored=False):
-    model = copy.deepcopy(model)
-    graph = model.graph
-    del graph.input[:]
-    for name, x in feeds.items():
-        if stored:
-            graph.initializer.append(numpy_helper.from_array(np.asarray(x), name))
-        else:
-            code = helper.np_dtype_to_tensor_dtype(x.dtype)
-            graph.input.append(helper.make_tensor_value_info(name, code, x.shape))
-    for output in graph.output:
-        output.ClearField("type")
-    return model
 
 
 def widened(feeds, dtype, to):

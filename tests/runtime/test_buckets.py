@@ -91,3 +91,23 @@ def test_sizes_that_stop_changing_in_step():
         assert_close([model(**feeds)], run_ort(proto, feeds))
     with pytest.raises(onnxjit.Error, match="Add"):
         model(random(6), random(7))
+
+
+BRANCH = """t = ReduceSum<keepdims=0>(x) c = Greater(t, zero)
+    y = If(c) <then_branch = a () => (p) { m = ReduceMean(x, first) p = Sub(x, m) },
+               else_branch = b () => (q) { q = Softmax<axis=0>(x) }>"""
+HALVING = """y = Loop("", go, x) <body = b (int64 i, bool c, s) => (d, t) {
+    t = Mul(s, half) a = Abs(t) m = ReduceSum<keepdims=0>(a) d = Greater(m, half) }>"""
+STACKING = """z, y = Loop(three, go, x) <body = b (int64 i, bool c, s) => (d, t, u) {
+    d = Identity(c) m = ReduceMax(s, first) t = Sub(s, m) u = Exp(t) }>"""
+
+
+@pytest.mark.parametrize("nodes", [BRANCH, HALVING, STACKING], ids=["If", "while", "for"])
+def test_control_flow_serves_many_batches(nodes):
+    stored = {"zero": np.float32(0), "half": np.float32(0.5), "first": [0], "go": True, "three": 3}
+    proto = parse(f"g (float[n,3] x) => (y) {{ {nodes} }}", **stored)
+    model = onnxjit.compile(proto)
+    for batch in range(1, 41):
+        feeds = {"x": random(batch, 3)}
+        assert_close(model.run(feeds).values(), run_ort(proto, feeds))
+    assert (model.report().obstacles, model.report().compilations <= 8) == ((), True)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...windows import Padding, Window
+from ...ops.windows import Padding, Window
 from ..codegen.emit import (
     BOOL,
     F32,

@@ -15,7 +15,7 @@ from onnxjit.compiler.ir.types import DType
 
 from ...ops.convolution import conv_channels_last
 from ...ops.pooling import reduce_windows
-from ...windows import Window
+from ...ops.windows import Window
 from ..codegen.emit import F32, Value, ceil_div, floats, fma, maximum, product
 from ..codegen.flow import loop, unrolled_spans, when
 from ..codegen.memory import Pointer, Span, Variable

@@ -20,7 +20,7 @@ def hash_dtype(positive: int) -> DType:
     return np.dtype(np.uint32 if positive else np.int32)
 
 
-@op(MURMUR)
+@op(MURMUR, axes="...->...")
 def murmur_hash(xp: Namespace, x: Tensor, *, seed: int = 0, positive: int = 1) -> Tensor:
     """Of the bytes of each number, or of the UTF-8 of each string."""
     start = _WORD(seed % 2**32)

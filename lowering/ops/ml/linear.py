@@ -26,7 +26,7 @@ def _affine(rows: Array, coefficients: Floats, intercepts: Floats, count: int) -
     return scores + matrix(intercepts, 1, rows) if intercepts else scores
 
 
-@op(ML + "LinearRegressor")
+@op(ML + "LinearRegressor", axes="n_->n_")
 def linear_regressor(
     x: Array, *, coefficients: Floats, targets: int, post_transform: str, intercepts: Floats = ()
 ) -> Array:
@@ -34,7 +34,7 @@ def linear_regressor(
     return transformed(scores, post_transform).astype(np.float32)
 
 
-@op(ML + "LinearClassifier")
+@op(ML + "LinearClassifier", axes="n_->n,n_")
 def linear_classifier(
     x: Array,
     *,
@@ -68,7 +68,7 @@ def _kernel(rows: Array, vectors: Array, kind: str, parameters: Floats) -> Array
     raise ValueError(f"kernel_type cannot be {kind!r}")
 
 
-@op(ML + "SVMRegressor")
+@op(ML + "SVMRegressor", axes="n_->n_")
 def svm_regressor(
     x: Array,
     *,
@@ -90,7 +90,7 @@ def svm_regressor(
     return transformed(scores, post_transform).astype(np.float32)
 
 
-@op(ML + "SVMClassifier")
+@op(ML + "SVMClassifier", axes="n_->n,n_")
 def svm_classifier(
     x: Array,
     *,

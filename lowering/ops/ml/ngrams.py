@@ -14,7 +14,7 @@ from .preprocessing import listed, positions_among
 from .scores import Floats
 
 
-@op("TfIdfVectorizer")
+@op("TfIdfVectorizer", axes="..._->..._")
 def count_ngrams(
     xp: Namespace,
     x: Tensor,

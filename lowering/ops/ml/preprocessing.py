@@ -27,26 +27,26 @@ _LIST_TYPES: dict[str, DType] = {
 }
 
 
-@op(ML + "Scaler")
+@op(ML + "Scaler", axes="n*_->n*_")
 def scaler(x: Array, *, offset: Floats = (0,), scale: Floats = (1,)) -> Array:
     wide = x if x.dtype == np.float64 else x.astype(np.float32)
     y = (wide - np.array(offset, np.float32)) * np.array(scale, np.float32)
     return rounded(y).reshape(x.shape).astype(np.float32)
 
 
-@op(ML + "Normalizer")
+@op(ML + "Normalizer", axes="n*_->n*_")
 def normalizer(x: Array, *, norm: str) -> Array:
     rows = feature_rows(x)
     sizes = jnp.linalg.norm(rows, {"MAX": np.inf, "L1": 1, "L2": 2}[norm], 1, keepdims=True)
     return jnp.where(sizes == 0, rows, quotient(rows, sizes)).reshape(x.shape).astype(np.float32)
 
 
-@op(ML + "Binarizer")
+@op(ML + "Binarizer", axes="...->...")
 def binarizer(x: Array, *, threshold: float) -> Array:
     return (x > threshold).astype(x.dtype)
 
 
-@op(ML + "Imputer")
+@op(ML + "Imputer", axes="n*_->n*_")
 def imputer(
     x: Array,
     *,
@@ -60,12 +60,12 @@ def imputer(
     return jnp.where(jnp.isnan(x) if math.isnan(old) else x == old, new, x).reshape(x.shape)
 
 
-@op(ML + "ArrayFeatureExtractor", inspects="indices")
+@op(ML + "ArrayFeatureExtractor", inspects="indices", axes="n*_->n*_")
 def extract_features(xp: Namespace, x: Tensor, indices: Tensor) -> Tensor:
     return xp.atleast_2d(gather(xp, x, indices.ravel(), axis=-1))
 
 
-@op(ML + "FeatureVectorizer")
+@op(ML + "FeatureVectorizer", axes=lambda attrs: "n_*," * len(attrs["inputdimensions"]) + "->n_")
 def join_features(*operands: Array, inputdimensions: Ints) -> Array:
     def columns(x: Array, width: int) -> Array:
         rows = x.reshape(len(x), math.prod(x.shape[1:])) if x.ndim > 1 else x.reshape(1, -1)
@@ -105,7 +105,7 @@ def listed(attrs: Mapping[str, Any], prefix: str) -> NDArray:
     return np.ravel(attrs[f"{prefix}_tensor"])
 
 
-@op(ML + "LabelEncoder")
+@op(ML + "LabelEncoder", axes="...->...")
 def label_encoder(xp: Namespace, x: Tensor, **attrs: Any) -> Tensor:
     values = listed(attrs, "values")
     kind = "string" if values.dtype == STRING else "float" if is_float(values.dtype) else "int64"
@@ -130,7 +130,7 @@ def category_mapper(
     return _mapped(np, x, numbers, names, default_string)
 
 
-@op(ML + "OneHotEncoder")
+@op(ML + "OneHotEncoder", axes="...->..._")
 def one_hot_encoder(xp: Namespace, x: Tensor, *, zeros: int, **attrs: Any) -> Tensor:
     categories = listed(attrs, "cats")
     positions = positions_among(

@@ -146,7 +146,7 @@ def _listed_forest(attrs: Mapping[str, Any], prefix: str, targets: int) -> _Fore
     )
 
 
-@op(ML + "TreeEnsembleRegressor")
+@op(ML + "TreeEnsembleRegressor", axes="n_->n_")
 def tree_regressor(
     x: Array, *, aggregate_function: str, post_transform: str, n_targets: int = 1, **attrs: Any
 ) -> Array:
@@ -155,7 +155,7 @@ def tree_regressor(
     return transformed(scores + base if base.size else scores, post_transform).astype(np.float32)
 
 
-@op(ML + "TreeEnsembleClassifier")
+@op(ML + "TreeEnsembleClassifier", axes="n_->n,n_")
 def tree_classifier(
     x: Array, *, classlabels_int64s: Ints, post_transform: str, **attrs: Any
 ) -> tuple[Array, Array]:
@@ -171,7 +171,7 @@ def tree_classifier(
     return labels, transformed(scores, post_transform).astype(np.float32)
 
 
-@op(ML + "TreeEnsemble")
+@op(ML + "TreeEnsemble", axes="n_->n_")
 def tree_ensemble(
     x: Array, *, aggregate_function: int, post_transform: int, n_targets: int = 1, **attrs: Any
 ) -> Array:

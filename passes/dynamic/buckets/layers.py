@@ -13,7 +13,7 @@ from onnxjit.compiler.ir.dims import Expr
 from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.types import Shape
 from onnxjit.lowering.ops.common import axis_index, axis_indices
-from onnxjit.lowering.windows import Window
+from onnxjit.lowering.ops.windows import Window
 
 from ...inference.rules import replaced
 from .combining import extreme, known_shape, mean

@@ -6,6 +6,7 @@ included, so a rule masks it wherever it could reach a true element or fail a ch
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -49,15 +50,16 @@ def has_varying_contents(value: Value) -> bool:
 class Padder(Builder):
     """Rules give it values of the symbolic graph, and get values of the padded one."""
 
-    def __init__(self, names: Names, probe: dims.Probe, limits: Mapping[str, int]) -> None:
+    def __init__(self, names: Names, shape_env: dims.ShapeEnv, limits: Mapping[str, int]) -> None:
         super().__init__(names)
-        self.probe, self._limits = probe, limits
-        self.images: dict[Value, Value] = {}
-        # The input that brings the true sizes, and what each of its elements is.
+        self.shape_env, self._limits = shape_env, limits
+        self.padded: dict[Value, Value] = {}
+        # The input that brings the true sizes, and where each lies in it.
         self.sizes_input = Value(
             names.claim("sizes"), TensorType(np.dtype(np.int64), (dims.fresh(),))
         )
-        self.sizes: dict[Expr, Value] = {}
+        self.sizes: dict[Expr, int] = {}
+        self._read_sizes: dict[Expr, Value] = {}
         # Padded tensors that are known to hold zeros from this size on, along this axis.
         self.zeros_from: dict[Value, tuple[Dim, int]] = {}
 
@@ -65,12 +67,25 @@ class Padder(Builder):
         return infer_node(node)
 
     def __getitem__(self, value: Value) -> Value:
-        if value not in self.images and has_varying_contents(value):
+        if value not in self.padded and has_varying_contents(value):
             assert value.dtype is not None
             vector = self.vector(value.type.contents or ())
             shaped = self("Reshape", vector, list(static_shape(value.type) or ()))
-            self.images[value] = self("Cast", shaped, to=write_dtype(value.dtype))
-        return self.images.get(value, value)
+            self.padded[value] = self("Cast", shaped, to=write_dtype(value.dtype))
+        return self.padded.get(value, value)
+
+    def for_subgraph(self) -> Padder:
+        """A builder that sees what this one has made, and keeps its own values to itself."""
+        inner = copy.copy(self)
+        inner.nodes, inner.padded, inner._read_sizes = [], dict(self.padded), {}
+        return inner
+
+    def receive(self, inputs: Iterable[Value]) -> None:
+        """Give these inputs of a graph their padded forms."""
+        for value in inputs:
+            if value.dtype is not None and static_shape(value.type) is None:
+                type = TensorType(value.dtype, tuple(self.limits(true_shape(value))))
+                self.padded[value] = Value(value.name, type)
 
     def again(self, node: Node, *operands: Operand, **attrs: Any) -> list[Value]:
         """The node on these first operands, and on the padded forms of its others."""
@@ -81,7 +96,7 @@ class Padder(Builder):
 
     def sample(self, dim: Dim) -> int:
         """The size in the call that the graph is first made for."""
-        size = dims.substitute(dim, self.probe.sample)
+        size = dims.substitute(dim, self.shape_env.sample)
         if not isinstance(size, int):
             raise Unpaddable("a size does not follow from those of the inputs")
         return size
@@ -98,10 +113,11 @@ class Padder(Builder):
         """The true size, as a scalar."""
         if isinstance(dim, int):
             return self.constant(dim)
-        if dim not in self.sizes:
+        if dim not in self._read_sizes:
             self.sample(dim)
-            self.sizes[dim] = self("Gather", self.sizes_input, len(self.sizes))
-        return self.sizes[dim]
+            position = self.sizes.setdefault(dim, len(self.sizes))
+            self._read_sizes[dim] = self("Gather", self.sizes_input, position)
+        return self._read_sizes[dim]
 
     def vector(self, shape: Sequence[Dim]) -> Value:
         return self("Concat", *(self("Unsqueeze", self.size(dim), [0]) for dim in shape), axis=0)

@@ -8,7 +8,7 @@ from onnxjit.compiler.ir.dims import Dim, Expr
 from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.lowering.registry import is_pure, static_operands
 
-from .inference import ELEMENTWISE
+from ..inference import ELEMENTWISE
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Identity")
 _PER_IMAGE = ("Conv", "ConvTranspose", "InstanceNormalization", "GroupNormalization", "LRN")

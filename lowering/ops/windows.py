@@ -14,7 +14,7 @@ from jax import Array, lax
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.dims import Dim
 
-from .registry import Ints
+from ..registry import Ints
 
 Padding = list[tuple[int, int]]
 

@@ -1,0 +1,26 @@
+"""Control flow. A subgraph is padded like the graph around it, and reads the same true sizes."""
+
+from __future__ import annotations
+
+from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.graph import Graph, Node
+
+from .nodes import pad_nodes
+from .padder import Padder, demand, has_varying_contents, padding_rule, true_shape, varying_axes
+
+
+@padding_rule("If", "Loop")
+def control_flow(node: Node, pad: Padder) -> Results:
+    for value in node.results:
+        # A stack with a varying number of rows would need a varying trip count.
+        carried = node.op == "If" or value in node.outputs[: len(node.inputs) - 2]
+        demand(carried or not varying_axes(value, [0]), "its number of iterations varies")
+    return pad.again(node, **{name: _padded(body, pad) for name, body in node.subgraphs.items()})
+
+
+def _padded(graph: Graph, outer: Padder) -> Graph:
+    demand(not any(map(has_varying_contents, graph.inputs)), "it carries a size that varies")
+    (pad := outer.for_subgraph()).receive(graph.inputs)
+    pairs = zip(pad_nodes(graph, pad), graph.outputs, strict=True)
+    outputs = tuple(pad.conformed(padded, true_shape(value)) for padded, value in pairs)
+    return Graph(graph.name, tuple(pad[v] for v in graph.inputs), outputs, tuple(pad.nodes))
