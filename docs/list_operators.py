@@ -10,6 +10,7 @@ from onnxjit.compiler.ir.schemas import find_schema, qualify, unqualify
 from onnxjit.compiler.read.expansions import EXPANSIONS
 from onnxjit.compiler.read.upgrades import upgraded_operators
 from onnxjit.lowering.registry import DATA_SIZED, RULES
+from onnxjit.passes.dynamic.buckets.padder import PADDING_RULES
 
 PAGE = Path(__file__).with_name("operators.md")
 MARKER = "<!-- The rest of this page is written by list_operators.py. -->"
@@ -23,6 +24,13 @@ def treatment(op: str) -> str:
     if op in EXPANSIONS or op in upgraded_operators() or op == "Constant":
         return "replaced when the model is read"
     return "not supported"
+
+
+def unbucketed() -> list[str]:
+    """Shape and Size need no rule, since the true sizes come from the host."""
+    rules = ((op, rule) for op, rule in RULES.items() if not op.startswith(INTERNAL))
+    plain = {op for op, rule in rules if not (rule.host or rule.axes)} - {"Shape", "Size"}
+    return sorted(unqualify(op)[1].partition("-")[0] for op in plain - PADDING_RULES.keys())
 
 
 def page() -> str:
@@ -44,7 +52,9 @@ def page() -> str:
     for title, rows in sorted(groups.items()):
         lines += ["", f"## {title}", "", "| how | operators |", "|---|---|"]
         lines += [f"| {how} | {', '.join(sorted(names))} |" for how, names in sorted(rows.items())]
-    return "\n".join([*lines, ""])
+    lines += ["", "## Compiled for each size", ""]
+    lines += ["These have neither an axis map nor a padding rule, so they take no bucket.", ""]
+    return "\n".join([*lines, ", ".join(unbucketed()), ""])
 
 
 if __name__ == "__main__":

@@ -3,15 +3,17 @@
 A map is written like an Einsum equation, with a term for each operand and result. A letter is an
 axis that is carried: position i of a result depends only on position i of the operands that have
 the letter, or on their only position. `...` is a run of carried axes, `_` an axis that is not
-carried, and `*` a run of those. An empty or missing term carries nothing.
+carried, and `*` a run of those. An operand whose term starts with `...` may lack leading axes, as
+in broadcasting. An empty or missing term carries nothing.
 """
 
 from __future__ import annotations
 
+import string
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from onnxjit.compiler.ir.graph import Value
+from onnxjit.compiler.ir.graph import Node, Value
 
 # For each axis its label, or None if it is not carried.
 Labels: TypeAlias = tuple[str | None, ...]
@@ -38,9 +40,31 @@ def parse_axes(
 
 def _labels(term: str, rank: int | None) -> Labels | None:
     before, run, after = term.partition("..." if "..." in term else "*") if term else ("", "*", "")
-    count = -1 if rank is None else rank - len(before) - len(after)
+    if rank is None:
+        return None
+    if term.startswith("..."):
+        after = after[max(len(after) - rank, 0) :]
+    count = rank - len(before) - len(after)
     if count < 0 or (count and not run):
         return None
     # A run is numbered from its end, as broadcasting pairs axes.
     middle = [str(count - index) if run == "..." else "_" for index in range(count)]
     return tuple(None if label == "_" else label for label in (*before, *middle, *after))
+
+
+def all_but_the_axis(node: Node) -> str | None:
+    """The map of an operator that works along its `axis` attribute."""
+    rank, axis = node.input(0).rank or 0, node.attrs["axis"]
+    if not -rank <= axis < rank:
+        return None
+    term = "..._" + string.ascii_letters[: rank - axis % rank - 1]
+    return f"{term}->{term}"
+
+
+def up_to_the_axis(node: Node) -> str | None:
+    """The map of one that works on the axes from its `axis` on, with operands that broadcast."""
+    rank, axis = node.input(0).rank or 0, node.attrs["axis"]
+    if not -rank <= axis < rank:
+        return None
+    terms = ",".join(["..." + "_" * (rank - axis % rank)] * 3)
+    return f"{terms}->{terms}"

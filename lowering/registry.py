@@ -21,7 +21,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.types import lives_on_host
@@ -33,7 +33,10 @@ Namespace: TypeAlias = Any
 Tensor: TypeAlias = Any
 Ints: TypeAlias = Sequence[int]
 
-Axes: TypeAlias = str | Callable[[Mapping[str, Any]], str | None] | None
+Axes: TypeAlias = str | Callable[[Node], str | None] | None
+
+# An elementwise operator broadcasts all its operands, or has one and takes the rest as parameters.
+Elementwise: TypeAlias = Literal["broadcasting", "unary"] | None
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,8 +53,9 @@ class Rule:
     # Whether it is written for NumPy alone, because it is about text or files.
     host: bool = False
     random: bool = False
-    # Its axis map, as `axes.py` describes. Its attributes may decide that, or that there is none.
+    # Its axis map, as `axes.py` describes. The node may decide that, or that there is none.
     axes: Axes = None
+    elementwise: Elementwise = None
     takes_xp: bool = False
     takes_outputs: bool = False
     takes_node: bool = False
@@ -74,6 +78,11 @@ Rules: TypeAlias = Mapping[str, Rule]
 
 RULES: dict[str, Rule] = {}
 
+_ELEMENTWISE_AXES: dict[str, Axes] = {
+    "broadcasting": lambda node: "...," * len(node.inputs) + "->...",
+    "unary": "...->...",
+}
+
 PADDED = INTERNAL + "Padded"
 # From a node's attributes, the axis of each output whose size data decides, if there is one.
 SizedAxes: TypeAlias = Callable[[Mapping[str, Any]], Sequence[int | None]]
@@ -89,6 +98,7 @@ def op(
     host: bool = False,
     random: bool = False,
     axes: Axes = None,
+    elementwise: Elementwise = None,
 ) -> Callable[[F], F]:
     """Register the rule of an operator. `static` and `inspects` list parameter names."""
 
@@ -103,7 +113,8 @@ def op(
             shape_only=shape_only,
             host=host,
             random=random,
-            axes=axes,
+            axes=_ELEMENTWISE_AXES[elementwise] if elementwise else axes,
+            elementwise=elementwise,
             takes_xp="xp" in parameters,
             takes_outputs="outputs" in parameters,
             takes_node="node" in parameters,
@@ -130,7 +141,7 @@ def is_pure(node: Node) -> bool:
 
 def axis_map(node: Node) -> AxisMap | None:
     axes = RULES[node.op].axes if node.op in RULES else None
-    equation = axes(node.attrs) if callable(axes) else axes
+    equation = axes(node) if callable(axes) else axes
     return None if equation is None else parse_axes(equation, node.inputs, node.outputs)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,9 @@ from .signatures import SMALLEST_PADDED, Call, Numbers
 # A bucket may cost this much more than the next step up from the sizes that it serves.
 _COARSENESS = 1.1
 _WIDEST_REACH = 8
+
+# XLA copies an argument that is not aligned, which for less takes no longer than aligning it.
+_FEWEST_ALIGNED_BYTES = 2**14
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,9 @@ class Bucket:
         padded = pad_graph(graph, shape_env, self._limits)
         self._needed, self._output_shapes = padded.sizes, padded.output_shapes
         self._guards = tuple(shape_env.guards)
-        self._padded_shapes = [static_shape(value.type) for value in padded.graph.inputs[:-1]]
+        self.input_shapes = [static_shape(value.type) for value in padded.graph.inputs[:-1]]
         self.work = self._work_at(self._limits)
-        self._executable = build(padded.graph)
+        self.executable = build(padded.graph)
 
     def fit(self, form: Hashable, numbers: Numbers) -> Fit | None:
         """None unless the bucket is right at these sizes, and not much too large."""
@@ -79,20 +82,6 @@ class Bucket:
         waste = (self.work - self._work_at(sample)) / self._compiling
         return Fit(np.array(_evaluated(self._needed, sample), np.int64), tuple(cuts), waste)
 
-    def prepare(self, inputs: Sequence[Any], fit: Fit) -> None:
-        self._executable.prepare(self._arguments(inputs, fit))
-
-    def __call__(self, inputs: Sequence[Any], fit: Fit) -> list[Any]:
-        outputs = self._executable(self._arguments(inputs, fit))
-        return [_near(y)[cut] if cut else y for y, cut in zip(outputs, fit.cuts, strict=True)]
-
-    def _arguments(self, inputs: Sequence[Any], fit: Fit) -> list[Any]:
-        pairs = zip(inputs, self._padded_shapes, strict=True)
-        return [
-            *(x if shape in (None, x.shape) else padded(_near(x), shape) for x, shape in pairs),
-            fit.sizes,
-        ]
-
     def _work_at(self, sizes: Mapping[str, int]) -> int:
         return _evaluated([self._work], sizes)[0]
 
@@ -106,6 +95,25 @@ class Bucket:
                     break
                 limits[name] = larger
         return limits
+
+
+class Padded(NamedTuple):
+    """A bucket at the sizes of one signature."""
+
+    bucket: Bucket
+    fit: Fit
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        pairs = zip(self.bucket.executable(self._arguments(inputs)), self.fit.cuts, strict=True)
+        return [_near(y)[cut] if cut else y for y, cut in pairs]
+
+    def prepare(self, inputs: Sequence[Any]) -> None:
+        self.bucket.executable.prepare(self._arguments(inputs))
+
+    def _arguments(self, inputs: Sequence[Any]) -> list[Any]:
+        pairs = zip(inputs, self.bucket.input_shapes, strict=True)
+        arrays = [x if shape in (None, x.shape) else padded(_near(x), shape) for x, shape in pairs]
+        return [*arrays, self.fit.sizes]
 
 
 def _step_up(size: int) -> int:
@@ -122,15 +130,19 @@ def _evaluated(sizes: Sequence[Dim], sample: Mapping[str, int]) -> list[int]:
 
 def _near(array: Any) -> Any:
     """As a NumPy view where there is one, since JAX compiles each new pad or slice."""
-    on_cpu = isinstance(array, jax.Array) and all(d.platform == "cpu" for d in array.devices())
-    return to_host(array) if on_cpu else array
+    if not isinstance(array, jax.Array) or any(d.platform != "cpu" for d in array.devices()):
+        return array
+    return to_host(array)
 
 
 def padded(array: Any, shape: Any) -> Any:
     if isinstance(array, jax.Array):
         return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
-    result = aligned_bytes(math.prod(shape) * array.itemsize).view(array.dtype).reshape(shape)
-    for axis, size in enumerate(array.shape):
-        result[(*[slice(None)] * axis, slice(size, None))] = 0
+    if (count := math.prod(shape) * array.itemsize) < _FEWEST_ALIGNED_BYTES:
+        result = np.zeros(shape, array.dtype)
+    else:
+        result = aligned_bytes(count).view(array.dtype).reshape(shape)
+        for axis, size in enumerate(array.shape):
+            result[(*[slice(None)] * axis, slice(size, None))] = 0
     result[tuple(map(slice, array.shape))] = array
     return result

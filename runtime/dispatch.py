@@ -14,7 +14,7 @@ from onnxjit.passes.dynamic.buckets import Unpaddable
 from onnxjit.passes.dynamic.segments import Kind, Segment
 from onnxjit.passes.specialize import specialize
 
-from .buckets import Bucket, Fit
+from .buckets import Bucket, Fit, Padded
 from .cpu.tiled import Tiled
 from .executable import Executable
 from .recent import Recent
@@ -66,6 +66,9 @@ class _HostControl:
     """Stands for the executable of a control-flow node that cannot be traced at these shapes."""
 
 
+# Each takes the inputs of a call, to run or to `prepare` for them.
+Plan: TypeAlias = Executable | Tiled | Padded
+
 _Entry: TypeAlias = Executable | Tiled | Bucket | _Tunable | _HostControl
 _Made = TypeVar("_Made", bound=_Entry)
 
@@ -81,19 +84,33 @@ class Dispatcher:
         # Why the last attempt at a bucket failed.
         self.obstacle: str | None = None
 
-    def compiled_for(self, signature: Hashable) -> Executable | None:
-        known = self._executables.get(signature)
-        return known if isinstance(known, Executable) else None
+    def known_plan(self, signature: Hashable, *, is_call: bool = True) -> Plan | None:
+        """What serves this signature, unless something has to be built for it first."""
+        if (exact := self._executables.get(signature)) is not None:
+            return exact if isinstance(exact, Executable | Tiled) else None
+        route = self._routes.get(signature)
+        if route is None or route.wasted >= 1:
+            return None
+        bucket = self._executables.get(route.bucket)
+        if not isinstance(bucket, Bucket) or (is_call and route.earns_its_own(next(self._calls))):
+            return None
+        return Padded(bucket, route.fit)
 
-    def run(self, call: Call) -> Sequence[Any] | None:
+    def plan(self, call: Call, *, is_call: bool = True) -> Plan | None:
         """None if the segment needs host control flow."""
-        inputs = list(call.dynamic.values())
-        match self._choose(call, next(self._calls)):
-            case (Executable() | Tiled()) as executable, _:
-                return executable(inputs)
-            case Bucket() as bucket, Fit() as fit:
-                return bucket(inputs, fit)
-        return None
+        if known := self.known_plan(call.signature, is_call=is_call):
+            return known
+        route = self._routes.get(call.signature)
+        if self._buckets and (route is None or route.wasted < 1):
+            with self._target.lock:
+                self._find_route(call)
+            if known := self.known_plan(call.signature, is_call=is_call):
+                return known
+        exact = self._exact(call)
+        if route is not None:
+            # Should the exact executable be dropped, the bucket serves again.
+            route.wasted = 0
+        return None if isinstance(exact, _HostControl) else exact
 
     def trace(self, call: Call, tracing: Tracing) -> Sequence[Any] | None:
         """The caller compiles for each shape in any case, so buckets would gain nothing."""
@@ -108,27 +125,6 @@ class Dispatcher:
             return None
         weights = map(tracing.params.get, tunable.weights)
         return tunable.executable.trace([*inputs, *weights], tracing.run_seed)
-
-    def prepare(self, call: Call) -> None:
-        inputs = list(call.dynamic.values())
-        match self._choose(call, None):
-            case (Executable() | Tiled()) as executable, _:
-                executable.prepare(inputs)
-            case Bucket() as bucket, Fit() as fit:
-                bucket.prepare(inputs, fit)
-
-    def _choose(self, call: Call, now: int | None) -> tuple[object, Fit | None]:
-        if (exact := self._executables.get(call.signature)) is not None:
-            return exact, None
-        route = self._routes.get(call.signature)
-        bucket = route and self._executables.get(route.bucket)
-        if bucket is None and self._buckets:
-            with self._target.lock:
-                route = self._find_route(call)
-                bucket = route and self._executables.get(route.bucket)
-        if route is None or bucket is None or (now is not None and route.earns_its_own(now)):
-            return self._exact(call), None
-        return bucket, route.fit
 
     def _find_route(self, call: Call) -> _Route | None:
         if self._executables.get(call.signature) is not None:

@@ -78,11 +78,11 @@ class Program:
             return None
         dispatcher, names = self._shortcut
         inputs = [feeds[name] for name in names]
-        executable = dispatcher.compiled_for(tuple([(x.shape, x.dtype) for x in inputs]))
-        if executable is None:
+        plan = dispatcher.known_plan(tuple([(x.shape, x.dtype) for x in inputs]))
+        if plan is None:
             return None
         with jax.enable_x64(True):
-            return [np.array(output) for output in executable(inputs)]
+            return [np.array(output) for output in plan(inputs)]
 
     def variant(self, feeds: Mapping[str, Any]) -> Program:
         """The program without the branches that these inputs rule out."""
@@ -117,7 +117,9 @@ class Program:
         env = self._run_segments(self.segments[:-1], feeds, None)
         for segment in self.segments[-1:]:
             if segment.kind is not Kind.HOST:
-                self._dispatchers[segment.graph].prepare(_call(segment, env))
+                call = _call(segment, env)
+                if plan := self._dispatchers[segment.graph].plan(call, is_call=False):
+                    plan.prepare(list(call.dynamic.values()))
 
     def _run_segments(
         self, segments: Sequence[Segment], feeds: Mapping[str, Any], tracing: Tracing | None
@@ -130,7 +132,10 @@ class Program:
             if dispatcher := self._dispatchers.get(segment.graph):
                 call = _call(segment, env, _known_trip_counts(segment, env) if is_traced else ())
                 try:
-                    outputs = dispatcher.trace(call, tracing) if tracing else dispatcher.run(call)
+                    if tracing:
+                        outputs = dispatcher.trace(call, tracing)
+                    elif plan := dispatcher.plan(call):
+                        outputs = plan(list(call.dynamic.values()))
                 except ModelError as error:
                     _raise_if_data_is_at_fault(error, segment, call)
                     raise

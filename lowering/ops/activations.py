@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..registry import op
+from ..axes import all_but_the_axis
+from ..registry import Axes, op
 from ..rounding import quotient, rounded
 from . import denormals
 from .common import axis_index, widened
@@ -19,11 +20,14 @@ from .reductions import first_extreme
 F = TypeVar("F", bound=Callable[..., Array])
 
 
-def activation(name: str) -> Callable[[F], F]:
-    """Register a formula of one operand. It is worked in 32 bits at least, and rounded once."""
+def activation(name: str, axes: Axes = None) -> Callable[[F], F]:
+    """Register a formula of one operand. It is worked in 32 bits at least, and rounded once.
+
+    Without an axis map of its own, it is elementwise.
+    """
 
     def register(formula: F) -> F:
-        @op(name)
+        @op(name, axes=axes, elementwise=None if axes else "unary")
         def rule(x: Array, **attrs: Any) -> Array:
             return rounded(formula(widened(x), **attrs)).astype(x.dtype)
 
@@ -32,13 +36,13 @@ def activation(name: str) -> Callable[[F], F]:
     return register
 
 
-@op("Relu")
+@op("Relu", elementwise="unary")
 def relu(x: Array) -> Array:
     y: Array = jax.nn.relu(x)
     return y
 
 
-@op("PRelu")
+@op("PRelu", elementwise="broadcasting")
 def parametric_relu(x: Array, slope: Array) -> Array:
     return jnp.where(x > 0, x, rounded(slope * x))
 
@@ -120,13 +124,13 @@ def shrink(x: Array, *, bias: float, lambd: float) -> Array:
     return jnp.where(x < -lambd, x + bias, jnp.where(x > lambd, x - bias, 0))
 
 
-@activation("Softmax")
+@activation("Softmax", all_but_the_axis)
 def softmax(x: Array, *, axis: int) -> Array:
     terms = denormals.exp(x - lax.stop_gradient(x.max(axis, keepdims=True, initial=-math.inf)))
     return quotient(terms, terms.sum(axis, keepdims=True))
 
 
-@activation("LogSoftmax")
+@activation("LogSoftmax", all_but_the_axis)
 def log_softmax(x: Array, *, axis: int) -> Array:
     shifted = x - lax.stop_gradient(x.max(axis, keepdims=True, initial=-math.inf))
     # The largest term is exactly 1. Left out of the sum, it cannot swallow the small ones.
@@ -136,7 +140,7 @@ def log_softmax(x: Array, *, axis: int) -> Array:
     return shifted - jnp.log1p(terms.sum(axis, keepdims=True) + ties)
 
 
-@op("Hardmax")
+@op("Hardmax", axes=all_but_the_axis)
 def hardmax(x: Array, *, axis: int) -> Array:
     axis = axis_index(axis, x.ndim)
     best = first_extreme(x, axis, largest=True)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from jax import Array, lax
 
-from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.graph import INTERNAL, Node
 from onnxjit.compiler.ir.protos import read_dtype
 from onnxjit.compiler.ir.types import DType
 
@@ -75,7 +75,15 @@ def _as_bias(mask: Array, keys: int, dtype: DType) -> Array:
     return jnp.pad(bias.astype(dtype), missing, constant_values=-np.inf)
 
 
-@op("Attention")
+def _attention_axes(node: Node) -> str | None:
+    if len(node.inputs) > 4:
+        return None
+    sides = node.attrs["left_window_size"], node.attrs["right_window_size"]
+    query = "_" if node.attrs["is_causal"] or max(sides) >= 0 else "q"
+    return f"b*{query}_,b*,b*,...b_{query}_->b*{query}_"
+
+
+@op("Attention", axes=_attention_axes)
 def attention(
     q: Array,
     k: Array,

@@ -20,7 +20,7 @@ from .common import widened
 _E8M0 = np.dtype("float8_e8m0fnu")
 
 
-@op("Cast")
+@op("Cast", elementwise="unary")
 def cast(xp: Namespace, x: Tensor, *, to: int, **attrs: Any) -> Tensor:
     return convert(xp, x, read_dtype(to), **attrs)
 

@@ -24,7 +24,7 @@ MOST_UNROLLED_TAPS, _TAPS_PER_STEP = 49, 16
 _MOST_PATCH_TAPS = 9
 
 
-@op("Conv")
+@op("Conv", axes="n*->n*")
 def conv(x: Array, w: Array, bias: Array | None = None, *, group: int, **attrs: Any) -> Array:
     window = Window.of(attrs, w.shape[2:])
     window.output_shape(x.shape[2:])
@@ -38,7 +38,7 @@ def conv(x: Array, w: Array, bias: Array | None = None, *, group: int, **attrs: 
     return _add_bias(y, bias)
 
 
-@op("ConvTranspose")
+@op("ConvTranspose", axes="n*->n*")
 def conv_transpose(
     x: Array, w: Array, bias: Array | None = None, *, group: int, **attrs: Any
 ) -> Array:

@@ -38,19 +38,15 @@ _BINARY = {
     "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor",
 }  # fmt: skip
 
-UNARY = (*_UNARY, "Abs", "Asin", "Exp", "Log")
-BINARY = (*_BINARY, "Mul", "Div", "Mod", "Pow", "BitShift")
-VARIADIC = ("Sum", "Mean", "Max", "Min")
-
 _LARGEST_UNROLLED_POWER = 4
 
 
 def _register_unary(name: str, function: str) -> None:
-    op(name)(lambda xp, x: rounded(getattr(xp, function)(x)))
+    op(name, elementwise="unary")(lambda xp, x: rounded(getattr(xp, function)(x)))
 
 
 def _register_binary(name: str, function: str) -> None:
-    op(name)(lambda xp, a, b: getattr(xp, function)(a, b))
+    op(name, elementwise="broadcasting")(lambda xp, a, b: getattr(xp, function)(a, b))
 
 
 for _name, _function in _UNARY.items():
@@ -59,39 +55,39 @@ for _name, _function in _BINARY.items():
     _register_binary(_name, _function)
 
 
-@op("Abs")
+@op("Abs", elementwise="unary")
 def absolute(xp: Namespace, x: Tensor) -> Tensor:
     """Its slope at 0 is 0."""
     return xp.where(x == 0, 0, xp.abs(x))
 
 
-@op("Asin")
+@op("Asin", elementwise="unary")
 def asin(xp: Namespace, x: Tensor) -> Tensor:
     """XLA's gives 0 for a denormal."""
     return xp.where(xp.abs(x) < jnp.finfo(x.dtype).tiny, x, rounded(xp.asin(x)))
 
 
-@op("Exp")
+@op("Exp", elementwise="unary")
 def exp(xp: Namespace, x: Tensor) -> Tensor:
     return np.exp(x) if xp is np else rounded(denormals.exp(x))
 
 
-@op("Log")
+@op("Log", elementwise="unary")
 def log(xp: Namespace, x: Tensor) -> Tensor:
     return np.log(x) if xp is np else rounded(denormals.log(x))
 
 
-@op("Mul")
+@op("Mul", elementwise="broadcasting")
 def multiply(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
     return rounded(xp.multiply(a, b))
 
 
-@op("Max")
+@op("Max", elementwise="broadcasting")
 def maximum(xp: Namespace, *operands: Tensor) -> Tensor:
     return reduce(partial(_extreme, xp, xp.greater, xp.maximum), operands)
 
 
-@op("Min")
+@op("Min", elementwise="broadcasting")
 def minimum(xp: Namespace, *operands: Tensor) -> Tensor:
     return reduce(partial(_extreme, xp, xp.less, xp.minimum), operands)
 
@@ -103,19 +99,19 @@ def _extreme(xp: Namespace, beats: Any, best: Any, a: Tensor, b: Tensor) -> Tens
     return xp.where(beats(a, b), a, xp.where(beats(b, a), b, best(a, b)))
 
 
-@op("Sum")
+@op("Sum", elementwise="broadcasting")
 def total(xp: Namespace, *operands: Tensor) -> Tensor:
     return reduce(xp.add, map(widened, operands)).astype(operands[0].dtype)
 
 
-@op("Mean")
+@op("Mean", elementwise="broadcasting")
 def mean(*operands: Array) -> Array:
     return quotient(reduce(jnp.add, map(widened, operands)), len(operands)).astype(
         operands[0].dtype
     )
 
 
-@op("Div")
+@op("Div", elementwise="broadcasting")
 def divide(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
     if is_float(a.dtype):
         return a / b if xp is np else quotient(a, b)
@@ -130,7 +126,7 @@ def materialize(x: Array) -> Array:
     return held
 
 
-@op("Mod")
+@op("Mod", elementwise="broadcasting")
 def modulo(xp: Namespace, a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     if not is_float(a.dtype):
         b = _nonzero(xp, b)
@@ -144,7 +140,7 @@ def _nonzero(xp: Namespace, divisor: Tensor) -> Tensor:
     return xp.where(divisor == 0, 1, divisor)
 
 
-@op("Pow", inspects="exponent")
+@op("Pow", inspects="exponent", elementwise="broadcasting")
 def power(xp: Namespace, base: Tensor, exponent: Tensor) -> Tensor:
     if isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= base.ndim:
         count = exponent.item()
@@ -168,27 +164,27 @@ def _whole_power(xp: Namespace, base: Tensor, exponent: Tensor) -> Tensor:
     return xp.where(count >> bit >> 1, result * base, result)
 
 
-@op("BitShift")
+@op("BitShift", elementwise="broadcasting")
 def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
     return {"LEFT": jnp.left_shift, "RIGHT": jnp.right_shift}[direction](x, amount)
 
 
-@op("Erf")
+@op("Erf", elementwise="unary")
 def erf(x: Array) -> Array:
     return rounded(lax.erf(x if is_float(x.dtype) else x.astype(np.float64))).astype(x.dtype)
 
 
-@op("IsInf")
+@op("IsInf", elementwise="unary")
 def is_inf(x: Array, *, detect_negative: int, detect_positive: int) -> Array:
     return jnp.isinf(x) & jnp.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
-@op("Where")
+@op("Where", elementwise="broadcasting")
 def where(xp: Namespace, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return xp.where(condition, x, y)
 
 
-@op("Clip", inspects="low high")
+@op("Clip", inspects="low high", elementwise="unary")
 def clip(xp: Namespace, x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
     """At a bound, the gradient goes to `x`."""
     if low is not None:

@@ -153,7 +153,7 @@ def one_hot(indices: Array, depth: NDArray, values: Array, *, axis: int) -> Arra
     return jnp.where((chosen == classes) | from_the_end, values[1], values[0])
 
 
-@op("ReverseSequence", axes=lambda attrs: "_n*,n->_n*" if attrs["batch_axis"] else "n*,n->n*")
+@op("ReverseSequence", axes=lambda node: "_n*,n->_n*" if node.attrs["batch_axis"] else "n*,n->n*")
 def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: int) -> Array:
     steps = x.shape[time_axis]
     require((lengths >= 0) & (lengths <= steps), "a sequence length is out of range")

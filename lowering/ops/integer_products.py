@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.graph import INTERNAL, Node
 from onnxjit.compiler.ir.types import is_float
 
 from ..registry import Namespace, Tensor, op
 from ..rounding import quotient
 from .common import along, widened
 from .convolution import conv
-from .linalg import matmul
+from .linalg import are_matrices, matmul
 from .quantization import as_number, broadcastable, saturated
 
 # Sums of this many products of bytes are exact in float32.
@@ -78,7 +78,14 @@ def byte_matmul(a: Array, b: Array) -> Array:
     return signed_matmul(a, b, b.sum(0, np.int32))
 
 
-@op("QLinearMatMul", axes="...m_,,,...__->...m_")
+def _quantized_axes(node: Node) -> str | None:
+    parameters = (value for index, value in enumerate(node.operands) if index not in (0, 3, 4, 5))
+    is_whole = all(value.shape in ((), (1,)) for value in parameters)
+    is_plain = is_whole and are_matrices(node.input(0), node.input(3))
+    return "...m_,,,...__,...__,...__->...m_" if is_plain else None
+
+
+@op("QLinearMatMul", axes=_quantized_axes)
 def quantized_matmul(
     a: Array,
     a_scale: Array,

@@ -9,14 +9,23 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 
 from ..registry import op
 from ..rounding import rounded
 from .common import widened
 
 
-@op("MatMul")
+def _matmul_axes(node: Node) -> str | None:
+    return "...m_,...__->...m_" if are_matrices(*node.operands) else None
+
+
+def are_matrices(*operands: Value) -> bool:
+    """Whether none is a vector, for which a product has one axis fewer."""
+    return all((value.rank or 0) >= 2 for value in operands)
+
+
+@op("MatMul", axes=_matmul_axes)
 @op(INTERNAL + "MatMul")
 def matmul(a: Array, b: Array) -> Array:
     """A narrower `b` asks for products in its type, and sums in that of `a`."""
@@ -38,7 +47,11 @@ def _product(function: Callable[..., Array], *operands: Array) -> Array:
     return result
 
 
-@op("Gemm")
+def _gemm_axes(node: Node) -> str:
+    return ("_m" if node.attrs["transA"] else "m_") + ",,...m_->m_"
+
+
+@op("Gemm", axes=_gemm_axes)
 def gemm(
     a: Array,
     b: Array,

@@ -12,6 +12,7 @@ from jax import Array, lax
 from onnxjit.compiler.ir.graph import INTERNAL
 from onnxjit.compiler.ir.protos import read_dtype
 
+from ..axes import all_but_the_axis, up_to_the_axis
 from ..registry import Ints, op
 from ..rounding import quotient
 from .common import along, average, axis_index, widened
@@ -41,7 +42,7 @@ def _affine(y: Array, scale: Array, bias: Array) -> Array:
     return y * _per_channel(scale, y) + _per_channel(bias, y)
 
 
-@op("BatchNormalization")
+@op("BatchNormalization", axes=lambda node: None if node.attrs["training_mode"] else "n*->n*")
 def batch_norm(
     x: Array,
     scale: Array,
@@ -69,13 +70,13 @@ def batch_norm(
     return _affine(y, scale, bias).astype(x.dtype), *running
 
 
-@op("InstanceNormalization")
+@op("InstanceNormalization", axes="n*->n*")
 def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
     y, _, _ = _standardized(widened(x), tuple(range(2, x.ndim)), epsilon)
     return _affine(y, scale, bias).astype(x.dtype)
 
 
-@op("GroupNormalization")
+@op("GroupNormalization", axes="n*->n*")
 def group_norm(
     x: Array, scale: Array, bias: Array, *, epsilon: float, num_groups: int, stash_type: int
 ) -> Array:
@@ -100,7 +101,7 @@ def norm(x: Array, *, centred: bool, epsilon: float) -> Array:
     return _standardized(x, (-1,), epsilon)[0] if centred else _over_rms(x, (-1,), epsilon)
 
 
-@op("LayerNormalization")
+@op("LayerNormalization", axes=up_to_the_axis)
 def layer_norm(
     x: Array, scale: Array, bias: Array | None = None, *, axis: int, epsilon: float, stash_type: int
 ) -> tuple[Array, Array, Array]:
@@ -113,14 +114,14 @@ def layer_norm(
     return y.astype(x.dtype), mean.astype(stash), inverse.astype(stash)
 
 
-@op("RMSNormalization")
+@op("RMSNormalization", axes=up_to_the_axis)
 def rms_norm(x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: int) -> Array:
     wide, axes = _stashed(x, stash_type), tuple(range(axis_index(axis, x.ndim), x.ndim))
     y = _over_rms(wide, axes, epsilon)
     return (y * jnp.broadcast_to(scale, x.shape)).astype(scale.dtype)
 
 
-@op("LpNormalization")
+@op("LpNormalization", axes=all_but_the_axis)
 def lp_norm(x: Array, *, axis: int, p: int) -> Array:
     # Dividing by the largest element first keeps the powers from overflowing.
     largest = lax.stop_gradient(jnp.abs(widened(x)).max(axis, keepdims=True, initial=0))
@@ -149,5 +150,5 @@ def _local_response_norm(
     return (wide * (bias + alpha / size * reduce(jnp.add, shifted)) ** -beta).astype(x.dtype)
 
 
-op("LRN")(partial(_local_response_norm, channels=1))
+op("LRN", axes="n*->n*")(partial(_local_response_norm, channels=1))
 op(INTERNAL + "LRN")(partial(_local_response_norm, channels=-1))

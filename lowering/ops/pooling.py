@@ -34,7 +34,7 @@ def pool(name: str) -> Callable[[F], F]:
     """Register a rule in both layouts. Its `first` is the first spatial axis."""
 
     def register(rule: F) -> F:
-        op(name)(partial(rule, first=2))
+        op(name, axes="n*->n*")(partial(rule, first=2))
         op(INTERNAL + name)(partial(rule, first=1))
         return rule
 

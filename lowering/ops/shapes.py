@@ -155,7 +155,7 @@ def arange(
     return (start.item() + steps * delta.item()).astype(delta.dtype)
 
 
-@op("DepthToSpace")
+@op("DepthToSpace", axes="n*->n*")
 def depth_to_space(x: Array, *, blocksize: int, mode: str) -> Array:
     n, c, h, w = x.shape
     depth = c // blocksize**2
@@ -168,7 +168,7 @@ def depth_to_space(x: Array, *, blocksize: int, mode: str) -> Array:
     )
 
 
-@op("SpaceToDepth")
+@op("SpaceToDepth", axes="n*->n*")
 def space_to_depth(x: Array, *, blocksize: int, mode: str) -> Array:
     n, c, h, w = x.shape
     rows, columns = h // blocksize, w // blocksize

@@ -10,9 +10,9 @@ from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.ops.common import ints
 from onnxjit.lowering.ops.indexing import slice_range
+from onnxjit.lowering.registry import axis_map
 
 from ..driver import rebuild
-from ..inference import ELEMENTWISE
 
 
 class _Rows(NamedTuple):
@@ -89,25 +89,14 @@ def _selected(node: Node) -> _Rows | None:
 
 def _following(node: Node, axis: int) -> list[bool] | None:
     """If the node goes row by row along this axis of its result, which inputs have those rows."""
-    shapes = [() if value is None else static_shape(value.type) for value in node.inputs]
-    if len(node.outputs) != 1 or None in shapes or static_shape(node.output.type) is None:
+    axes = axis_map(node) if len(node.outputs) == 1 else None
+    if axes is None or any(static_shape(v.type) is None for v in (*node.operands, node.output)):
         return None
-    has_rows = [len(shape or ()) >= -axis and (shape or ())[axis] != 1 for shape in shapes]
-    rank = node.output.rank or 0
-    match node.op:
-        case op if op in ELEMENTWISE:
-            return has_rows
-        case "LayerNormalization" | "RMSNormalization" if axis < node.attrs["axis"] % rank - rank:
-            return has_rows
-        case "MatMul" if axis < -1 and node.input(1).rank == 2:
-            return [True, False]
-        case "Attention" if axis == -2 and len(node.inputs) <= 4 and not _sees_positions(node):
-            return [True, False, False, *has_rows[3:]]
-    return None
-
-
-def _sees_positions(attention: Node) -> bool:
-    attrs = attention.attrs
-    return bool(
-        attrs["is_causal"] or max(attrs["left_window_size"], attrs["right_window_size"]) >= 0
-    )
+    if (label := axes.outputs[0][axis]) is None:
+        return None
+    follows = []
+    for value, labels in zip(node.inputs, axes.inputs, strict=True):
+        if label in labels and labels.index(label) != len(labels) + axis:
+            return None
+        follows.append(bool(value and value.shape and label in labels and value.shape[axis] != 1))
+    return follows

@@ -6,12 +6,10 @@ import enum
 
 from onnxjit.compiler.ir.dims import Dim, Expr
 from onnxjit.compiler.ir.graph import Node, Value
-from onnxjit.lowering.registry import is_pure, static_operands
-
-from ..inference import ELEMENTWISE
+from onnxjit.lowering.axes import AxisMap
+from onnxjit.lowering.registry import axis_map, is_pure, static_operands
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Identity")
-_PER_IMAGE = ("Conv", "ConvTranspose", "InstanceNormalization", "GroupNormalization", "LRN")
 
 
 class Role(enum.Enum):
@@ -47,24 +45,42 @@ def role_of(node: Node, given: list[Role | None], count: Dim) -> Role | None:
             return Role.OWN_ROW_INDICES
         case "ScatterND", [Role.ROWS, Role.OWN_ROW_INDICES, Role.ROWS]:
             return Role.ROWS
-    by_row = set(roles) <= {None, Role.ROWS} and _goes_by_row(node, roles)
-    return Role.ROWS if by_row and _line_up(node, given) else Role.SHAPE_ONLY
+    if not set(roles) <= {None, Role.ROWS}:
+        return Role.SHAPE_ONLY
+    if (axes := axis_map(node)) is not None:
+        by_row = _carries_rows(node, axes, given)
+    else:
+        by_row = _goes_by_row(node, roles) and _line_up(node, given)
+    return Role.ROWS if by_row else Role.SHAPE_ONLY
+
+
+def _carries_rows(node: Node, axes: AxisMap, given: list[Role | None]) -> bool:
+    """Whether the first axis is carried, by the operands that have rows and by no other."""
+    label, *others = {labels[0] for labels in axes.outputs if labels}
+    if label is None or others:
+        return False
+    present = (labels for value, labels in zip(node.inputs, axes.inputs, strict=True) if value)
+    for value, labels, role in zip(node.operands, present, given, strict=True):
+        if role is Role.ROWS and labels[:1] != (label,):
+            return False
+        if role is None and label in labels and (value.shape or ())[labels.index(label)] != 1:
+            return False
+    return True
 
 
 def _line_up(node: Node, given: list[Role | None]) -> bool:
     """Whether the operands' rows meet the result's, and no other operand varies along those."""
     if node.op in _RESHAPES and node.op != "Expand":
         return given[0] is Role.ROWS
-    if node.op.startswith(("Reduce", "Gather", "Conv", "Global")):
+    if node.op.startswith(("Reduce", "Gather")):
         return True
     sizing = static_operands(node)
-    for index, (value, role) in enumerate(zip(node.operands, given, strict=True)):
-        rank = 4 if (node.op, index) == ("Attention", 3) else node.results[0].rank
-        is_matrix = node.op in ("MatMul", "Gemm") and index == 1 and value.rank in (1, 2)
-        if role is Role.ROWS and (is_matrix or value.rank != rank):
+    rank = node.results[0].rank
+    for value, role in zip(node.operands, given, strict=True):
+        if role is Role.ROWS and value.rank != rank:
             return False
         spans = value.shape is None or (value.rank == rank and value.shape[0] != 1)
-        if role is None and spans and not is_matrix and value not in sizing:
+        if role is None and spans and value not in sizing:
             return False
     return True
 
@@ -81,22 +97,14 @@ def _is_last(concat: Node) -> bool:
 
 
 def _goes_by_row(node: Node, roles: list[Role | None]) -> bool:
-    """Given that the result has as many rows as the operands."""
+    """For an operator without an axis map, given that the result has the operands' rows."""
     first = (0, -(node.input(0).rank or 0))
     match node.op:
-        case op if op in ELEMENTWISE or op in _RESHAPES or op.startswith("Reduce"):
+        case op if op in _RESHAPES or op.startswith("Reduce"):
             return True
-        case "ConstantOfShape" | "Concat" | "Transpose" | "MatMul" | "Gemm" | "DepthToSpace":
+        case "ConstantOfShape" | "Concat" | "Transpose":
             return True
-        case op if op in _PER_IMAGE or op.endswith("Pool") or op == "BatchNormalization":
-            return len(node.outputs) == 1 and not (
-                node.attrs.get("training_mode") or any(roles[1:])
-            )
-        case "Attention":
-            return len(node.inputs) <= 4 and None not in roles[:3]
-        case "LayerNormalization" | "RMSNormalization":
-            return node.attrs["axis"] not in first
-        case "Softmax" | "LogSoftmax" | "Split" | "GatherElements":
+        case "Split" | "GatherElements":
             return node.attrs["axis"] not in first and None not in roles
         case "Gather":
             return roles[0] is None or (roles[1] is None and node.attrs["axis"] not in first)

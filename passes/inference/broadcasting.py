@@ -11,8 +11,8 @@ from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import INTERNAL, Node
 from onnxjit.compiler.ir.types import UNKNOWN, Shape, TensorType, Type
 from onnxjit.lowering.ops.common import axis_index
-from onnxjit.lowering.ops.elementwise import BINARY, UNARY, VARIADIC
 from onnxjit.lowering.ops.reductions import reduced_axes
+from onnxjit.lowering.registry import RULES
 
 from .rules import (
     Undetermined,
@@ -26,13 +26,9 @@ from .rules import (
     type_rule,
 )
 
-BROADCASTING = (*BINARY, *VARIADIC, "PRelu", "Where")
-_POINTWISE = (
-    *UNARY,
-    *("Cast", "Celu", "Clip", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "IsInf"),
-    *("LeakyRelu", "Mish", "Relu", "Selu", "Shrink", "Sigmoid", "Softplus", "Softsign"),
-    *("Swish", "ThresholdedRelu"),
-)
+BROADCASTING = tuple(op for op, rule in RULES.items() if rule.elementwise == "broadcasting")
+_POINTWISE = tuple(op for op, rule in RULES.items() if rule.elementwise == "unary")
+
 # Each element of the result depends only on the elements at the same position.
 ELEMENTWISE = (*BROADCASTING, *_POINTWISE)
 

@@ -22,7 +22,12 @@ def of_the_standard():
         if others or not all(isinstance(x, np.ndarray | np.generic) for x in feeds.values()):
             continue
         first = next(iter(feeds.values()), np.zeros(0))
-        rank = first.dtype != F32, first.size < 12, sum(x.size for x in feeds.values()), case.name
+        rank = (
+            first.dtype != F32,
+            -min(first.size, 12),
+            sum(x.size for x in feeds.values()),
+            case.name,
+        )
         op = f"{node.domain}::{node.op_type}".removeprefix("::")
         choices.setdefault(op, []).append((rank, case.model, feeds))
     return {op: min(cases, key=lambda case: case[0])[1:] for op, cases in choices.items()}

@@ -6,15 +6,18 @@ import pytest
 import onnxjit
 from onnxjit.lowering.registry import RULES, axis_map
 from onnxjit.passes import infer_shapes
+from onnxjit.passes.dynamic.buckets.padder import PADDING_RULES
 from tests.helpers import assert_close, run
 from tests.lowering.specimens import SPECIMENS, retyped
+
+MAPPED = sorted(op for op, rule in RULES.items() if rule.axes)
 
 
 def taken(x, labels, label, positions):
     return np.take(x, positions, labels.index(label), mode="wrap") if label in labels else x
 
 
-@pytest.mark.parametrize("op", sorted(op for op, rule in RULES.items() if rule.axes))
+@pytest.mark.parametrize("op", MAPPED)
 def test_shuffling_a_carried_axis_shuffles_the_results(op):
     proto, feeds = SPECIMENS[op]
     (node,) = infer_shapes(onnxjit.load(proto)).nodes
@@ -34,7 +37,7 @@ def test_shuffling_a_carried_axis_shuffles_the_results(op):
         assert_close(run(retyped(proto, shuffled), shuffled), expected)
 
 
-@pytest.mark.parametrize("op", sorted(op for op, rule in RULES.items() if rule.axes))
+@pytest.mark.parametrize("op", [op for op in MAPPED if op not in PADDING_RULES])
 def test_a_bucket_serves_many_sizes_of_a_carried_axis(op):
     proto, feeds = SPECIMENS[op]
     (node,) = infer_shapes(onnxjit.load(proto)).nodes

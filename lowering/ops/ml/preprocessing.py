@@ -65,7 +65,7 @@ def extract_features(xp: Namespace, x: Tensor, indices: Tensor) -> Tensor:
     return xp.atleast_2d(gather(xp, x, indices.ravel(), axis=-1))
 
 
-@op(ML + "FeatureVectorizer", axes=lambda attrs: "n_*," * len(attrs["inputdimensions"]) + "->n_")
+@op(ML + "FeatureVectorizer", axes=lambda node: "n_*," * len(node.inputs) + "->n_")
 def join_features(*operands: Array, inputdimensions: Ints) -> Array:
     def columns(x: Array, width: int) -> Array:
         rows = x.reshape(len(x), math.prod(x.shape[1:])) if x.ndim > 1 else x.reshape(1, -1)
