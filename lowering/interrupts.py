@@ -19,9 +19,8 @@ from onnxjit.compiler.ir.types import static_shape
 
 from .registry import RULES
 
-# A call back into Python takes as long as a few hundred of the cheapest iterations, or as long as
-# computing a tenth of this many elements.
-_MOST_ITERATIONS, _ELEMENTS_PER_CHECK = 1024, 2**22
+# Computing this many elements takes about ten times as long as a call back into Python.
+_ELEMENTS_PER_CHECK = 2**22
 _PER_NODE = 64
 
 # The checks are spaced by the clock, but not so far that a body which turns slow goes unseen.
@@ -39,14 +38,24 @@ class Pace(NamedTuple):
 
 
 def iterations_per_check(body: Graph) -> int:
-    """A guess from the sizes of its tensors. A node whose work they do not show counts as slow."""
-    elements = 1
-    for node in body.walk():
+    """A guess from the sizes of its tensors."""
+    return max(int(_ELEMENTS_PER_CHECK / _elements(body)), 1)
+
+
+def _elements(graph: Graph) -> float:
+    """How many one run reads and writes. Infinite where the shapes do not show the work."""
+    total: float = _PER_NODE
+    for node in graph.nodes:
         shapes = [static_shape(value.type) for value in (*node.operands, *node.results)]
-        if None in shapes or node.op not in RULES or node.op in ("Loop", "Scan"):
-            return 1
-        elements += _PER_NODE + sum(math.prod(shape or ()) for shape in shapes)
-    return min(max(_ELEMENTS_PER_CHECK // elements, 1), _MOST_ITERATIONS)
+        if None in shapes or node.op not in RULES:
+            return math.inf
+        own = _PER_NODE + sum(math.prod(shape or ()) for shape in shapes)
+        runs: float = own if node.op == "Scan" else 1
+        if node.op == "Loop":
+            trips = node.input(0).constant if node.optional(0) else None
+            runs = math.inf if trips is None else max(int(trips.max(initial=1)), 1)
+        total += own + runs * sum(map(_elements, node.subgraphs.values()))
+    return total
 
 
 def first_pace(stride: int) -> Pace:
@@ -62,7 +71,7 @@ class Interrupts:
 
     def advance(self, pace: Pace, first_stride: int) -> Pace:
         """After one iteration."""
-        longest = min(first_stride * _MOST_STRETCH, _MOST_ITERATIONS)
+        longest = first_stride * _MOST_STRETCH
 
         def ask(last: Pace) -> Any:
             now, stride = int(time.monotonic() * 1000) % _CLOCK_PERIOD, int(last.stride)

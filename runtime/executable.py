@@ -109,7 +109,9 @@ class Executable:
         can_draw = run_seed is not None or not self._draws
         if can_draw and all(map(self._target.placement.has, jax.tree.leaves([inputs, run_seed]))):
             with computing_now():
-                return self(inputs, run_seed)
+                outputs = self(inputs, run_seed)
+            is_inline = self._placement is not self._target.placement
+            return jax.tree.map(self._target.placement.hold, outputs) if is_inline else outputs
         self._target.last_plan[id(self)] = self._kernels
         outputs, fault = on_automatic_axes(self._nestable, self._shared_weights, inputs, run_seed)
         if not isinstance(fault, jax.core.Tracer):

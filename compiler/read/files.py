@@ -50,18 +50,21 @@ class ModelFile:
     mapped: bool = False
 
     @property
-    def data_locations(self) -> set[str]:
-        """The files that hold its external data, as the model names them."""
-        external = (t for t in _tensors(self.model) if t.data_location == onnx.TensorProto.EXTERNAL)
-        entries = (entry for tensor in external for entry in tensor.external_data)
-        return {entry.value for entry in entries if entry.key == "location"}
+    def external_bytes(self) -> Counter[str]:
+        """How much of its data each external file holds, by the name that the model gives it."""
+        sizes = Counter[str]()
+        for tensor in _tensors(self.model):
+            location = {entry.key: entry.value for entry in tensor.external_data}.get("location")
+            if tensor.data_location == onnx.TensorProto.EXTERNAL and isinstance(location, str):
+                sizes[location] += stored_bytes(tensor)
+        return sizes
 
     @property
     def paths(self) -> list[Path]:
         """Every file that the model is read from."""
         if self.path is None:
             return []
-        return [self.path, *(self.path.parent / location for location in self.data_locations)]
+        return [self.path, *(self.path.parent / location for location in self.external_bytes)]
 
     def operator_counts(self) -> Counter[str]:
         """The nodes as the file has them, at every depth, but for Constant."""

@@ -7,6 +7,7 @@ import itertools
 import mmap
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -28,6 +29,9 @@ from .writer import write_model
 _MOST_INLINE_BYTES = 2**31 - 2**27
 _LARGEST_INLINE_TENSOR = 1024
 _ALIGNMENT = 64
+
+# The rest of a data file is there for alignment.
+_LEAST_SHARE = 0.75
 
 
 def save_model(graph: Graph, destination: str | os.PathLike[str] | BinaryIO) -> None:
@@ -69,8 +73,9 @@ def staged(
     for name in obsolete:
         with suppress(OSError):
             if not any(_mentions(file, name) for file in _models_beside(path)):
-                for folder in _folders(path):
-                    (folder / name).unlink(missing_ok=True)
+                entries = (folder / name for folder in _folders(path))
+                for entry in [e for e in entries if e.exists() and e.samefile(path.parent / name)]:
+                    entry.unlink()
 
 
 def _is_large(graph: Graph) -> bool:
@@ -83,12 +88,21 @@ def _folders(path: Path) -> set[Path]:
 
 
 def _data_of(path: Path) -> list[str]:
-    """The files in its own folder that hold the data of the model there now, if there is one."""
+    """The files in its folder that hold the data of the model there now, and nothing else.
+
+    A model can name any file, and must not get one deleted by taking a few bytes from it.
+    """
     try:
-        locations = open_model(path).data_locations if path.is_file() else ()
+        sizes = open_model(path).external_bytes if path.is_file() else Counter()
     except ModelError:
         return []
-    return [name for name in locations if Path(name).name == name != path.name]
+    files = {name: path.parent / name for name in sizes if Path(name).name == name != path.name}
+    return [
+        name
+        for name, file in files.items()
+        if file.is_file()
+        and _LEAST_SHARE * file.stat().st_size <= sizes[name] <= file.stat().st_size
+    ]
 
 
 def _models_beside(path: Path) -> Iterator[Path]:

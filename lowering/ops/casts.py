@@ -10,10 +10,11 @@ from jax import Array, lax
 
 from onnxjit.compiler.ir.graph import INTERNAL
 from onnxjit.compiler.ir.protos import read_dtype
-from onnxjit.compiler.ir.types import STRING, DType, NDArray, is_float, is_integer
+from onnxjit.compiler.ir.types import HALVES, STRING, DType, NDArray, is_float, is_integer
 
 from ..faults import Fault
 from ..registry import Namespace, Tensor, op
+from ..rounding import rounded
 from .common import widened
 
 # It has an exponent and nothing else: the byte b is 2 ** (b - 127), and 255 is NaN.
@@ -49,6 +50,9 @@ def convert(
         x = xp.where(is_float(x.dtype) & ((whole < limits.min) | (whole > limits.max)), 0, whole)
     elif is_integer(dtype) and is_float(x.dtype):
         x = _truncated(xp, widened(x), dtype)
+    elif dtype in HALVES and x.dtype.itemsize >= 4 and x.dtype != np.float32:
+        # Each of NumPy and XLA goes through float32 for some types and not for others.
+        x = rounded(x.astype(np.float32))
     return x.astype(dtype)
 
 

@@ -28,8 +28,8 @@ _Carry = tuple[Array, Array, Array, Pace | None, Arrays]
 
 _LONGEST_SCAN = 2**20
 
-# Unless its body is slow, a loop of this many strides is soon over. Without
-# checks, JAX's cache can keep it.
+# Unless its body is slow, a loop of this many strides is soon over. Without checks it is faster,
+# and JAX's cache can keep it.
 _UNCHECKED_STRIDES = 16
 
 

@@ -120,3 +120,10 @@ def test_a_model_saves_to_a_binary_file(folder):
     for other in (io.StringIO(), None):
         with pytest.raises(onnxjit.InputError, match="a path or a binary file"):
             model.save(other)
+
+
+def test_a_model_cannot_get_a_file_deleted_by_reading_a_part_of_it(folder):
+    with (folder / "w.txt").open("ab") as file:
+        file.write(bytes(W.nbytes))
+    assert cli("simplify", "m.onnx", "-o", "m.onnx").status == 0
+    assert (folder / "w.txt").exists()

@@ -1,5 +1,8 @@
 """Where JAX left to itself would give another answer than ONNX."""
 
+import itertools
+import re
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -121,3 +124,32 @@ def test_scattering_booleans(reduction):
     expected = x | updates if reduction in ("add", "max") else x & updates
     for op, indices in (("ScatterElements", np.arange(4)), ("ScatterND", np.arange(4)[:, None])):
         assert_close(run(*one_node(op, x, indices, updates, reduction=reduction)), [expected])
+
+
+NUMERIC_TYPES = {
+    name.lower(): code
+    for name, code in TensorProto.DataType.items()
+    if not re.match("UNDEFINED|STRING|COMPLEX|FLOAT6", name)
+}
+
+
+@pytest.mark.parametrize("source", ["float", "double", "float16", "bfloat16", "int64", "uint64"])
+def test_every_cast_is_the_same_for_an_input_and_a_constant(source):
+    dtype = helper.tensor_dtype_to_np_dtype(NUMERIC_TYPES[source])
+    if "int" in source:
+        sizes = np.array([0, 1, 9, 300, 65520, 2**24 + 1, 2**40 + 2**32 + 1, 2**63 - 1])
+    else:
+        # The last three lie just above a tie of a narrow type, which a second rounding would miss.
+        near_ties = [1 + 2.0**-bits + 2.0**-40 for bits in (4, 8, 11)]
+        sizes = np.array(
+            [0, 1e-40, 0.5, 2.5, 9, 300, 465, 65520, 3e9, 1e30, np.inf, np.nan, *near_ties]
+        )
+    with np.errstate(over="ignore"):
+        x = np.r_[sizes, -sizes].astype(dtype)
+    for (name, code), saturate in itertools.product(NUMERIC_TYPES.items(), (0, 1)):
+        if saturate or "float8" in name:
+            given, stored = (
+                run(*one_node("Cast", x, to=code, saturate=saturate, opset=25, stored=which))[0]
+                for which in ((), [0])
+            )
+            np.testing.assert_array_equal(given.astype(float), stored.astype(float), err_msg=name)

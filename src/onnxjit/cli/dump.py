@@ -58,7 +58,7 @@ class Dump:
 
         with progress("Rewriting and drawing"):
             if format == "onnx" and output is not None:
-                graph, external = self._view(self.after)[0], bool(self._file.data_locations)
+                graph, external = self._view(self.after)[0], bool(self._file.external_bytes)
                 with staged(graph, output, external_data=external):
                     return
             content = self._render(format)

@@ -36,7 +36,7 @@ def simplify_model(
 ) -> None:
     file = open_model(path)
     spare(output, file.paths[1:])
-    external, in_place = bool(file.data_locations), output.exists() and output.samefile(path)
+    external, in_place = bool(file.external_bytes), output.exists() and output.samefile(path)
     with progress("Simplifying"):
         graph = narrow(read_file(file), sizes, outputs)
         sample = None if tolerance is None else _sample_run(graph)
