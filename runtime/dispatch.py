@@ -103,7 +103,7 @@ class Dispatcher:
         route = self._routes.get(call.signature)
         if self._buckets and (route is None or route.wasted < 1):
             with self._target.lock:
-                self._find_route(call)
+                self._add_route(call)
             if known := self.known_plan(call.signature, is_call=is_call):
                 return known
         exact = self._exact(call)
@@ -126,29 +126,31 @@ class Dispatcher:
         weights = map(tracing.params.get, tunable.weights)
         return tunable.executable.trace([*inputs, *weights], tracing.run_seed)
 
-    def _find_route(self, call: Call) -> _Route | None:
+    def _add_route(self, call: Call) -> None:
+        """Through a bucket that fits, or else a new one, if the segment can be padded."""
         if self._executables.get(call.signature) is not None:
-            return None
+            return
         form, numbers = call.split()
         history = self._histories.get(form) or self._histories.put(form, History(numbers))
         history.record(numbers)
         buckets = [item for item in self._executables.items() if isinstance(item[1], Bucket)]
         for key, bucket in sorted(buckets, key=lambda item: getattr(item[1], "work", 0)):
             if isinstance(bucket, Bucket) and (fit := bucket.fit(form, numbers)):
-                return self._routes.put(call.signature, _Route(key, fit))
+                self._routes.put(call.signature, _Route(key, fit))
+                return
 
         sizes, shape_env = history.generalize(numbers)
         if not shape_env.sample:
-            return None
+            return
         try:
             bucket = Bucket(self._segment.graph, call, sizes, shape_env, self._build_padded)
         except Unpaddable as error:
             self.obstacle = str(error)
-            return None
+            return
         if (fit := bucket.fit(form, numbers)) is None:
-            return None
+            return
         self._executables.put(key := object(), bucket)
-        return self._routes.put(call.signature, _Route(key, fit))
+        self._routes.put(call.signature, _Route(key, fit))
 
     def _exact(self, call: Call) -> Executable | Tiled | _HostControl:
         return self._cached(call.signature, lambda: self._build_exact(call))

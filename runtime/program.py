@@ -182,8 +182,8 @@ def _sources(graph: Graph, values: Iterable[Value]) -> set[Value]:
 def _known_trip_counts(segment: Segment, env: Environment) -> set[Value]:
     """Numbers that are not traced and decide how often a Loop runs. Fixed, it has a gradient."""
     loops = (node for node in segment.graph.walk() if node.op == "Loop")
-    sources = _sources(segment.graph, (value for n in loops for value in n.inputs[:2] if value))
-    numbers = (value for value in sources if is_whole_number(value))
+    bounds = [value for loop in loops for value in loop.inputs[:2] if value]
+    numbers = filter(is_whole_number, _sources(segment.graph, bounds) if bounds else ())
     return {value for value in numbers if not isinstance(env[value.name], jax.core.Tracer)}
 
 
