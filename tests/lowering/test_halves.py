@@ -81,3 +81,10 @@ def test_it_gives_what_float32_gives(op, operands, attrs, optimize):
     for stored in ((), range(1, len(operands))):
         actual = run(*one_node(op, *operands, stored=stored, **attrs), optimize=optimize)
         assert_close(actual, [expected], rtol=1e-3, atol=0)
+
+
+def test_the_statistics_of_a_skip_layer_norm_are_those_of_the_wide_sum():
+    _, mean, inverse = run(*one_node(MS + "SkipLayerNormalization", LARGE, LARGE, ONES, outputs=3))
+    total = 2 * LARGE.astype(np.float32)
+    expected = total.mean(-1, keepdims=True), 1 / total.std(-1, keepdims=True)
+    assert_close([mean, inverse], expected, atol=0)

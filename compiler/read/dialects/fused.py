@@ -89,7 +89,13 @@ def skip_layer_norm(
     y, total = normalized_sum(build, scale, shift, x, skip, bias, epsilon=epsilon)
     if not any(outputs[1:3]):
         return y, None, None, total
-    _, *statistics = build.several(3, "LayerNormalization", total, scale, epsilon=epsilon)
+    # These are float32, and so fit where `total` has overflowed 16 bits.
+    wide = [
+        build("Cast", each, to=onnx.TensorProto.FLOAT) for each in (scale, x, skip, bias) if each
+    ]
+    _, *statistics = build.several(
+        3, "LayerNormalization", plus(build, *wide[1:]), wide[0], epsilon=epsilon
+    )
     return y, *statistics, total
 
 
