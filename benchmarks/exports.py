@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,17 +13,18 @@ import torch
 import transformers
 
 from .networks import EXPORT_FOLDER
+from .workloads import tokens
 
 
 class _Wrapper(torch.nn.Module):
-    """Takes named inputs by position and returns the logits alone."""
+    """Takes named inputs by position and returns the first result alone."""
 
     def __init__(self, network: Any, names: list[str], **options: Any) -> None:
         super().__init__()
         self.network, self.names, self.options = network, names, options
 
     def forward(self, *inputs: Any) -> Any:
-        return self.network(**dict(zip(self.names, inputs, strict=True)), **self.options).logits
+        return self.network(**dict(zip(self.names, inputs, strict=True)), **self.options)[0]
 
 
 def export(
@@ -87,7 +89,29 @@ def whisper(dynamo: bool = False) -> onnx.ModelProto:
     return export(module, samples, axes, ["logits"], dynamo)
 
 
+def cross_encoder() -> onnx.ModelProto:
+    kind, names = transformers.AutoModelForSequenceClassification, list(tokens(1, 1))
+    network = kind.from_pretrained("cross-encoder/ms-marco-MiniLM-L6-v2")
+    samples = {name: torch.from_numpy(x) for name, x in tokens(2, 5).items()}
+    axes = {name: {0: "batch", 1: "length"} for name in names}
+    return export(_Wrapper(network, names), samples, axes, ["logits"], dynamo=False)
+
+
+def dinov2() -> onnx.ModelProto:
+    module = _Wrapper(transformers.AutoModel.from_pretrained("facebook/dinov2-small"), ["pixel_values"])
+    samples, axes = {"image": torch.zeros(2, 3, 224, 224)}, {0: "batch", 2: "height", 3: "width"}
+    return export(module, samples, {"image": axes}, ["features"], dynamo=False)
+
+
+def wav2vec2() -> onnx.ModelProto:
+    """In float16."""
+    network = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h").half()
+    samples, axes = {"sound": torch.zeros(2, 4000).half()}, {"sound": {0: "batch", 1: "samples"}}
+    return export(_Wrapper(network, ["input_values"]), samples, axes, ["logits"], dynamo=False)
+
+
 if __name__ == "__main__":
     EXPORT_FOLDER.mkdir(parents=True, exist_ok=True)
-    for network in (vit, distilgpt2):
-        onnx.save(network(), EXPORT_FOLDER / f"{network.__name__}.onnx")
+    networks = {each.__name__: each for each in (vit, distilgpt2, cross_encoder, dinov2, wav2vec2)}
+    for name in sys.argv[1:] or ["vit", "distilgpt2"]:
+        onnx.save(networks[name](), EXPORT_FOLDER / f"{name}.onnx")

@@ -52,7 +52,7 @@ def kokoro() -> onnx.ModelProto:
 def exported(name: str) -> onnx.ModelProto:
     """What `benchmarks.exports` has written, so that PyTorch is not needed here."""
     if not (path := EXPORT_FOLDER / f"{name}.onnx").exists():
-        raise FileNotFoundError(f"{name} is not exported yet: run `python3 tasks.py export-models`")
+        raise FileNotFoundError(f"run `python3 tasks.py export-models {name}` first")
     return onnx.load(path)
 
 
