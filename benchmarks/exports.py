@@ -98,7 +98,9 @@ def cross_encoder() -> onnx.ModelProto:
 
 
 def dinov2() -> onnx.ModelProto:
-    module = _Wrapper(transformers.AutoModel.from_pretrained("facebook/dinov2-small"), ["pixel_values"])
+    module = _Wrapper(
+        transformers.AutoModel.from_pretrained("facebook/dinov2-small"), ["pixel_values"]
+    )
     samples, axes = {"image": torch.zeros(2, 3, 224, 224)}, {0: "batch", 2: "height", 3: "width"}
     return export(module, samples, {"image": axes}, ["features"], dynamo=False)
 

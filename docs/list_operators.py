@@ -9,7 +9,7 @@ from onnxjit.compiler.ir.graph import INTERNAL
 from onnxjit.compiler.ir.schemas import find_schema, qualify, unqualify
 from onnxjit.compiler.read.expansions import EXPANSIONS
 from onnxjit.compiler.read.upgrades import upgraded_operators
-from onnxjit.lowering.registry import DATA_SIZED, RULES
+from onnxjit.lowering.registry import DATA_SIZED, RULES, operators
 from onnxjit.passes.dynamic.buckets.padder import PADDING_RULES
 
 PAGE = Path(__file__).with_name("operators.md")
@@ -26,11 +26,31 @@ def treatment(op: str) -> str:
     return "not supported"
 
 
+UNBUCKETED = {
+    "Sequence Optional SplitToSequence ConcatFromSequence": "a bucket holds only tensors",
+    "BlackmanWindow HammingWindow HannWindow MelWeightMatrix": "each element depends on the size",
+    "DetectionOutput": "it joins the boxes of all its images",
+    "DequantizePacked RandomNormal RandomUniform": "an attribute fixes the shape",
+    "FlexAttention Gradient": "its subgraph would see the padding",
+}
+
+
 def unbucketed() -> list[str]:
-    """Shape and Size need no rule, since the true sizes come from the host."""
-    rules = ((op, rule) for op, rule in RULES.items() if not op.startswith(INTERNAL))
-    plain = {op for op, rule in rules if not (rule.host or rule.axes)} - {"Shape", "Size"}
-    return sorted(unqualify(op)[1].partition("-")[0] for op in plain - PADDING_RULES.keys())
+    """A table. An operator that reads only a shape needs no rule: true sizes come from the host."""
+    needing = operators(lambda rule: not (rule.host or rule.axes or rule.shape_only))
+    rows = defaultdict(list)
+    for op in sorted(set(needing) - PADDING_RULES.keys()):
+        if not op.startswith(INTERNAL):
+            name = unqualify(op)[1].partition("-")[0]
+            (why,) = (
+                why for starts, why in UNBUCKETED.items() if name.startswith((*starts.split(),))
+            )
+            rows[why].append(name)
+    return [
+        "| operators | why |",
+        "|---|---|",
+        *(f"| {', '.join(v)} | {k} |" for k, v in rows.items()),
+    ]
 
 
 def page() -> str:
@@ -54,7 +74,7 @@ def page() -> str:
         lines += [f"| {how} | {', '.join(sorted(names))} |" for how, names in sorted(rows.items())]
     lines += ["", "## Compiled for each size", ""]
     lines += ["These have neither an axis map nor a padding rule, so they take no bucket.", ""]
-    return "\n".join([*lines, ", ".join(unbucketed()), ""])
+    return "\n".join([*lines, *unbucketed(), ""])
 
 
 if __name__ == "__main__":

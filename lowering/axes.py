@@ -9,8 +9,9 @@ in broadcasting. An empty or missing term carries nothing.
 
 from __future__ import annotations
 
-import string
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from onnxjit.compiler.ir.graph import Node, Value
@@ -52,13 +53,52 @@ def _labels(term: str, rank: int | None) -> Labels | None:
     return tuple(None if label == "_" else label for label in (*before, *middle, *after))
 
 
-def all_but_the_axis(node: Node) -> str | None:
-    """The map of an operator that works along its `axis` attribute."""
-    rank, axis = node.input(0).rank or 0, node.attrs["axis"]
-    if not -rank <= axis < rank:
-        return None
-    term = "..._" + string.ascii_letters[: rank - axis % rank - 1]
-    return f"{term}->{term}"
+def every_axis(node: Node) -> Iterable[int]:
+    return range(node.input(0).rank or 0)
+
+
+@dataclass(frozen=True)
+class Along:
+    """The map of an operator that is told which axes to work along, and carries the others.
+
+    Since it can be told otherwise, such an operator works in any layout.
+    """
+
+    # The attribute that names them, or the index of the operand.
+    source: str | int = "axis"
+    default: Callable[[Node], Iterable[int] | None] = every_axis
+    # How many of the operands have those axes, or None for all.
+    operands: int | None = 1
+    # For each axis that is named, whether it is left as it is.
+    idle: Callable[[Node], Iterable[bool]] = lambda node: ()
+
+    def named(self, node: Node) -> list[int] | None:
+        """Counted from the front, if they are known."""
+        if isinstance(self.source, str):
+            given = node.attrs.get(self.source, ())
+        else:
+            given = operand.type.contents if (operand := node.optional(self.source)) else ()
+        given, rank = self.default(node) if given == () else given, node.input(0).rank
+        if given is None or rank is None:
+            return None
+        axes = [given] if isinstance(given, int) else list(given)
+        is_valid = all(isinstance(axis, int) and -rank <= axis < rank for axis in axes)
+        return [axis % rank for axis in axes] if is_valid else None
+
+    def __call__(self, node: Node) -> str | None:
+        if (named := self.named(node)) is None:
+            return None
+        mixed = set(named).difference(itertools.compress(named, self.idle(node)))
+        term = "".join("_" if axis in mixed else label(axis) for axis in every_axis(node))
+        result = term if node.attrs.get("keepdims", 1) else term.replace("_", "")
+        return (
+            f"{term}," * len(node.inputs[: self.operands]) + "->" + f"{result}," * len(node.outputs)
+        )
+
+
+def label(axis: int) -> str:
+    """A letter for each axis, however many there are."""
+    return chr(ord("a") + axis)
 
 
 def up_to_the_axis(node: Node) -> str | None:

@@ -1,5 +1,6 @@
-"""Operator rules: plain functions from operands and attributes to results.
+"""One record for each operator: all that the compiler knows of it.
 
+Its numeric rule is a plain function from operands and attributes to results.
 Operands are positional, None where omitted. Attributes are keywords, defaults filled in.
 Three parameter names are special:
 
@@ -24,7 +25,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
-from onnxjit.compiler.ir.types import lives_on_host
+from onnxjit.compiler.ir.types import DType, Shape, Type, is_float, lives_on_host
 
 from .axes import AxisMap, parse_axes
 
@@ -34,9 +35,7 @@ Tensor: TypeAlias = Any
 Ints: TypeAlias = Sequence[int]
 
 Axes: TypeAlias = str | Callable[[Node], str | None] | None
-
-# An elementwise operator broadcasts all its operands, or has one and takes the rest as parameters.
-Elementwise: TypeAlias = Literal["broadcasting", "unary"] | None
+ContentsRule: TypeAlias = Callable[[Node], Any]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -44,18 +43,49 @@ F = TypeVar("F", bound=Callable[..., Any])
 @dataclass(frozen=True)
 class Rule:
     function: Callable[..., Any]
+
     # Operands that must be known at trace time. They arrive as NumPy arrays.
     static: frozenset[int] = frozenset()
     # Operands that arrive as NumPy arrays if they are known, and traced if not.
     inspected: frozenset[int] = frozenset()
-    # Whether the result depends on the operand's shape alone.
-    shape_only: bool = False
-    # Whether it is written for NumPy alone, because it is about text or files.
-    host: bool = False
-    random: bool = False
+    # Operands that are weights even if they hold one element, and operands that never are.
+    parameters: frozenset[int] = frozenset()
+    statistics: frozenset[int] = frozenset()
+
+    # One shape for all the outputs, or a list with one for each. By default ONNX infers them.
+    shape: Callable[[Node], Shape | list[Shape]] | None = None
+    # In place of that, where no schema fixes the outputs' dtypes, or where they are no tensors.
+    types: Callable[[Node], Sequence[Type]] | None = None
+    # The elements of a small result, as dims.
+    contents: ContentsRule | None = None
+    # From the shapes of two operands and the result, dims whose product is its multiply-adds.
+    work: Callable[[Shape, Shape, Shape], Shape] | None = None
+
     # Its axis map, as `axes.py` describes. The node may decide that, or that there is none.
     axes: Axes = None
-    elementwise: Elementwise = None
+    # An element that changes nothing along the axes that are not carried, perhaps by dtype.
+    identity: int | Callable[[DType], Any] | None = None
+    # It broadcasts all its operands, or has one and takes the rest as parameters.
+    elementwise: Literal["broadcasting", "unary"] | None = None
+    # Its result has the first operand's elements, in the same order.
+    reshapes: bool = False
+    commutes: bool = False
+    # It reads only some rows of its first operand.
+    looks_up: bool = False
+    # It rearranges a list, and touches no tensor.
+    edits_list: bool = False
+    # Its result depends on the operand's shape alone.
+    shape_only: bool = False
+    # It is written for NumPy alone, because it is about text or files.
+    host: bool = False
+    random: bool = False
+    # It can fail on integers in its second operand, but not on this one.
+    harmless: int | None = None
+    # The last bit of its operands, or of some, can change the result by a step or make it NaN.
+    steps: bool | Callable[[Node], Sequence[Value]] = False
+    # It sums floats in no fixed order, so the last bit of its result is arbitrary.
+    sums: bool = False
+
     takes_xp: bool = False
     takes_outputs: bool = False
     takes_node: bool = False
@@ -77,6 +107,8 @@ class Rule:
 Rules: TypeAlias = Mapping[str, Rule]
 
 RULES: dict[str, Rule] = {}
+# Of a custom operator nothing is known.
+_NO_TRAITS = Rule(NotImplementedError)
 
 _ELEMENTWISE_AXES: dict[str, Axes] = {
     "broadcasting": lambda node: "...," * len(node.inputs) + "->...",
@@ -89,49 +121,42 @@ SizedAxes: TypeAlias = Callable[[Mapping[str, Any]], Sequence[int | None]]
 DATA_SIZED: dict[str, SizedAxes] = {}
 
 
-def op(
-    name: str,
-    *,
-    static: str = "",
-    inspects: str = "",
-    shape_only: bool = False,
-    host: bool = False,
-    random: bool = False,
-    axes: Axes = None,
-    elementwise: Elementwise = None,
-) -> Callable[[F], F]:
-    """Register the rule of an operator. `static` and `inspects` list parameter names."""
+def op(name: str, **fields: Any) -> Callable[[F], F]:
+    """Register an operator with these fields of its record. Operands go by parameter name."""
 
     def register(function: F) -> F:
         parameters = list(inspect.signature(function).parameters)
         operands = [parameter for parameter in parameters if parameter != "xp"]
+        record = dict(fields)
+        for special in ("xp", "outputs", "node"):
+            record[f"takes_{special}"] = special in parameters
+        for field in ("static", "inspected", "parameters", "statistics"):
+            record[field] = frozenset(map(operands.index, fields.get(field, "").split()))
+        if kind := fields.get("elementwise"):
+            record["axes"] = _ELEMENTWISE_AXES[kind]
         assert name not in RULES, f"{name} has two rules"
-        RULES[name] = Rule(
-            function,
-            static=frozenset(map(operands.index, static.split())),
-            inspected=frozenset(map(operands.index, inspects.split())),
-            shape_only=shape_only,
-            host=host,
-            random=random,
-            axes=_ELEMENTWISE_AXES[elementwise] if elementwise else axes,
-            elementwise=elementwise,
-            takes_xp="xp" in parameters,
-            takes_outputs="outputs" in parameters,
-            takes_node="node" in parameters,
-        )
+        RULES[name] = Rule(function, **record)
         return function
 
     return register
 
 
-def data_sized(name: str, axes: SizedAxes, *, static: str = "") -> Callable[[F], F]:
+def data_sized(name: str, axes: SizedAxes, **fields: Any) -> Callable[[F], F]:
     """Register the rule of an operator whose results have a size that data decides.
 
     The rule returns that size, an int64 vector of one element, and then the results padded at
     the end of `axes` to the most that they can hold. A later segment cuts the padding off.
     """
     DATA_SIZED[name] = axes
-    return op(PADDED + name, static=static)
+    return op(PADDED + name, **fields)
+
+
+def rule_of(node: Node) -> Rule:
+    return RULES.get(node.op, _NO_TRAITS)
+
+
+def operators(has_trait: Callable[[Rule], object]) -> tuple[str, ...]:
+    return tuple(name for name, rule in RULES.items() if has_trait(rule))
 
 
 def is_pure(node: Node) -> bool:
@@ -140,7 +165,7 @@ def is_pure(node: Node) -> bool:
 
 
 def axis_map(node: Node) -> AxisMap | None:
-    axes = RULES[node.op].axes if node.op in RULES else None
+    axes = rule_of(node).axes
     equation = axes(node) if callable(axes) else axes
     return None if equation is None else parse_axes(equation, node.inputs, node.outputs)
 
@@ -149,22 +174,30 @@ def is_random(node: Node) -> bool:
     if node.op == "Dropout":
         training = node.optional(2)
         return training is not None and (training.constant is None or bool(training.constant.any()))
-    return node.op in RULES and RULES[node.op].random
+    return rule_of(node).random
+
+
+def harmless_operand(node: Node) -> int | None:
+    """If the node can fail on its second operand, a number on which it cannot."""
+    if (number := rule_of(node).harmless) is None:
+        return None
+    dtype = node.input(1).dtype
+    return None if dtype is not None and is_float(dtype) else number
 
 
 def runs_on_host(node: Node) -> bool:
-    if node.op in RULES and RULES[node.op].host:
+    if rule_of(node).host:
         return True
     return any(lives_on_host(value.type) for value in (*node.operands, *node.results))
 
 
 def static_operands(node: Node) -> list[Value]:
-    return _pick(node, RULES[node.op].static) if node.op in RULES else []
+    return operands_at(node, rule_of(node).static)
 
 
 def inspected_operands(node: Node) -> list[Value]:
-    return _pick(node, RULES[node.op].inspected) if node.op in RULES else []
+    return operands_at(node, rule_of(node).inspected)
 
 
-def _pick(node: Node, indices: frozenset[int]) -> list[Value]:
+def operands_at(node: Node, indices: frozenset[int]) -> list[Value]:
     return [value for index, value in enumerate(node.inputs) if value and index in indices]

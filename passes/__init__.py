@@ -2,15 +2,15 @@
 
 from onnxjit.compiler.ir.verifier import verify
 
-from .batch_norm import fold_batch_norm
 from .driver import Rewrite, Rewriter, infer_shapes, rebuild, rewrite
 from .folding import fold_constants
 from .matching import Either, Op, replaces
-from .no_ops import remove_no_ops
 from .patterns import recognize_layers
 from .pipeline import PASSES, Pass, optimize, to_fixed_point
 from .redundancy import merge_common_subexpressions, merge_constants, remove_dead_code
 from .simplify import absorb_into_layers, merge_chains, shorten_shape_arithmetic
+from .simplify.batch_norm import fold_batch_norm
+from .simplify.no_ops import remove_no_ops
 
 __all__ = [
     "PASSES",

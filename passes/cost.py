@@ -7,9 +7,10 @@ from collections.abc import Iterable
 
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.dims import Dim
-from onnxjit.compiler.ir.graph import INTERNAL, Graph, Node
+from onnxjit.compiler.ir.graph import Graph, Node
 from onnxjit.compiler.ir.types import Shape
 from onnxjit.lowering.cpu.kernel import WORK_PER_ELEMENT
+from onnxjit.lowering.registry import rule_of
 
 # What else takes as long as one multiply-add, as measured on a CPU.
 _PER_CALL = 10**7
@@ -21,7 +22,9 @@ def running_cost(nodes: Iterable[Node]) -> Dim:
     weights: Counter[Shape] = Counter()
     for node in nodes:
         stored = (
-            value for value in node.operands if value.data is not None and node.op != "Gather"
+            value
+            for value in node.operands
+            if value.data is not None and not rule_of(node).looks_up
         )
         for value in (*stored, *node.results):
             weights[value.shape or ()] += WORK_PER_ELEMENT
@@ -39,20 +42,5 @@ def multiply_adds(node: Node) -> Shape:
         (dims.fresh(),) if value.shape is None else value.shape or (1,)
         for value in (*node.operands[:2], *node.results[:1])
     ]
-    is_canonical = node.op.startswith(INTERNAL)
-    match node.op.removeprefix(INTERNAL), shapes:
-        case "Conv" | "ConvTranspose", [_, weight, result] if is_canonical:
-            return *result, *weight[:-1]
-        case "MatMul" | "MatMulInteger" | "SignedMatMul", [left, _, result]:
-            return *result, left[-1]
-        case "Gemm", [left, _, result]:
-            return *left, result[-1]
-        case "Conv" | "ConvInteger", [_, weight, result]:
-            return *result, *weight[1:]
-        case "ConvTranspose", [x, weight, _]:
-            return *x, *weight[1:]
-        case "Attention", [queries, keys, _]:
-            return 2, *queries, *keys[-2:-1]
-        case "RNN" | "GRU" | "LSTM", [x, weight, _]:
-            return 2, *x[:2], *weight
-    return ()
+    work = rule_of(node).work
+    return work(*shapes) if work and len(shapes) == 3 else ()

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 
 from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.types import is_float
+from onnxjit.lowering.registry import rule_of
 
 from .driver import Rewrite, Rewriter
 
-_COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Equal"})
 # Exporters write constants such as the square root of 2 with as few as seven digits.
 _SAME_NUMBER = 1e-6
 
@@ -97,7 +97,7 @@ def _matches(pattern: Pattern, value: Value | None, found: Bindings) -> Iterator
     elif isinstance(pattern, str):
         yield {**found, pattern: value}
     elif (node := value.producer) is not None and _fits(pattern, node):
-        orders = [node.inputs, node.inputs[::-1]] if node.op in _COMMUTATIVE else [node.inputs]
+        orders = [node.inputs, node.inputs[::-1]] if rule_of(node).commutes else [node.inputs]
         for operands in orders:
             yield from _all_match(pattern.operands, operands, {**found, pattern: value})
 

@@ -9,13 +9,13 @@ from typing import TypeAlias
 from onnxjit.compiler.ir.graph import Graph
 from onnxjit.errors import InputError
 
-from .batch_norm import fold_batch_norm
 from .driver import infer_shapes
 from .folding import fold_constants
-from .no_ops import remove_no_ops
 from .patterns import recognize_layers
 from .redundancy import merge_common_subexpressions, merge_constants, remove_dead_code
 from .simplify import absorb_into_layers, merge_chains, shorten_shape_arithmetic
+from .simplify.batch_norm import fold_batch_norm
+from .simplify.no_ops import remove_no_ops
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from dataclasses import replace
 
 import numpy as np
 
+from onnxjit.compiler.ir.dag import downstream
 from onnxjit.compiler.ir.graph import INTERNAL, Graph, Node, Value
 from onnxjit.compiler.ir.types import is_float, static_shape
 from onnxjit.lowering.registry import is_pure, static_operands
@@ -19,19 +20,29 @@ _LARGEST_LITERAL = 16
 
 def split_prologue(graph: Graph) -> tuple[Graph, Graph]:
     """The prologue and the body. The prologue's outputs are all that the body takes as weights."""
-    fixed = {value for value in graph.captures if value.data is not None}
-    outermost, once = set(graph.nodes), list[Node]()
-    for node in graph.walk():
-        can_move = is_pure(node) and (node in outermost or _cannot_fail(node))
-        if can_move and fixed.issuperset(node.operands) and _is_worth_keeping(node):
-            once.append(node)
-            fixed.update(node.results)
-
+    stored = {value for value in graph.captures if value.data is not None}
+    once = list(_invariant_nodes(graph, stored, always_runs=True))
     early = trace_time_values(list(graph.walk()))
     moved = {node for node in once if early.isdisjoint(node.results)}
     body = _without(graph, moved)
     arguments = tuple(value for value in body.captures if not _is_literal(value))
     return Graph("prologue", (), arguments, tuple(once)).pruned(), body
+
+
+def _invariant_nodes(graph: Graph, fixed: Set[Value], *, always_runs: bool) -> Iterator[Node]:
+    """Those at any depth that follow from these values alone, and are worth keeping."""
+    varying = {*graph.inputs, *graph.captures} - fixed
+
+    def stays(node: Node) -> bool:
+        can_move = is_pure(node) and (always_runs or _cannot_fail(node))
+        return not (can_move and varying.isdisjoint(node.operands) and _is_worth_keeping(node))
+
+    per_call = set(downstream(graph, filter(stays, graph.nodes)))
+    once = [node for node in graph.nodes if node not in per_call]
+    yield from once
+    fixed = {*fixed, *(value for node in once for value in node.results)}
+    for subgraph in (inner for node in graph.nodes for inner in node.subgraphs.values()):
+        yield from _invariant_nodes(subgraph, fixed, always_runs=False)
 
 
 def _without(graph: Graph, moved: Set[Node]) -> Graph:

@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
-from onnxjit.compiler.ir.graph import Graph, Node, Value
+from onnxjit.compiler.ir.graph import Graph, Value
 from onnxjit.compiler.ir.types import NDArray, aligned_bytes, is_aligned, is_float
+from onnxjit.lowering.registry import operands_at, rule_of
 from onnxjit.lowering.staging import trace_time_values
 
 from .driver import rebuild
 
-# Operands that are weights even if they hold one element, and operands that never are.
-_PARAMETERS = {"Conv": (1, 2), "ConvTranspose": (1, 2), "Gemm": (1, 2), "PRelu": (1,)}
-_STATISTICS = {
-    "BatchNormalization": (3, 4),
-    "QuantizeLinear": (1, 2),
-    "DequantizeLinear": (0, 1, 2),
-    "QLinearConv": (1, 4, 6),
-    "QLinearMatMul": tuple(range(8)),
-}
 _LARGE_TABLE = 2**22
 
 
 def mark_weights(graph: Graph) -> Graph:
     """Mark the float tensors that decide no shape and are not lone numbers or statistics."""
     nodes = list(graph.walk())
-    parameters = _operands_at(_PARAMETERS, nodes)
-    excluded = _operands_at(_STATISTICS, nodes) | trace_time_values(nodes, inspected=False)
+    parameters = {_source(v) for node in nodes for v in operands_at(node, rule_of(node).parameters)}
+    excluded = {_source(v) for node in nodes for v in operands_at(node, rule_of(node).statistics)}
+    excluded |= trace_time_values(nodes, inspected=False)
     weights = {
         value: Value.stored(value.name, data, is_weight=True)
         for value in graph.captures
@@ -35,11 +28,6 @@ def mark_weights(graph: Graph) -> Graph:
         if value not in excluded and (data.size > 1 or value in parameters)
     }
     return rebuild(graph, substitutes=weights)
-
-
-def _operands_at(positions: Mapping[str, tuple[int, ...]], nodes: Iterable[Node]) -> set[Value]:
-    operands = (node.optional(index) for node in nodes for index in positions.get(node.op, ()))
-    return set(map(_source, filter(None, operands)))
 
 
 def _source(value: Value) -> Value:
@@ -59,7 +47,7 @@ def with_weights(graph: Graph, weights: Mapping[str, NDArray]) -> Graph:
 def align_tables(graph: Graph) -> Graph:
     """Move large embedding tables to memory that JAX can use on the CPU without a second copy."""
     tables = {}
-    for value in {node.input(0) for node in graph.walk() if node.op == "Gather"}:
+    for value in {node.input(0) for node in graph.walk() if rule_of(node).looks_up}:
         data = value.data
         if (
             data is not None

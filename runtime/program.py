@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from onnxjit.compiler.ir.dag import closed, upstream
 from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import TensorType
 from onnxjit.errors import InputError, ModelError, UnsupportedError
@@ -169,14 +169,14 @@ class Program:
 
 def _closed(subgraph: Graph) -> Graph:
     """The subgraph with what it captures as further inputs, cut off from their producers."""
-    captured = [value for value in subgraph.captures if value.data is None]
-    graph = replace(subgraph, inputs=(*subgraph.inputs, *captured))
+    graph = closed(subgraph)
+    captured = graph.inputs[len(subgraph.inputs) :]
     return rebuild(graph, substitutes={value: Value(value.name, value.type) for value in captured})
 
 
 def _sources(graph: Graph, values: Iterable[Value]) -> set[Value]:
     """The graph's inputs that these values are made from."""
-    return set(graph.inputs).intersection(replace(graph, inputs=()).pruned(values).captures)
+    return set(graph.inputs).intersection(upstream(graph, values).inputs)
 
 
 def _known_trip_counts(segment: Segment, env: Environment) -> set[Value]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-from collections import Counter
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from weakref import WeakValueDictionary
 
 import jax
 
+from onnxjit.compiler.ir.dag import last_uses
 from onnxjit.compiler.ir.graph import Graph, Value
 from onnxjit.compiler.ir.types import NDArray
 from onnxjit.lowering.evaluation import evaluate
@@ -63,15 +64,9 @@ def _run(prologue: Graph) -> Iterator[tuple[Value, NDArray]]:
     outputs = set(prologue.outputs)
     env = {value: value.data for value in prologue.captures if value.data is not None}
     yield from ((value, data) for value, data in env.items() if value in outputs)
-    uses = Counter(value for node in prologue.nodes for value in node.operands)
-    for node in prologue.nodes:
+    for node, dying in last_uses(replace(prologue, outputs=())).items():
         results = evaluate(node, [None if value is None else env[value] for value in node.inputs])
-        for value, data in zip(node.outputs, results, strict=True):
-            if value is not None and uses[value]:
-                env[value] = data
-            if value in outputs:
-                yield value, data
-        uses.subtract(node.operands)
-        for value in node.operands:
-            if not uses[value]:
-                env.pop(value, None)
+        env.update((v, data) for v, data in zip(node.outputs, results, strict=True) if v)
+        yield from ((value, env[value]) for value in node.results if value in outputs)
+        for value in dying:
+            del env[value]

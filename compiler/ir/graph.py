@@ -153,11 +153,12 @@ class Graph:
         """The nodes, with an edge from each to those that read one of its results."""
         dag: nx.DiGraph[Node] = nx.DiGraph()
         dag.add_nodes_from(self.nodes)
+        makers = {value: node for node in self.nodes for value in node.results}
         dag.add_edges_from(
-            (value.producer, node)
+            (makers[value], node)
             for node in self.nodes
             for value in node.operands
-            if value.producer is not None and value.producer in dag
+            if value in makers
         )
         nx.freeze(dag)
         return dag
@@ -189,7 +190,10 @@ class Graph:
             yield from node.results
 
     def pruned(self, outputs: Iterable[Value] | None = None) -> Graph:
-        """The graph with only the nodes that its outputs, or the given ones, depend on."""
+        """The graph with only the nodes that its outputs, or the given ones, depend on.
+
+        Every pass ends with this, so it is a sweep: building the DAG would take longer.
+        """
         outputs = self.outputs if outputs is None else tuple(outputs)
         live, kept = set(outputs), []
         for node in reversed(self.nodes):

@@ -16,9 +16,11 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.types import TensorType, Type
 
 from .. import xla
+from ..ops.inference import numbers, shape_of
 from ..registry import op
 from ..settings import is_on_a_mesh, tracing
 from .codegen.isa import runnable
@@ -35,7 +37,16 @@ _LEAST_WORK_PER_THREAD = 200_000
 _PRIMITIVE = Primitive("onnxjit_kernel")
 
 
-@op(KERNEL)
+def specs_of(call: Node) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(numbers(shape_of(x)), x.dtype) for x in call.operands]
+
+
+def _call_types(node: Node) -> list[Type]:
+    shape, dtype = node.attrs["kernel"].result(specs_of(node))
+    return [TensorType(dtype, shape)]
+
+
+@op(KERNEL, types=_call_types)
 def call_kernel(*operands: Array, kernel: Kernel, threads: int | None = None) -> Array:
     """`threads` is the most that it may use. By default that is all that the process may."""
     if is_on_a_mesh(operands) or any(x.size == 0 for x in operands):

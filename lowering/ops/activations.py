@@ -10,24 +10,25 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..axes import all_but_the_axis
-from ..registry import Axes, op
+from ..axes import Along
+from ..registry import op
 from ..rounding import quotient, rounded
 from . import denormals
-from .common import axis_index, widened
+from .common import axis_index, lowest, widened
+from .inference import like_first_operand
 from .reductions import first_extreme
 
 F = TypeVar("F", bound=Callable[..., Array])
 
 
-def activation(name: str, axes: Axes = None) -> Callable[[F], F]:
+def activation(name: str, **traits: Any) -> Callable[[F], F]:
     """Register a formula of one operand. It is worked in 32 bits at least, and rounded once.
 
     Without an axis map of its own, it is elementwise.
     """
 
     def register(formula: F) -> F:
-        @op(name, axes=axes, elementwise=None if axes else "unary")
+        @op(name, elementwise=None if "axes" in traits else "unary", **traits)
         def rule(x: Array, **attrs: Any) -> Array:
             return rounded(formula(widened(x), **attrs)).astype(x.dtype)
 
@@ -42,7 +43,7 @@ def relu(x: Array) -> Array:
     return y
 
 
-@op("PRelu", elementwise="broadcasting")
+@op("PRelu", elementwise="broadcasting", parameters="slope")
 def parametric_relu(x: Array, slope: Array) -> Array:
     return jnp.where(x > 0, x, rounded(slope * x))
 
@@ -52,7 +53,7 @@ def leaky_relu(x: Array, *, alpha: float) -> Array:
     return jnp.where(x > 0, x, alpha * x)
 
 
-@activation("ThresholdedRelu")
+@activation("ThresholdedRelu", steps=True)
 def thresholded_relu(x: Array, *, alpha: float) -> Array:
     return jnp.where(x > alpha, x, 0)
 
@@ -119,18 +120,18 @@ def gelu(x: Array, *, approximate: str) -> Array:
     return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
 
 
-@activation("Shrink")
+@activation("Shrink", steps=True)
 def shrink(x: Array, *, bias: float, lambd: float) -> Array:
     return jnp.where(x < -lambd, x + bias, jnp.where(x > lambd, x - bias, 0))
 
 
-@activation("Softmax", all_but_the_axis)
+@activation("Softmax", shape=like_first_operand, axes=Along(), identity=lowest, sums=True)
 def softmax(x: Array, *, axis: int) -> Array:
     terms = denormals.exp(x - lax.stop_gradient(x.max(axis, keepdims=True, initial=-math.inf)))
     return quotient(terms, terms.sum(axis, keepdims=True))
 
 
-@activation("LogSoftmax", all_but_the_axis)
+@activation("LogSoftmax", shape=like_first_operand, axes=Along(), identity=lowest, sums=True)
 def log_softmax(x: Array, *, axis: int) -> Array:
     shifted = x - lax.stop_gradient(x.max(axis, keepdims=True, initial=-math.inf))
     # The largest term is exactly 1. Left out of the sum, it cannot swallow the small ones.
@@ -140,7 +141,7 @@ def log_softmax(x: Array, *, axis: int) -> Array:
     return shifted - jnp.log1p(terms.sum(axis, keepdims=True) + ties)
 
 
-@op("Hardmax", axes=all_but_the_axis)
+@op("Hardmax", shape=like_first_operand, axes=Along(), identity=lowest, steps=True)
 def hardmax(x: Array, *, axis: int) -> Array:
     axis = axis_index(axis, x.ndim)
     best = first_extreme(x, axis, largest=True)

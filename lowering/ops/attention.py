@@ -10,16 +10,16 @@ import numpy as np
 import onnx
 from jax import Array, lax
 
-from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.protos import read_dtype
-from onnxjit.compiler.ir.types import DType
+from onnxjit.compiler.ir.types import DType, Shape
 
 from ..blocks import in_blocks
-from ..faults import require
 from ..registry import op
-from .common import axis_index, widened
+from .common import widened
 from .elementwise import materialize
-from .indexing import checked, read_at, write_at
+from .inference import shape_of
 from .linalg import matmul, matmul_transposed
 
 _MOST_SCORES = 2**25
@@ -75,6 +75,38 @@ def _as_bias(mask: Array, keys: int, dtype: DType) -> Array:
     return jnp.pad(bias.astype(dtype), missing, constant_values=-np.inf)
 
 
+def past_length(past: Value | None) -> Dim:
+    return 0 if past is None else shape_of(past)[-2]
+
+
+def _in_heads(x: Value, heads: Dim) -> Shape:
+    shape = shape_of(x)
+    return shape if len(shape) == 4 else (shape[0], heads, shape[1], shape[2] // heads)
+
+
+def attended_shapes(
+    q: Value, k: Value, v: Value, past: Value | None, heads: Dim, shared: Dim
+) -> list[Shape]:
+    (batch, heads, length, _), (_, shared, keys, size) = _in_heads(q, heads), _in_heads(k, shared)
+    total, value_size = keys + past_length(past), _in_heads(v, shared)[3]
+    y = (batch, length, heads * value_size) if q.rank == 3 else (batch, heads, length, value_size)
+    return [
+        y,
+        (batch, shared, total, size),
+        (batch, shared, total, value_size),
+        (batch, heads, length, total),
+    ]
+
+
+def _attention_shapes(node: Node) -> list[Shape]:
+    heads = node.attrs.get("q_num_heads", 0), node.attrs.get("kv_num_heads", 0)
+    return attended_shapes(node.input(0), node.input(1), node.input(2), node.optional(4), *heads)
+
+
+def _attention_work(queries: Shape, keys: Shape, result: Shape) -> Shape:
+    return 2, *queries, *keys[-2:-1]
+
+
 def _attention_axes(node: Node) -> str | None:
     if len(node.inputs) > 4:
         return None
@@ -83,7 +115,7 @@ def _attention_axes(node: Node) -> str | None:
     return f"b*{query}_,b*,b*,...b_{query}_->b*{query}_"
 
 
-@op("Attention", axes=_attention_axes)
+@op("Attention", axes=_attention_axes, shape=_attention_shapes, work=_attention_work, sums=True)
 def attention(
     q: Array,
     k: Array,
@@ -136,7 +168,13 @@ def attention(
     return merge_heads(y) if merged else y, k, v, shown
 
 
-@op(INTERNAL + "Attention")
+def _canonical_shape(node: Node) -> Shape:
+    (*leading, _), values = shape_of(node.input(0)), shape_of(node.input(2))
+    size = values[-1] // node.attrs["shared_heads"] if len(values) == 3 else values[-1]
+    return *leading, size * node.attrs["heads"] if len(leading) == 2 else size
+
+
+@op(INTERNAL + "Attention", shape=_canonical_shape, work=_attention_work)
 def canonical_attention(
     q: Array,
     k: Array,
@@ -236,52 +274,3 @@ def flex_attention(
     (scores,) = score_mod(raw.astype(dtype))
     (weights,) = prob_mod(masked_softmax(widened(scores)).astype(dtype))
     return attend(widened(weights), v).astype(q.dtype)
-
-
-def rotate(x: Array, cos: Array, sin: Array, interleaved: int) -> Array:
-    """Turn pairs of the leading features of each head. `cos` is (batch, length, pairs)."""
-    pairs = cos.shape[-1]
-    turned, rest = jnp.split(widened(x), [2 * pairs], -1)
-    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else jnp.split(turned, 2, -1)
-    cos, sin = widened(cos)[:, None], widened(sin)[:, None]
-    both = jnp.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2)
-    return jnp.concatenate([both.reshape(turned.shape), rest], -1).astype(x.dtype)
-
-
-def at_positions(table: Array, positions: Array) -> Array:
-    return read_at(table, (checked(positions, len(table)),))
-
-
-@op("RotaryEmbedding")
-def rotary_embedding(
-    x: Array,
-    cos: Array,
-    sin: Array,
-    positions: Array | None = None,
-    *,
-    interleaved: int,
-    rotary_embedding_dim: int,
-    num_heads: int = 0,
-) -> Array:
-    heads = split_heads(x, num_heads) if x.ndim == 3 else x
-    pairs = (rotary_embedding_dim or heads.shape[-1]) // 2
-    if cos.shape[-1] < pairs:
-        raise ValueError(f"the caches must hold {pairs} angles for each position")
-    if positions is not None:
-        cos, sin = at_positions(cos, positions), at_positions(sin, positions)
-    y = rotate(heads, cos[..., :pairs], sin[..., :pairs], interleaved)
-    return merge_heads(y) if x.ndim == 3 else y
-
-
-@op("TensorScatter")
-def update_cache(
-    cache: Array, update: Array, starts: Array | None = None, *, axis: int, mode: str
-) -> Array:
-    axis = axis_index(axis, cache.ndim)
-    size, count = cache.shape[axis], update.shape[axis]
-    positions = jnp.arange(count) + (0 if starts is None else starts[:, None])
-    positions = {"linear": positions, "circular": positions % max(size, 1)}[mode]
-    require(positions >= 0, "a write index is negative")
-    index = jnp.arange(len(cache))[:, None], checked(positions, size)
-    written = write_at(jnp.moveaxis(cache, axis, 1), index, jnp.moveaxis(update, axis, 1), "none")
-    return jnp.moveaxis(written, 1, axis)

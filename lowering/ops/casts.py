@@ -2,31 +2,47 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.protos import read_dtype
-from onnxjit.compiler.ir.types import HALVES, STRING, DType, NDArray, is_float, is_integer
+from onnxjit.compiler.ir.types import (
+    HALVES,
+    STRING,
+    DType,
+    NDArray,
+    TensorType,
+    Type,
+    is_float,
+    is_integer,
+)
 
 from ..faults import Fault
 from ..registry import Namespace, Tensor, op
 from ..rounding import rounded
 from .common import widened
+from .contents import unchanged
+from .inference import like_first_operand
 
 # It has an exponent and nothing else: the byte b is 2 ** (b - 127), and 255 is NaN.
 _E8M0 = np.dtype("float8_e8m0fnu")
 
 
-@op("Cast", elementwise="unary")
+def _truncated_operands(node: Node) -> Sequence[Value]:
+    return () if node.output.dtype is not None and is_float(node.output.dtype) else node.operands
+
+
+@op("Cast", elementwise="unary", contents=unchanged, steps=_truncated_operands)
 def cast(xp: Namespace, x: Tensor, *, to: int, **attrs: Any) -> Tensor:
     return convert(xp, x, read_dtype(to), **attrs)
 
 
-@op("CastLike")
+@op("CastLike", shape=like_first_operand, steps=_truncated_operands)
 def cast_like(xp: Namespace, x: Tensor, like: Tensor, **attrs: Any) -> Tensor:
     return convert(xp, x, like.dtype, **attrs)
 
@@ -117,7 +133,7 @@ def _spelt(number: float) -> str:
     return special.get(str(number), f"{number:.8g}")
 
 
-@op("BitCast")
+@op("BitCast", elementwise="unary")
 def bit_cast(xp: Namespace, x: Tensor, *, to: int) -> Tensor:
     return _reinterpreted(xp, x, read_dtype(to))
 
@@ -130,7 +146,11 @@ def _reinterpreted(xp: Namespace, x: Tensor, dtype: DType) -> Tensor:
     return lax.bitcast_convert_type(x, dtype)
 
 
-@op(INTERNAL + "Widen")
+def _widened_type(node: Node) -> list[Type]:
+    return [TensorType(np.dtype(np.float32), node.input(0).shape)]
+
+
+@op(INTERNAL + "Widen", types=_widened_type)
 def widen(xp: Namespace, weight: Tensor) -> Tensor:
     """A Cast to float32 that the prologue runs, though it takes more memory."""
     return weight.astype(np.float32)

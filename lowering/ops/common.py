@@ -63,3 +63,10 @@ def highest(dtype: DType) -> Any:
 def along(vector: Any, axis: int, rank: int) -> Array:
     """A vector shaped to broadcast along one axis of a tensor of that rank."""
     return jnp.reshape(vector, [-1 if index == axis else 1 for index in range(rank)])
+
+
+def refuse(**features: Any) -> None:
+    """Raise for the first of these operands and attributes that is set."""
+    for name, setting in features.items():
+        if setting is not None and not (isinstance(setting, int) and setting == 0):
+            raise NotImplementedError(f"{name} is not supported")

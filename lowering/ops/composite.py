@@ -12,11 +12,12 @@ from onnxjit.compiler.ir.schemas import find_schema
 from onnxjit.compiler.ir.types import HALVES, DType, TensorType
 from onnxjit.compiler.read.functions import function_body
 
+from ..axes import Along
 from ..interpreter import Interpreter
 from ..registry import RULES, Rule
 
 
-def standard_function(name: str, *, static: str = "") -> None:
+def standard_function(name: str, *, static: str = "", **traits: Any) -> None:
     """Register a rule that traces the definition. `static` names the inputs that decide a size."""
     schema = find_schema(name)
     assert schema is not None
@@ -39,7 +40,11 @@ def standard_function(name: str, *, static: str = "") -> None:
         results = iter(Interpreter(body, RULES).run(body, env))
         return tuple(value and _narrowed(next(results), value, half) for value in node.outputs)
 
-    RULES[name] = Rule(rule, static=known, takes_node=True)
+    RULES[name] = Rule(rule, static=known, takes_node=True, **traits)
+
+
+def _unreduced(node: Node) -> str | None:
+    return "n*,n*->n*,n*" if node.attrs["reduction"] == "none" else None
 
 
 def _widened(operand: Any) -> Any:
@@ -53,15 +58,15 @@ def _narrowed(result: Any, output: Value, half: DType | None) -> Any:
     return result.astype(half if output.dtype is None else output.dtype)
 
 
-standard_function("CausalConvWithState")
-standard_function("CenterCropPad", static="shape")
-standard_function("GeGLU")
-standard_function("GroupedMatMul")
-standard_function("LinearAttention")
-standard_function("LogCumSumExp")
-standard_function("MeanVarianceNormalization")
-standard_function("NegativeLogLikelihoodLoss")
-standard_function("Pack")
-standard_function("SoftmaxCrossEntropyLoss")
-standard_function("SwiGLU")
-standard_function("Unpack", static="count")
+standard_function("CausalConvWithState", axes="n__,,,n__->n__,n__")
+standard_function("CenterCropPad", static="shape", axes=Along("axes"))
+standard_function("GeGLU", axes="...,...->...")
+standard_function("GroupedMatMul", axes="m_,,m_->m__")
+standard_function("LinearAttention", axes="n*,n*,n*,n*,n*,n*->n*,n*,n*")
+standard_function("LogCumSumExp", axes=Along())
+standard_function("MeanVarianceNormalization", axes=Along("axes"))
+standard_function("NegativeLogLikelihoodLoss", axes=_unreduced)
+standard_function("Pack", axes=Along())
+standard_function("SoftmaxCrossEntropyLoss", axes=_unreduced)
+standard_function("SwiGLU", axes="...,...->...")
+standard_function("Unpack", static="count", axes=Along())

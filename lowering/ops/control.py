@@ -10,8 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import Graph, Node, Value
-from onnxjit.compiler.ir.types import NDArray
+from onnxjit.compiler.ir.types import (
+    NDArray,
+    SequenceType,
+    TensorType,
+    Type,
+    join,
+    one_of_many,
+    without_shapes,
+)
 from onnxjit.errors import InputError, ModelError
 
 from ..faults import current_log, first_fault, require
@@ -33,7 +43,12 @@ _LONGEST_SCAN = 2**20
 _UNCHECKED_STRIDES = 16
 
 
-@op("If", inspects="condition")
+def _branch_types(node: Node) -> Sequence[Type]:
+    pairs = zip(node.attrs["then_branch"].outputs, node.attrs["else_branch"].outputs, strict=True)
+    return [join(a.type, b.type) for a, b in pairs]
+
+
+@op("If", inspected="condition", types=_branch_types)
 def branch(
     condition: Array | NDArray, *, then_branch: Subgraph, else_branch: Subgraph
 ) -> tuple[Any, ...]:
@@ -76,7 +91,28 @@ def loop_header(xp: Namespace, node: Node, counter: Tensor) -> tuple[Tensor, Ten
     return shaped(counter, first), shaped(xp.asarray(True), second)
 
 
-@op("Loop", inspects="trips going")
+def _stacked(type: Type, length: Dim, axis: int = 0) -> Type:
+    if not isinstance(type, TensorType) or type.shape is None:
+        return without_shapes(type)
+    shape = list(one_of_many(type).shape or ())
+    shape.insert(axis % (len(shape) + 1), length)
+    return TensorType(type.dtype, tuple(shape))
+
+
+def _trip_count(loop: Node) -> Dim:
+    trips, going = (value and value.type.contents for value in map(loop.optional, (0, 1)))
+    starts = loop.optional(1) is None or going == (1,)
+    counted = trips and starts and runs_to_the_count(loop.attrs["body"])
+    return dims.maximum(trips[0], 0) if trips and counted else dims.fresh()
+
+
+def _loop_types(node: Node) -> Sequence[Type]:
+    body, trips = node.attrs["body"], _trip_count(node)
+    carried = [value.type for value in body.inputs[2:]]
+    return [*carried, *(_stacked(value.type, trips) for value in body.outputs[1 + len(carried) :])]
+
+
+@op("Loop", inspected="trips going", types=_loop_types)
 def loop(
     trips: Tensor = None, going: Tensor = None, *initial: Array, body: Subgraph, node: Node
 ) -> Arrays:
@@ -191,7 +227,18 @@ def _with_layout(
     return list(zip(tensors, axes, directions, strict=True))
 
 
-@op("Scan")
+def _scan_types(node: Node) -> Sequence[Type]:
+    body, count = node.attrs["body"], len(node.inputs) - node.attrs["num_scan_inputs"]
+    scanned, steps = node.input(count).shape, body.outputs[count:]
+    length = (
+        dims.fresh() if scanned is None else scanned[node.attrs.get("scan_input_axes", (0,))[0]]
+    )
+    axes = node.attrs.get("scan_output_axes", (0,) * len(steps))
+    stacked = (_stacked(value.type, length, axis) for value, axis in zip(steps, axes, strict=True))
+    return [*(value.type for value in body.inputs[:count]), *stacked]
+
+
+@op("Scan", types=_scan_types)
 def scan(*operands: Array, body: Subgraph, **attrs: Any) -> Arrays:
     def step(counter: Array, state: Arrays, slices: Arrays) -> tuple[tuple[Arrays, Arrays], Array]:
         results, fault = body.isolated(*state, *slices)
@@ -202,7 +249,11 @@ def scan(*operands: Array, body: Subgraph, **attrs: Any) -> Arrays:
     return *state, *scan_outputs(jnp, stacked, attrs)
 
 
-@op("SequenceMap")
+def _mapped_types(node: Node) -> list[Type]:
+    return [SequenceType(one_of_many(value.type)) for value in node.attrs["body"].outputs]
+
+
+@op("SequenceMap", types=_mapped_types)
 def map_sequence(
     *operands: Any, body: Callable[..., Sequence[Any]], outputs: int
 ) -> tuple[list[Any], ...]:

@@ -10,21 +10,47 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.types import Shape, TensorType, Type
 
 from ..registry import op
 from ..settings import varying
 from .common import along, widened
 from .elementwise import materialize
+from .inference import expect, may_equal, numbers, shape_of
 from .linalg import matmul
-from .windows import Padding, Window
+from .windows import Padding, Window, image_dims, image_shape
 
 # Each tap is an operation to compile.
 MOST_UNROLLED_TAPS, _TAPS_PER_STEP = 49, 16
 _MOST_PATCH_TAPS = 9
 
 
-@op("Conv", axes="n*->n*")
+def _check_bias(node: Node, filters: Dim) -> None:
+    if (bias := node.optional(2)) is not None and bias.shape is not None:
+        expect(len(bias.shape) == 1 and may_equal(bias.shape[0], filters))
+
+
+def _conv_shape(node: Node) -> Shape:
+    (batch, channels, spatial), group = image_dims(node), node.attrs["group"]
+    if node.op == "Conv":
+        filters, depth, *kernel = shape_of(node.input(1))
+    else:
+        *kernel, depth, filters = shape_of(node.input(1))
+    expect(may_equal(channels, depth * group) and may_equal(filters // group * group, filters))
+    _check_bias(node, filters)
+    return image_shape(
+        node, batch, filters, Window.of(node.attrs, numbers(kernel)).output_shape(spatial)
+    )
+
+
+def conv_work(x: Shape, weight: Shape, result: Shape) -> Shape:
+    return *result, *weight[1:]
+
+
+@op("Conv", axes="n*->n*", shape=_conv_shape, work=conv_work, parameters="w bias", sums=True)
 def conv(x: Array, w: Array, bias: Array | None = None, *, group: int, **attrs: Any) -> Array:
     window = Window.of(attrs, w.shape[2:])
     window.output_shape(x.shape[2:])
@@ -38,7 +64,23 @@ def conv(x: Array, w: Array, bias: Array | None = None, *, group: int, **attrs: 
     return _add_bias(y, bias)
 
 
-@op("ConvTranspose", axes="n*->n*")
+def _transposed_shape(node: Node) -> Shape:
+    (batch, channels, spatial), group = image_dims(node), node.attrs["group"]
+    depth, filters, *kernel = shape_of(node.input(1))
+    expect(may_equal(channels, depth) and may_equal(depth // group * group, depth))
+    _check_bias(node, filters * group)
+    window = Window.of(node.attrs, numbers(kernel))
+    return batch, filters * group, *window.transposed_shape(spatial, node.attrs)
+
+
+@op(
+    "ConvTranspose",
+    axes="n*->n*",
+    shape=_transposed_shape,
+    work=lambda x, weight, result: (*x, *weight[1:]),
+    parameters="w bias",
+    sums=True,
+)
 def conv_transpose(
     x: Array, w: Array, bias: Array | None = None, *, group: int, **attrs: Any
 ) -> Array:
@@ -75,7 +117,11 @@ def _add_bias(y: Array, bias: Array | None) -> Array:
     return y if bias is None else (y + along(bias, 1, y.ndim)).astype(bias.dtype)
 
 
-@op(INTERNAL + "Conv")
+def _channels_last_work(x: Shape, weight: Shape, result: Shape) -> Shape:
+    return *result, *weight[:-1]
+
+
+@op(INTERNAL + "Conv", axes="n*->n*", shape=_conv_shape, work=_channels_last_work)
 def conv_channels_last(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
     """`x` is (batch, *spatial, in) and `w` is (*kernel, in / group, out)."""
     window, last = Window.of(attrs, w.shape[:-2]), x.ndim - 1
@@ -105,7 +151,17 @@ def conv_channels_last(x: Array, w: Array, *, group: int, **attrs: Any) -> Array
     )
 
 
-@op(INTERNAL + "ConvTranspose")
+def _transposed_last_shape(node: Node) -> Shape:
+    (batch, _, spatial), (*kernel, _, filters) = image_dims(node), shape_of(node.input(1))
+    return batch, *Window.of(node.attrs, numbers(kernel)).transposed_shape(spatial, {}), filters
+
+
+@op(
+    INTERNAL + "ConvTranspose",
+    axes="n*->n*",
+    shape=_transposed_last_shape,
+    work=_channels_last_work,
+)
 def conv_transpose_channels_last(x: Array, w: Array, *, group: int, **attrs: Any) -> Array:
     """With operands as for `conv_channels_last`. The pads are cropped, and may be negative."""
     window = Window.of(attrs, w.shape[:-2])
@@ -149,7 +205,13 @@ def _looped_depthwise(x: Array, weights: Array, window: Window) -> Array:
     return lax.scan(add_tap, sums, (offsets, weights), unroll=_TAPS_PER_STEP)[0]
 
 
-@op(INTERNAL + "IntegerDepthwiseConv")
+def _depthwise_types(node: Node) -> list[Type]:
+    batch, channels, spatial = image_dims(node)
+    window = Window.of(node.attrs, numbers(shape_of(node.input(1))[:-2]))
+    return [TensorType(np.dtype(np.int32), (batch, *window.output_shape(spatial), channels))]
+
+
+@op(INTERNAL + "IntegerDepthwiseConv", axes="n*->n*", types=_depthwise_types)
 def integer_depthwise_conv(x: Array, w: Array, zero: Array, *, group: int, **attrs: Any) -> Array:
     """Depthwise on bytes with this zero point, which stay bytes until they are multiplied."""
     taps, weights = Window.of(attrs, w.shape[:-2]).taps(x, 1, zero), w.reshape(-1, group)
@@ -157,7 +219,12 @@ def integer_depthwise_conv(x: Array, w: Array, zero: Array, *, group: int, **att
     return jnp.subtract(sums, zero * reduce(jnp.add, weights))
 
 
-@op(INTERNAL + "Patches")
+def _patches_shape(node: Node) -> Shape:
+    (batch, channels, spatial), window = image_dims(node), Window.of(node.attrs)
+    return batch, *window.output_shape(spatial), channels * dims.product(window.kernel)
+
+
+@op(INTERNAL + "Patches", axes="n*->n*", shape=_patches_shape)
 def patches(x: Array, fill: Array, **attrs: Any) -> Array:
     """Each window laid out in a row, which makes a convolution one matrix product."""
     return jnp.concatenate(list(Window.of(attrs).taps(x, 1, fill)), -1)

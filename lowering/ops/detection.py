@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.ir.types import NDArray
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.types import NDArray, TensorType, Type
 
 from ..registry import data_sized, op
 from ..settings import varying
+from .ml.scores import sample_count
 from .selection import true_positions
 
 
@@ -95,7 +97,12 @@ def _decoded(offsets: Array, priors: Array, code_type: int | str) -> Array:
     return jnp.stack([centre - half, centre + half], -2)
 
 
-@op("DetectionOutput")
+def _detections_types(node: Node) -> list[Type]:
+    rows = sample_count(node) * node.attrs["keep_top_k"]
+    return [TensorType(np.dtype(np.float32), (1, 1, rows, 7))]
+
+
+@op("DetectionOutput", types=_detections_types)
 def detection_output(
     offsets: Array,
     scores: Array,

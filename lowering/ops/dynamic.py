@@ -9,20 +9,22 @@ from onnxjit.compiler.ir.graph import INTERNAL
 
 from ..faults import require
 from ..registry import op
+from .indexing import gathered_shape
+from .inference import like_first_operand
 
 
-@op(INTERNAL + "Take")
+@op(INTERNAL + "Take", shape=gathered_shape, looks_up=True)
 def take(x: Array, positions: Array, *, axis: int) -> Array:
     """Gather, for positions that are out of range only in the padding."""
     return jnp.take(x, positions, axis, mode="clip")
 
 
-@op(INTERNAL + "Place")
+@op(INTERNAL + "Place", shape=like_first_operand)
 def place(x: Array, part: Array, offset: Array, *, axis: int) -> Array:
     return lax.dynamic_update_slice_in_dim(x, part, offset, axis)
 
 
-@op(INTERNAL + "CheckedIndex")
+@op(INTERNAL + "CheckedIndex", shape=like_first_operand)
 def checked_index(indices: Array, sizes: Array) -> Array:
     """Counted from the front. An index past the true size fails the call."""
     require((indices >= -sizes) & (indices < sizes), "an index is out of range")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -9,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.types import is_float
 
 from ..faults import require
@@ -18,50 +21,60 @@ from ..rounding import quotient, rounded
 from . import denormals
 from .casts import convert
 from .common import widened
-
-# Operators that are the function of this name in NumPy and in jax.numpy.
-_UNARY = {
-    "Neg": "negative", "Reciprocal": "reciprocal", "Sqrt": "sqrt",
-    "Ceil": "ceil", "Floor": "floor", "Round": "rint", "Expm1": "expm1", "Log1p": "log1p",
-    "Sin": "sin", "Cos": "cos", "Tan": "tan", "Acos": "acos", "Atan": "atan",
-    "Sinh": "sinh", "Cosh": "cosh", "Tanh": "tanh",
-    "Asinh": "asinh", "Acosh": "acosh", "Atanh": "atanh",
-    "Not": "logical_not", "BitwiseNot": "invert", "IsNaN": "isnan", "Sign": "sign",
-}  # fmt: skip
-
-# Likewise, of two operands.
-_BINARY = {
-    "Add": "add", "Sub": "subtract",
-    "Equal": "equal", "Less": "less", "LessOrEqual": "less_equal",
-    "Greater": "greater", "GreaterOrEqual": "greater_equal",
-    "And": "logical_and", "Or": "logical_or", "Xor": "logical_xor",
-    "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor",
-}  # fmt: skip
+from .contents import each, size_equals, size_is_less, size_quotient, unchanged
+from .inference import like_first_operand
 
 _LARGEST_UNROLLED_POWER = 4
 
 
-def _register_unary(name: str, function: str) -> None:
-    op(name, elementwise="unary")(lambda xp, x: rounded(getattr(xp, function)(x)))
+def _unary(name: str, function: str = "", **traits: Any) -> None:
+    """An operator that is the function of this name, or of its own, in NumPy and jax.numpy."""
+    rule = op(name, elementwise="unary", **traits)
+    rule(lambda xp, x: rounded(getattr(xp, function or name.lower())(x)))
 
 
-def _register_binary(name: str, function: str) -> None:
-    op(name, elementwise="broadcasting")(lambda xp, a, b: getattr(xp, function)(a, b))
+def _binary(name: str, function: str = "", **traits: Any) -> None:
+    rule = op(name, elementwise="broadcasting", **traits)
+    rule(lambda xp, a, b: getattr(xp, function or name.lower())(a, b))
 
 
-for _name, _function in _UNARY.items():
-    _register_unary(_name, _function)
-for _name, _function in _BINARY.items():
-    _register_binary(_name, _function)
+for _name in ("Expm1", "Sin", "Cos", "Tan", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "IsNaN"):
+    _unary(_name)
+for _name in ("Reciprocal", "Sqrt", "Log1p", "Acos", "Acosh", "Atanh", "Sign"):
+    _unary(_name, steps=True)
+for _name in ("Ceil", "Floor"):
+    _unary(_name, steps=True, contents=unchanged)
+_unary("Round", "rint", steps=True, contents=unchanged)
+_unary("Neg", "negative", contents=each(operator.neg))
+_unary("Not", "logical_not", contents=each(lambda a: 1 - a))
+_unary("BitwiseNot", "invert")
+
+_binary("Add", commutes=True, contents=each(operator.add))
+_binary("Sub", "subtract", contents=each(operator.sub))
+_binary("Equal", commutes=True, steps=True, contents=each(size_equals))
+_binary("Less", steps=True, contents=each(size_is_less))
+_binary("Greater", steps=True, contents=each(lambda a, b: size_is_less(b, a)))
+_binary("LessOrEqual", "less_equal", steps=True, contents=each(lambda a, b: 1 - size_is_less(b, a)))
+_binary(
+    "GreaterOrEqual",
+    "greater_equal",
+    steps=True,
+    contents=each(lambda a, b: 1 - size_is_less(a, b)),
+)
+_binary("And", "logical_and", commutes=True, contents=each(min))
+_binary("Or", "logical_or", commutes=True, contents=each(max))
+_binary("Xor", "logical_xor")
+for _name in ("And", "Or", "Xor"):
+    _binary(f"Bitwise{_name}", f"bitwise_{_name.lower()}")
 
 
-@op("Abs", elementwise="unary")
+@op("Abs", elementwise="unary", contents=each(lambda a: dims.maximum(a, -a)))
 def absolute(xp: Namespace, x: Tensor) -> Tensor:
     """Its slope at 0 is 0."""
     return xp.where(x == 0, 0, xp.abs(x))
 
 
-@op("Asin", elementwise="unary")
+@op("Asin", elementwise="unary", steps=True)
 def asin(xp: Namespace, x: Tensor) -> Tensor:
     """XLA's gives 0 for a denormal."""
     return xp.where(xp.abs(x) < jnp.finfo(x.dtype).tiny, x, rounded(xp.asin(x)))
@@ -72,22 +85,22 @@ def exp(xp: Namespace, x: Tensor) -> Tensor:
     return np.exp(x) if xp is np else rounded(denormals.exp(x))
 
 
-@op("Log", elementwise="unary")
+@op("Log", elementwise="unary", steps=True)
 def log(xp: Namespace, x: Tensor) -> Tensor:
     return np.log(x) if xp is np else rounded(denormals.log(x))
 
 
-@op("Mul", elementwise="broadcasting")
+@op("Mul", elementwise="broadcasting", commutes=True, contents=each(operator.mul))
 def multiply(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
     return rounded(xp.multiply(a, b))
 
 
-@op("Max", elementwise="broadcasting")
+@op("Max", elementwise="broadcasting", contents=each(lambda *sizes: reduce(dims.maximum, sizes)))
 def maximum(xp: Namespace, *operands: Tensor) -> Tensor:
     return reduce(partial(_extreme, xp, xp.greater, xp.maximum), operands)
 
 
-@op("Min", elementwise="broadcasting")
+@op("Min", elementwise="broadcasting", contents=each(lambda *sizes: reduce(dims.minimum, sizes)))
 def minimum(xp: Namespace, *operands: Tensor) -> Tensor:
     return reduce(partial(_extreme, xp, xp.less, xp.minimum), operands)
 
@@ -111,7 +124,13 @@ def mean(*operands: Array) -> Array:
     )
 
 
-@op("Div", elementwise="broadcasting")
+@op(
+    "Div",
+    elementwise="broadcasting",
+    contents=each(size_quotient),
+    harmless=1,
+    steps=lambda node: node.operands[1:],
+)
 def divide(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
     if is_float(a.dtype):
         return a / b if xp is np else quotient(a, b)
@@ -119,14 +138,20 @@ def divide(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
     return xp.where(b == 0, 0, (a - xp.fmod(a, divisor)) // divisor)
 
 
-@op(INTERNAL + "Materialize")
+@op(INTERNAL + "Materialize", shape=like_first_operand, axes="...->...")
 def materialize(x: Array) -> Array:
     """The operand, which XLA must hold in memory and not fuse into its users."""
     held: Array = lax.optimization_barrier(x)
     return held
 
 
-@op("Mod", elementwise="broadcasting")
+@op(
+    "Mod",
+    elementwise="broadcasting",
+    contents=each(lambda a, b: a - size_quotient(a, b) * b),
+    harmless=1,
+    steps=True,
+)
 def modulo(xp: Namespace, a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     if not is_float(a.dtype):
         b = _nonzero(xp, b)
@@ -140,7 +165,13 @@ def _nonzero(xp: Namespace, divisor: Tensor) -> Tensor:
     return xp.where(divisor == 0, 1, divisor)
 
 
-@op("Pow", inspects="exponent", elementwise="broadcasting")
+def _inexact_power(node: Node) -> Sequence[Value]:
+    exponent = node.input(1).constant
+    is_polynomial = exponent is not None and ((exponent >= 0) & (exponent % 1 == 0)).all()
+    return () if is_polynomial else node.operands
+
+
+@op("Pow", inspected="exponent", elementwise="broadcasting", steps=_inexact_power)
 def power(xp: Namespace, base: Tensor, exponent: Tensor) -> Tensor:
     if isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= base.ndim:
         count = exponent.item()
@@ -179,12 +210,12 @@ def is_inf(x: Array, *, detect_negative: int, detect_positive: int) -> Array:
     return jnp.isinf(x) & jnp.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
-@op("Where", elementwise="broadcasting")
+@op("Where", elementwise="broadcasting", contents=each(lambda test, a, b: a if test else b))
 def where(xp: Namespace, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return xp.where(condition, x, y)
 
 
-@op("Clip", inspects="low high", elementwise="unary")
+@op("Clip", inspected="low high", elementwise="unary")
 def clip(xp: Namespace, x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
     """At a bound, the gradient goes to `x`."""
     if low is not None:

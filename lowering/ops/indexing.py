@@ -7,53 +7,18 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.export import is_symbolic_dim
 
-from onnxjit.compiler.ir.types import NDArray, is_float
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.types import NDArray, Shape, is_float
 
+from ..axes import Along, label
 from ..faults import require
 from ..registry import Ints, Namespace, Tensor, op
 from ..rounding import quotient
 from .casts import cast_to
-from .common import along, axis_index, axis_indices, counts, ints, widened
-from .windows import strided
-
-
-def slice_range(size: int, start: int, end: int, step: int) -> range:
-    """The indices that Slice takes from one axis. It clamps unlike Python for a negative step."""
-    if step == 0:
-        raise ValueError("a step cannot be 0")
-    start, end = (bound + size if bound < 0 else bound for bound in (start, end))
-    if step > 0:
-        return range(min(max(start, 0), size), min(max(end, 0), size), step)
-    return range(min(max(start, 0), size - 1), min(max(end, -1), size - 1), step)
-
-
-@op("Slice", static="starts ends axes steps")
-def take_slice(
-    xp: Namespace,
-    x: Tensor,
-    starts: NDArray,
-    ends: NDArray,
-    axes: NDArray | None = None,
-    steps: NDArray | None = None,
-) -> Tensor:
-    chosen = axis_indices(range(starts.size) if axes is None else ints(axes), x.ndim)
-    strides = [1] * starts.size if steps is None else ints(steps)
-    index, backwards = [slice(None)] * x.ndim, []
-    for axis, start, end, step in zip(chosen, ints(starts), ints(ends), strides, strict=True):
-        if step > 0 and any(map(is_symbolic_dim, (x.shape[axis], start, end))):
-            endless = isinstance(end, int) and end >= np.iinfo(np.int32).max
-            x = x[(*[slice(None)] * axis, slice(start, None if endless else end, step))]
-            continue
-        taken = slice_range(x.shape[axis], start, end, step)
-        if step < 0:
-            taken = taken[::-1]
-            backwards.append(axis)
-        stride = taken.step if len(taken) > 1 else 1
-        index[axis] = slice(taken[0], taken[-1] + 1, stride) if taken else slice(0)
-    part = x[tuple(index)] if xp is np else strided(x, index)
-    return xp.flip(part, tuple(backwards)) if backwards else part
+from .common import along, axis_index, counts, widened
+from .contents import moved
+from .inference import like_first_operand, numbers, shape_of
 
 
 def checked(indices: Tensor, size: int) -> Tensor:
@@ -72,7 +37,30 @@ def read_at(x: Array, index: tuple[Any, ...]) -> Array:
     return x.at[index].get(mode="fill", fill_value=np.nan if is_float(x.dtype) else 0)
 
 
-@op("Gather", inspects="indices")
+def gathered_shape(node: Node) -> Shape:
+    data, indices = shape_of(node.input(0)), shape_of(node.input(1))
+    axis = axis_index(node.attrs["axis"], len(data))
+    return data[:axis] + indices + data[axis + 1 :]
+
+
+def _gather_axes(node: Node) -> str | None:
+    """The axes of the indices take the place of one of the data's."""
+    data, _, _ = (Along()(node) or "").partition(",")
+    if not data or (count := node.input(1).rank) is None:
+        return None
+    indices = "".join(label(len(data) + axis) for axis in range(count))
+    return f"{data},{indices}->{data.replace('_', indices)}"
+
+
+@op(
+    "Gather",
+    inspected="indices",
+    shape=gathered_shape,
+    contents=moved,
+    axes=_gather_axes,
+    looks_up=True,
+    harmless=0,
+)
 def gather(xp: Namespace, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     axis = axis_index(axis, x.ndim)
     positions = checked(indices, x.shape[axis])
@@ -98,12 +86,26 @@ def _coordinate_index(indices: Array, shape: Ints) -> tuple[Array, ...]:
     return tuple(checked(indices[..., axis], shape[axis]) for axis in range(indices.shape[-1]))
 
 
-@op("GatherElements")
+@op(
+    "GatherElements", shape=lambda node: shape_of(node.input(1)), axes=Along(operands=2), harmless=0
+)
 def gather_elements(x: Array, indices: Array, *, axis: int) -> Array:
     return read_at(x, _element_index(indices, x.shape, axis))
 
 
-@op("GatherND")
+def _gather_nd_shape(node: Node) -> Shape:
+    data, indices = shape_of(node.input(0)), shape_of(node.input(1))
+    (depth,) = numbers(indices[-1:])
+    return indices[:-1] + data[node.attrs["batch_dims"] + depth :]
+
+
+def _gather_nd_axes(node: Node) -> str | None:
+    count = node.input(1).rank
+    indices = "".join(map(label, range((count or 1) - 1)))
+    return None if node.attrs["batch_dims"] else f",{indices}_->{indices}*"
+
+
+@op("GatherND", shape=_gather_nd_shape, axes=_gather_nd_axes, harmless=0)
 def gather_nd(x: Array, indices: Array, *, batch_dims: int) -> Array:
     if x.shape[:batch_dims] != indices.shape[:batch_dims]:
         raise ValueError("the batch dims of the data and the indices differ")
@@ -132,19 +134,19 @@ def _write_mean(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
     return (quotient(sums, terms) if is_float(x.dtype) else sums // terms).astype(x.dtype)
 
 
-@op("ScatterElements")
+@op("ScatterElements", shape=like_first_operand, harmless=0)
 def scatter_elements(
     x: Array, indices: Array, updates: Array, *, axis: int, reduction: str
 ) -> Array:
     return write_at(x, _element_index(indices, x.shape, axis), updates, reduction)
 
 
-@op("ScatterND")
+@op("ScatterND", shape=like_first_operand, harmless=0)
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str) -> Array:
     return write_at(x, _coordinate_index(indices, x.shape), updates, reduction)
 
 
-@op("OneHot", static="depth")
+@op("OneHot", static="depth", steps=True)
 def one_hot(indices: Array, depth: NDArray, values: Array, *, axis: int) -> Array:
     (count,), axis = counts(depth), axis_index(axis, indices.ndim + 1)
     chosen = jnp.expand_dims(cast_to(indices, np.dtype(np.int64)), axis)
@@ -153,7 +155,11 @@ def one_hot(indices: Array, depth: NDArray, values: Array, *, axis: int) -> Arra
     return jnp.where((chosen == classes) | from_the_end, values[1], values[0])
 
 
-@op("ReverseSequence", axes=lambda node: "_n*,n->_n*" if node.attrs["batch_axis"] else "n*,n->n*")
+@op(
+    "ReverseSequence",
+    axes=lambda node: "_n*,n->_n*" if node.attrs["batch_axis"] else "n*,n->n*",
+    shape=like_first_operand,
+)
 def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: int) -> Array:
     steps = x.shape[time_axis]
     require((lengths >= 0) & (lengths <= steps), "a sequence length is out of range")

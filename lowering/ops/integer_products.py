@@ -9,13 +9,14 @@ import numpy as np
 from jax import Array
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node
-from onnxjit.compiler.ir.types import is_float
+from onnxjit.compiler.ir.types import UNKNOWN, TensorType, Type, is_float
 
 from ..registry import Namespace, Tensor, op
 from ..rounding import quotient
 from .common import along, widened
-from .convolution import conv
-from .linalg import are_matrices, matmul
+from .convolution import conv, conv_work
+from .inference import broadcast_shapes, shape_of
+from .linalg import are_matrices, matmul, matmul_shape, matmul_work
 from .quantization import as_number, broadcastable, saturated
 
 # Sums of this many products of bytes are exact in float32.
@@ -40,7 +41,7 @@ def _signed(x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
     return x, offset
 
 
-@op("MatMulInteger")
+@op("MatMulInteger", shape=matmul_shape, work=matmul_work)
 def integer_matmul(
     a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None
 ) -> Array:
@@ -50,7 +51,14 @@ def integer_matmul(
     return signed_matmul(a, b, sums, a_zero, b_zero)
 
 
-@op(INTERNAL + "SignedWeight")
+def _signed_weight_types(node: Node) -> list[Type]:
+    shape, int32 = shape_of(node.input(0)), np.dtype(np.int32)
+    zero = shape_of(node.input(1)) if node.optional(1) else ()
+    offsets = TensorType(int32, () if set(zero) <= {1} else zero)
+    return [TensorType(np.dtype(np.int8), shape), offsets, TensorType(int32, (1, shape[1]))]
+
+
+@op(INTERNAL + "SignedWeight", types=_signed_weight_types)
 def signed_weight(xp: Namespace, b: Tensor, zero: Tensor = None) -> tuple[Tensor, Tensor, Tensor]:
     """As int8, with its zero point and the sums of its columns once that is taken off."""
     b, zero = _signed(b, zero)
@@ -58,7 +66,17 @@ def signed_weight(xp: Namespace, b: Tensor, zero: Tensor = None) -> tuple[Tensor
     return b, zero, b.sum(-2, np.int32, keepdims=True) - np.int32(b.shape[-2]) * zero
 
 
-@op(INTERNAL + "SignedMatMul")
+def _sum_types(node: Node) -> list[Type]:
+    return [TensorType(np.dtype(np.int32), matmul_shape(node))]
+
+
+def _rows_of_codes(node: Node) -> str | None:
+    zero = node.optional(3)
+    is_plain = are_matrices(node.input(0)) and (zero is None or zero.shape in ((), (1,)))
+    return "...m_->...m_" if is_plain else None
+
+
+@op(INTERNAL + "SignedMatMul", types=_sum_types, axes=_rows_of_codes, work=matmul_work)
 def signed_matmul(
     a: Array,
     b: Array,
@@ -85,7 +103,11 @@ def _quantized_axes(node: Node) -> str | None:
     return "...m_,,,...__,...__,...__->...m_" if is_plain else None
 
 
-@op("QLinearMatMul", axes=_quantized_axes)
+@op(
+    "QLinearMatMul",
+    axes=_quantized_axes,
+    statistics="a a_scale a_zero b b_scale b_zero y_scale y_zero",
+)
 def quantized_matmul(
     a: Array,
     a_scale: Array,
@@ -111,12 +133,21 @@ def _requantized(product: Array, scales: Array, y_scale: Array, y_zero: Array) -
     )
 
 
-@op(INTERNAL + "Requantize")
+def _code_types(node: Node) -> list[Type]:
+    dtype = node.input(2).dtype
+    return [
+        UNKNOWN
+        if dtype is None
+        else TensorType(dtype, broadcast_shapes(*map(shape_of, node.operands)))
+    ]
+
+
+@op(INTERNAL + "Requantize", types=_code_types, elementwise="broadcasting")
 def requantize(product: Array, factor: Array, zero: Array) -> Array:
     return saturated(product.astype(np.float32) * factor, zero, zero.dtype)
 
 
-@op("ConvInteger", axes="n*->n*")
+@op("ConvInteger", axes="n*->n*", work=conv_work)
 def integer_conv(
     x: Array, w: Array, x_zero: Array | None = None, w_zero: Array | None = None, **attrs: Any
 ) -> Array:
@@ -131,7 +162,7 @@ def integer_conv(
     return jnp.rint(conv(centred(x, x_zero, 1), centred(w, w_zero, 0), **attrs)).astype(np.int32)
 
 
-@op("QLinearConv", axes="n*->n*")
+@op("QLinearConv", axes="n*->n*", statistics="x_scale w_scale y_scale")
 def quantized_conv(
     x: Array,
     x_scale: Array,

@@ -10,10 +10,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
+from onnxjit.compiler.ir.types import Shape
 
 from ..registry import op
 from ..rounding import rounded
 from .common import widened
+from .inference import broadcast_shapes, expect, may_equal, shape_of
+
+
+def _multiplied(a: Shape, b: Shape) -> Shape:
+    expect(may_equal(a[-1], b[-2] if len(b) > 1 else b[0]))
+    return (*broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def matmul_shape(node: Node) -> Shape:
+    return _multiplied(shape_of(node.input(0)), shape_of(node.input(1)))
+
+
+def matmul_work(left: Shape, right: Shape, result: Shape) -> Shape:
+    return *result, left[-1]
 
 
 def _matmul_axes(node: Node) -> str | None:
@@ -25,8 +40,8 @@ def are_matrices(*operands: Value) -> bool:
     return all((value.rank or 0) >= 2 for value in operands)
 
 
-@op("MatMul", axes=_matmul_axes)
-@op(INTERNAL + "MatMul")
+@op("MatMul", axes=_matmul_axes, shape=matmul_shape, work=matmul_work, sums=True)
+@op(INTERNAL + "MatMul", axes=_matmul_axes, shape=matmul_shape, work=matmul_work)
 def matmul(a: Array, b: Array) -> Array:
     """A narrower `b` asks for products in its type, and sums in that of `a`."""
     if b.dtype.itemsize < a.dtype.itemsize:
@@ -47,11 +62,25 @@ def _product(function: Callable[..., Array], *operands: Array) -> Array:
     return result
 
 
+def _gemm_shape(node: Node) -> Shape:
+    a, b = shape_of(node.input(0)), shape_of(node.input(1))
+    expect(len(b) == 2)
+    a = (*a[:-2], *reversed(a[-2:])) if node.attrs["transA"] else a
+    return _multiplied(a, b[::-1] if node.attrs["transB"] else b)
+
+
 def _gemm_axes(node: Node) -> str:
     return ("_m" if node.attrs["transA"] else "m_") + ",,...m_->m_"
 
 
-@op("Gemm", axes=_gemm_axes)
+@op(
+    "Gemm",
+    axes=_gemm_axes,
+    shape=_gemm_shape,
+    work=lambda left, right, result: (*left, result[-1]),
+    parameters="b c",
+    sums=True,
+)
 def gemm(
     a: Array,
     b: Array,
@@ -78,7 +107,7 @@ def _scaled(x: Array, factor: float) -> Array:
     return rounded(x * (int(factor) if x.dtype.kind in "iu" and factor.is_integer() else factor))
 
 
-@op("Einsum")
+@op("Einsum", sums=True)
 def einsum(*operands: Array, equation: str) -> Array:
     letters = Counter(filter(str.isalpha, equation))
     # Unless it is one plain product, it has intermediate sums, which could overflow 16 bits.

@@ -9,14 +9,16 @@ import numpy as np
 import onnx
 from jax import Array, lax
 
-from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.graph import INTERNAL, Node
 from onnxjit.compiler.ir.protos import read_dtype
+from onnxjit.compiler.ir.types import Shape
 
-from ..axes import all_but_the_axis, up_to_the_axis
+from ..axes import Along, up_to_the_axis
 from ..registry import Ints, op
 from ..rounding import quotient
 from .common import along, average, axis_index, widened
 from .elementwise import absolute
+from .inference import like_first_operand, shape_of
 
 
 def _standardized(x: Array, axes: Ints, epsilon: float) -> tuple[Array, Array, Array]:
@@ -42,7 +44,17 @@ def _affine(y: Array, scale: Array, bias: Array) -> Array:
     return y * _per_channel(scale, y) + _per_channel(bias, y)
 
 
-@op("BatchNormalization", axes=lambda node: None if node.attrs["training_mode"] else "n*->n*")
+def _batch_norm_shapes(node: Node) -> list[Shape]:
+    shape = shape_of(node.input(0))
+    return [shape, *[shape[1:2] if len(shape) > 1 else (1,)] * 4]
+
+
+@op(
+    "BatchNormalization",
+    axes=lambda node: None if node.attrs["training_mode"] else "n_...->n_...",
+    shape=_batch_norm_shapes,
+    statistics="mean variance",
+)
 def batch_norm(
     x: Array,
     scale: Array,
@@ -70,13 +82,13 @@ def batch_norm(
     return _affine(y, scale, bias).astype(x.dtype), *running
 
 
-@op("InstanceNormalization", axes="n*->n*")
+@op("InstanceNormalization", axes="n*->n*", shape=like_first_operand, sums=True)
 def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
     y, _, _ = _standardized(widened(x), tuple(range(2, x.ndim)), epsilon)
     return _affine(y, scale, bias).astype(x.dtype)
 
 
-@op("GroupNormalization", axes="n*->n*")
+@op("GroupNormalization", axes="n*->n*", shape=like_first_operand, sums=True)
 def group_norm(
     x: Array, scale: Array, bias: Array, *, epsilon: float, num_groups: int, stash_type: int
 ) -> Array:
@@ -87,7 +99,7 @@ def group_norm(
     return _affine(y.reshape(x.shape), scale, bias).astype(x.dtype)
 
 
-@op(INTERNAL + "GroupNormalization")
+@op(INTERNAL + "GroupNormalization", axes="n*->n*", shape=like_first_operand)
 def group_norm_channels_last(x: Array, *, epsilon: float, num_groups: int) -> Array:
     """Without a scale or a bias."""
     groups = x.reshape(*x.shape[:-1], num_groups, x.shape[-1] // num_groups)
@@ -95,13 +107,20 @@ def group_norm_channels_last(x: Array, *, epsilon: float, num_groups: int) -> Ar
     return y.reshape(x.shape)
 
 
-@op(INTERNAL + "Norm")
+@op(INTERNAL + "Norm", axes="..._->..._", shape=like_first_operand)
 def norm(x: Array, *, centred: bool, epsilon: float) -> Array:
     """Layer or RMS normalisation of the last axis, without a scale or a bias."""
     return _standardized(x, (-1,), epsilon)[0] if centred else _over_rms(x, (-1,), epsilon)
 
 
-@op("LayerNormalization", axes=up_to_the_axis)
+def _layer_norm_shapes(node: Node) -> list[Shape]:
+    shape = shape_of(node.input(0))
+    axis = axis_index(node.attrs["axis"], len(shape))
+    statistics = shape[:axis] + (1,) * (len(shape) - axis)
+    return [shape, statistics, statistics]
+
+
+@op("LayerNormalization", axes=up_to_the_axis, shape=_layer_norm_shapes, sums=True)
 def layer_norm(
     x: Array, scale: Array, bias: Array | None = None, *, axis: int, epsilon: float, stash_type: int
 ) -> tuple[Array, Array, Array]:
@@ -114,14 +133,14 @@ def layer_norm(
     return y.astype(x.dtype), mean.astype(stash), inverse.astype(stash)
 
 
-@op("RMSNormalization", axes=up_to_the_axis)
+@op("RMSNormalization", axes=up_to_the_axis, shape=like_first_operand, sums=True)
 def rms_norm(x: Array, scale: Array, *, axis: int, epsilon: float, stash_type: int) -> Array:
     wide, axes = _stashed(x, stash_type), tuple(range(axis_index(axis, x.ndim), x.ndim))
     y = _over_rms(wide, axes, epsilon)
     return (y * jnp.broadcast_to(scale, x.shape)).astype(scale.dtype)
 
 
-@op("LpNormalization", axes=all_but_the_axis)
+@op("LpNormalization", axes=Along(), shape=like_first_operand, identity=0)
 def lp_norm(x: Array, *, axis: int, p: int) -> Array:
     # Dividing by the largest element first keeps the powers from overflowing.
     largest = lax.stop_gradient(jnp.abs(widened(x)).max(axis, keepdims=True, initial=0))
@@ -150,5 +169,7 @@ def _local_response_norm(
     return (wide * (bias + alpha / size * reduce(jnp.add, shifted)) ** -beta).astype(x.dtype)
 
 
-op("LRN", axes="n*->n*")(partial(_local_response_norm, channels=1))
-op(INTERNAL + "LRN")(partial(_local_response_norm, channels=-1))
+op("LRN", axes="n_...->n_...", shape=like_first_operand)(partial(_local_response_norm, channels=1))
+op(INTERNAL + "LRN", axes="..._->..._", shape=like_first_operand)(
+    partial(_local_response_norm, channels=-1)
+)

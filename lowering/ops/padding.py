@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnxjit.compiler.ir.types import NDArray
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.types import NDArray, Shape
 
+from ..axes import Along
 from ..registry import Ints, op
 from .common import axis_indices, ints
+from .inference import axes_operand, expect, fresh_shape, shape_of
 from .windows import Padding
 
 
@@ -25,7 +30,24 @@ def _crops_all(size: int, pads: tuple[int, int]) -> bool:
     return known and size + sum(min(amount, 0) for amount in pads) <= 0
 
 
-@op("Pad", static="pads axes")
+def _padded_shape(node: Node) -> Shape:
+    old, pads = shape_of(node.input(0)), node.input(1).type.contents
+    axes = axes_operand(node, 3, range(len(old)), len(old))
+    if axes is None or pads is None:
+        return fresh_shape(len(old))
+    expect(len(pads) == 2 * len(axes))
+    added = {axis: pads[i] + pads[i + len(axes)] for i, axis in enumerate(axes)}
+    new = tuple(dim + added.get(axis, 0) for axis, dim in enumerate(old))
+    expect(all(dim >= 0 for dim in new if isinstance(dim, int)))
+    return new
+
+
+def _unpadded(node: Node) -> Iterable[bool]:
+    pads = node.input(1).type.contents or ()
+    return (pair == (0, 0) for pair in zip(pads, pads[len(pads) // 2 :], strict=False))
+
+
+@op("Pad", static="pads axes", shape=_padded_shape, axes=Along(3, idle=_unpadded))
 def pad(
     x: Array, pads: NDArray, value: Array | None = None, axes: NDArray | None = None, *, mode: str
 ) -> Array:

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.ir.graph import INTERNAL
-from onnxjit.compiler.ir.types import NDArray
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.types import NDArray, Shape
 
 from ..registry import Ints, op
 from ..rounding import quotient
@@ -22,7 +23,8 @@ from . import reductions
 from .common import along, average, counts, ints, lowest, widened
 from .elementwise import absolute, materialize
 from .indexing import checked, write_at
-from .windows import Window
+from .inference import counts_in, shape_of, sizes_in
+from .windows import Window, image_dims, image_shape
 
 # A larger window goes axis by axis. Along a longer one, slices take too long to compile.
 _MOST_JOINT_TAPS, _LONGEST_SIDE = 16, 64
@@ -30,12 +32,24 @@ _MOST_JOINT_TAPS, _LONGEST_SIDE = 16, 64
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def pool(name: str) -> Callable[[F], F]:
+def _pooled_shape(node: Node) -> Shape:
+    batch, channels, spatial = image_dims(node)
+    return image_shape(node, batch, channels, Window.of(node.attrs).output_shape(spatial))
+
+
+def _one_pixel(node: Node) -> Shape:
+    batch, channels, spatial = image_dims(node)
+    return image_shape(node, batch, channels, [1] * len(spatial))
+
+
+def pool(
+    name: str, shape: Callable[[Node], Shape] = _pooled_shape, **traits: Any
+) -> Callable[[F], F]:
     """Register a rule in both layouts. Its `first` is the first spatial axis."""
 
     def register(rule: F) -> F:
-        op(name, axes="n*->n*")(partial(rule, first=2))
-        op(INTERNAL + name)(partial(rule, first=1))
+        op(name, axes="n*->n*", shape=shape, **traits)(partial(rule, first=2))
+        op(INTERNAL + name, axes="n*->n*", shape=shape, **traits)(partial(rule, first=1))
         return rule
 
     return register
@@ -129,12 +143,12 @@ def _spatial_axes(x: Array, first: int) -> tuple[int, ...]:
     return tuple(range(first, first + x.ndim - 2))
 
 
-@pool("GlobalAveragePool")
+@pool("GlobalAveragePool", _one_pixel)
 def global_average_pool(x: Array, *, first: int) -> Array:
     return average(widened(x), _spatial_axes(x, first)).astype(x.dtype)
 
 
-@pool("GlobalMaxPool")
+@pool("GlobalMaxPool", _one_pixel, identity=lowest)
 def global_max_pool(x: Array, *, first: int) -> Array:
     """The first of equal maxima gets the whole gradient."""
     axes = _spatial_axes(x, first)
@@ -147,7 +161,7 @@ def global_max_pool(x: Array, *, first: int) -> Array:
     return jnp.expand_dims(reductions.maximum(only_best, (first,)), axes[1:])
 
 
-@pool("GlobalLpPool")
+@pool("GlobalLpPool", _one_pixel, identity=0)
 def global_lp_pool(x: Array, *, first: int, p: float) -> Array:
     sums = reductions.total(absolute(jnp, widened(x)) ** p, _spatial_axes(x, first))
     return reductions.root(sums, p).astype(x.dtype)
@@ -161,7 +175,12 @@ def max_unpool(x: Array, indices: Array, shape: NDArray | None = None, **attrs: 
     return write_at(blank.ravel(), index, x.ravel(), "none").reshape(blank.shape)
 
 
-@op("Col2Im", static="image_shape block_shape")
+def _image_of_columns(node: Node) -> Shape:
+    (batch, rows, _), taps = shape_of(node.input(0)), dims.product(sizes_in(node.input(2)))
+    return batch, rows // taps, *counts_in(node.input(1))
+
+
+@op("Col2Im", static="image_shape block_shape", axes="n*->n*", shape=_image_of_columns)
 def columns_to_image(x: Array, image_shape: NDArray, block_shape: NDArray, **attrs: Any) -> Array:
     """The transpose of laying each window out as a column, which is a linear map."""
     window, sizes = Window.of(attrs, ints(block_shape)), counts(image_shape)

@@ -10,14 +10,17 @@ import numpy as np
 import onnx
 from jax import Array, lax
 
+from onnxjit.compiler.ir.graph import Node
 from onnxjit.compiler.ir.protos import read_dtype
 from onnxjit.compiler.ir.types import DType, is_float
 
+from ..axes import Along
 from ..registry import op
 from ..rounding import quotient, rounded
 from .casts import convert
 from .common import along, axis_index, widened
 from .elementwise import materialize
+from .inference import shape_of
 
 # Floats near this one are 1 apart, so a whole number added to it shows in the lowest bits.
 _UNIT_STEPS = np.float32(1.5 * 2**23)
@@ -57,7 +60,18 @@ def saturated(scaled: Array, zero: Array | None, dtype: DType, saturate: int = 1
     return converted
 
 
-@op("QuantizeLinear")
+def _scaled_axes(node: Node) -> str | None:
+    if all(value.shape in ((), (1,)) for value in node.operands[1:]):
+        return "...->..."
+    return None if node.attrs["block_size"] else Along()(node)
+
+
+@op(
+    "QuantizeLinear",
+    axes=_scaled_axes,
+    statistics="scale zero",
+    steps=True,
+)
 def quantize(
     x: Array,
     scale: Array,
@@ -80,7 +94,7 @@ def quantize(
     )
 
 
-@op("DequantizeLinear")
+@op("DequantizeLinear", axes=_scaled_axes, statistics="x scale zero")
 def dequantize(
     x: Array,
     scale: Array,
@@ -122,7 +136,7 @@ def _extremes(x: Array) -> tuple[Array, Array]:
 _extremes.defjvp(partial(jax.jvp, lambda x: (x.min(initial=0), x.max(initial=0))))
 
 
-@op("DynamicQuantizeLinear")
+@op("DynamicQuantizeLinear", shape=lambda node: [shape_of(node.input(0)), (), ()], steps=True)
 def quantize_dynamically(x: Array) -> tuple[Array, Array, Array]:
     (low, high), byte = _extremes(x), np.dtype(np.uint8)
     scale = jnp.where(low == high, 1, quotient(high - low, jnp.float32(255)))

@@ -16,6 +16,7 @@ from onnxjit.compiler.ir.types import DType, NDArray
 from ..randomness import key_for
 from ..registry import Ints, op
 from .common import widened
+from .inference import like_first_operand
 from .reductions import first_extreme
 
 
@@ -68,7 +69,7 @@ def multinomial(
     return jnp.minimum(drawn, last).astype(read_dtype(dtype))
 
 
-@op("Dropout", static="ratio training", random=True)
+@op("Dropout", static="ratio training", random=True, shape=like_first_operand)
 def dropout(
     x: Array,
     ratio: NDArray | None = None,

@@ -10,6 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.types import Shape
 from onnxjit.compiler.read.expansions import MICROSOFT
 
 from ..faults import require
@@ -18,6 +20,7 @@ from ..settings import varying
 from . import activations as formulas
 from .common import widened
 from .elementwise import materialize
+from .inference import shape_of
 from .integer_products import integer_matmul
 from .linalg import matmul, matmul_transposed
 from .quantization import quantize_dynamically
@@ -173,7 +176,21 @@ def _unroll(
     return hidden, *final
 
 
-@op("RNN")
+def _recurrent_shapes(node: Node) -> list[Shape]:
+    first, second, _ = shape_of(node.input(0))
+    sides = 2 if node.attrs.get("direction") == "bidirectional" else 1
+    size = node.attrs.get("hidden_size") or shape_of(node.input(2))[2]
+    if node.attrs.get("layout"):
+        return [(first, second, sides, size), *[(first, sides, size)] * 2]
+    return [(first, sides, second, size), *[(sides, second, size)] * 2]
+
+
+_layer_op = partial(
+    op, shape=_recurrent_shapes, work=lambda x, weight, result: (2, *x[:2], *weight), sums=True
+)
+
+
+@_layer_op("RNN")
 def rnn(
     x: Array,
     w: Array,
@@ -189,7 +206,7 @@ def rnn(
     return _layer(cell, "Tanh", x, (_Weights(w), _Weights(r)), bias, lengths, [h], **attrs)
 
 
-@op("GRU")
+@_layer_op("GRU")
 def gru(
     x: Array,
     w: Array,
@@ -215,12 +232,12 @@ def gru(
     return _layer(cell, "Sigmoid Tanh", x, (_Weights(w), _Weights(r)), bias, lengths, [h], **attrs)
 
 
-@op("LSTM")
+@_layer_op("LSTM")
 def lstm(x: Array, w: Array, r: Array, *rest: Array | None, **attrs: Any) -> State:
     return _lstm(x, (_Weights(w), _Weights(r)), *rest, **attrs)
 
 
-@op(MICROSOFT + "DynamicQuantizeLSTM")
+@_layer_op(MICROSOFT + "DynamicQuantizeLSTM")
 def quantized_lstm(
     x: Array, w: Array, r: Array, *rest: Any, direction: str = "forward", **attrs: Any
 ) -> State:

@@ -3,30 +3,72 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.special import logsumexp
 
-from onnxjit.compiler.ir.types import NDArray, is_float
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.types import NDArray, Shape, is_float
 
+from ..axes import Along, every_axis
 from ..registry import op
 from ..rounding import rounded
 from . import denormals
 from .common import average, axis_index, axis_indices, highest, ints, lowest, widened
 from .elementwise import absolute
+from .inference import (
+    contents_of,
+    expect,
+    fresh_shape,
+    length_of,
+    like_first_operand,
+    numbers_in,
+    shape_of,
+)
 
 Axes = tuple[int, ...]
 # Takes the tensor and the axes, and keeps the reduced dims.
 Reducer = Callable[[Array, Axes], Array]
 
 
-def reduction(name: str) -> Callable[[Reducer], Reducer]:
+def _reduced(shape: Shape, axes: tuple[int, ...], keepdims: int) -> Shape:
+    return tuple(
+        1 if i in axes else dim for i, dim in enumerate(shape) if keepdims or i not in axes
+    )
+
+
+def _reduced_shape(node: Node) -> Shape:
+    x, given, keepdims = node.input(0), node.optional(1), node.attrs["keepdims"]
+    noop = node.attrs["noop_with_empty_axes"]
+    if given is not None and given.type.contents is None and keepdims:
+        return fresh_shape(len(shape_of(x)))
+    axes = numbers_in(given) if given is not None and length_of(given) else []
+    if not (axes or noop or keepdims):
+        return ()
+    return _reduced(shape_of(x), reduced_axes(axes, len(shape_of(x)), noop), keepdims)
+
+
+def _unnamed_axes(node: Node) -> Iterable[int]:
+    return () if node.attrs["noop_with_empty_axes"] else every_axis(node)
+
+
+def reduction(name: str, identity: Any = 0, **traits: Any) -> Callable[[Reducer], Reducer]:
     def register(reducer: Reducer) -> Reducer:
-        @op(name, static="axes")
+        @op(
+            name,
+            static="axes",
+            shape=_reduced_shape,
+            axes=Along(1, _unnamed_axes),
+            identity=identity,
+            **traits,
+        )
         def rule(
             x: Array, axes: NDArray | None = None, *, keepdims: int, noop_with_empty_axes: int
         ) -> Array:
@@ -50,12 +92,17 @@ def total(x: Array, axes: Axes) -> Array:
     return jnp.sum(x, axes, keepdims=True)
 
 
-@reduction("ReduceProd")
+def _product_of_sizes(node: Node) -> Dim:
+    expect(dims.product(_reduced_shape(node)) == 1)
+    return dims.product(contents_of(node.input(0)))
+
+
+@reduction("ReduceProd", 1, contents=_product_of_sizes)
 def product(x: Array, axes: Axes) -> Array:
     return jnp.prod(x, axes, keepdims=True)
 
 
-@reduction("ReduceMean")
+@reduction("ReduceMean", None)
 def mean(x: Array, axes: Axes) -> Array:
     if is_float(x.dtype):
         return average(x, axes)
@@ -67,12 +114,12 @@ def mean(x: Array, axes: Axes) -> Array:
     return floor + ((floor < 0) & (rest > 0))
 
 
-@reduction("ReduceMax")
+@reduction("ReduceMax", lowest)
 def maximum(x: Array, axes: Axes) -> Array:
     return _keep_nan(jnp.max(x, axes, keepdims=True, initial=lowest(x.dtype)), x, axes)
 
 
-@reduction("ReduceMin")
+@reduction("ReduceMin", highest)
 def minimum(x: Array, axes: Axes) -> Array:
     return _keep_nan(jnp.min(x, axes, keepdims=True, initial=highest(x.dtype)), x, axes)
 
@@ -110,7 +157,7 @@ def log_sum(x: Array, axes: Axes) -> Array:
     return denormals.log(total(_as_float(x), axes))
 
 
-@reduction("ReduceLogSumExp")
+@reduction("ReduceLogSumExp", lowest)
 def log_sum_exp(x: Array, axes: Axes) -> Array:
     return logsumexp(_as_float(x), axes, keepdims=True)
 
@@ -129,6 +176,11 @@ def first_extreme(x: Array, axis: int, *, largest: bool) -> Array:
     return jnp.where((x == best) | (x != x), positions, size).min(axis, keepdims=True)
 
 
+def _index_shape(node: Node) -> Shape:
+    shape = shape_of(node.input(0))
+    return _reduced(shape, (axis_index(node.attrs["axis"], len(shape)),), node.attrs["keepdims"])
+
+
 def _arg_extreme(
     x: Array, *, largest: bool, axis: int, keepdims: int, select_last_index: int
 ) -> Array:
@@ -140,8 +192,9 @@ def _arg_extreme(
     return index if keepdims else index.squeeze(axis)
 
 
-op("ArgMax")(partial(_arg_extreme, largest=True))
-op("ArgMin")(partial(_arg_extreme, largest=False))
+_arg_op = partial(op, shape=_index_shape, axes=Along(), steps=True)
+_arg_op("ArgMax", identity=lowest)(partial(_arg_extreme, largest=True))
+_arg_op("ArgMin", identity=highest)(partial(_arg_extreme, largest=False))
 
 
 def _cumulative(
@@ -161,5 +214,6 @@ def _cumulative(
     return accumulate(widened(x), index, reverse=bool(reverse)).astype(x.dtype)
 
 
-op("CumSum", static="axis")(partial(_cumulative, lax.cumsum, 0))
-op("CumProd", static="axis")(partial(_cumulative, lax.cumprod, 1))
+_cumulative_op = partial(op, static="axis", shape=like_first_operand, axes=Along(1))
+_cumulative_op("CumSum", identity=0)(partial(_cumulative, lax.cumsum, 0))
+_cumulative_op("CumProd", identity=1)(partial(_cumulative, lax.cumprod, 1))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -13,10 +13,15 @@ import numpy as np
 from jax import Array
 from jax.export import is_symbolic_dim
 
-from onnxjit.compiler.ir.types import NDArray, is_float
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.types import NDArray, Shape, is_float
 
+from ..axes import Along
 from ..registry import Ints, op
 from .common import along, axis_indices, ints, widened
+from .inference import fresh_shape, numbers, numbers_in, shape_of, sizes_in
 
 # Interpolation places its samples in float32, as other runtimes do.
 _F32 = np.float32
@@ -103,7 +108,55 @@ def resized_sizes(
     return ints(np.floor(before * scale + _F32(0.5))), np.full_like(ratios, scale)
 
 
-@op("Resize", static="roi scales sizes")
+def _resized_shape(node: Node) -> Shape:
+    shape = shape_of(node.input(0))
+    axes = axis_indices(node.attrs.get("axes", range(len(shape))), len(shape))
+    new = dict(zip(axes, _resized(node, tuple(shape[axis] for axis in axes)), strict=True))
+    return tuple(new.get(axis, dim) for axis, dim in enumerate(shape))
+
+
+def _resized(node: Node, old: Shape) -> Sequence[Dim]:
+    scales, sizes, policy = (
+        node.optional(2),
+        node.optional(3),
+        node.attrs["keep_aspect_ratio_policy"],
+    )
+    if sizes is not None and sizes.shape != (0,):
+        if policy == "stretch":
+            return sizes_in(sizes)
+        if sizes.constant is not None and all(isinstance(dim, int) for dim in old):
+            return resized_sizes(numbers(old), None, numbers_in(sizes), policy)[0]
+    elif scales is not None and scales.constant is not None:
+        pairs = zip(old, scales.constant.reshape(-1, 1), strict=True)
+        return [
+            resized_sizes([dim], scale, None, policy)[0][0]
+            if isinstance(dim, int)
+            else _scaled(dim, scale.item())
+            for dim, scale in pairs
+        ]
+    return fresh_shape(len(old))
+
+
+def _scaled(dim: Dim, scale: float) -> Dim:
+    """Only scales that float32 applies without rounding have a formula."""
+    numerator, denominator = scale.as_integer_ratio()
+    return dim * numerator // denominator if 1 in (numerator, denominator) else dims.fresh()
+
+
+def _unscaled(node: Node) -> Iterable[bool]:
+    scales, crops = node.optional(2), node.attrs["coordinate_transformation_mode"].startswith("tf")
+    return (
+        () if crops or scales is None or scales.constant is None else scales.constant.ravel() == 1
+    )
+
+
+@op(
+    "Resize",
+    static="roi scales sizes",
+    shape=_resized_shape,
+    axes=Along("axes", idle=_unscaled),
+    steps=lambda node: node.operands[1:],
+)
 def resize(
     x: Array,
     roi: NDArray | None = None,

@@ -78,7 +78,7 @@ def affine_grid(theta: Array, size: NDArray, *, align_corners: int) -> Array:
     return grid.astype(theta.dtype)
 
 
-@op("GridSample", axes="n*,n*->n*")
+@op("GridSample", axes="n*,n*->n*", steps=True)
 def grid_sample(
     x: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: int
 ) -> Array:

@@ -8,11 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.ir.types import NDArray, is_float
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.types import NDArray, Shape, TensorType, Type, is_float
 
+from ..axes import Along
 from ..faults import require
 from ..registry import data_sized, op
 from .common import axis_index, widened
+from .inference import fresh_shape, replaced, shape_of, sizes_in
 
 
 def true_positions(mask: Array) -> tuple[Array, Array]:
@@ -23,7 +27,13 @@ def true_positions(mask: Array) -> tuple[Array, Array]:
     return count, jnp.zeros_like(positions).at[slots].set(positions, mode="drop")
 
 
-@data_sized("NonZero", lambda attrs: [1])
+def _nonzero_types(node: Node) -> list[Type]:
+    x, int64 = node.input(0).shape, np.dtype(np.int64)
+    shape = fresh_shape(2) if x is None else (len(x), dims.product(x))
+    return [TensorType(int64, (1,)), TensorType(int64, shape)]
+
+
+@data_sized("NonZero", lambda attrs: [1], types=_nonzero_types, steps=True)
 def nonzero(x: Array) -> tuple[Array, Array]:
     count, flat = true_positions(x.ravel() != x.dtype.type(0))
     shape = [max(size, 1) for size in x.shape]
@@ -38,7 +48,7 @@ def compress(x: Array, condition: Array, *, axis: int | None = None) -> tuple[Ar
     return count, jnp.take(x, positions, axis, mode="clip") if x.shape[axis] else x
 
 
-@data_sized("Unique", lambda attrs: [attrs.get("axis", 0), 0, None, 0])
+@data_sized("Unique", lambda attrs: [attrs.get("axis", 0), 0, None, 0], steps=True)
 def unique(x: Array, *, sorted: int, axis: int | None = None) -> tuple[Array, ...]:
     x, axis = (x.ravel(), 0) if axis is None else (x, axis_index(axis, x.ndim))
     size = x.shape[axis]
@@ -53,7 +63,12 @@ def unique(x: Array, *, sorted: int, axis: int | None = None) -> tuple[Array, ..
     return total, jnp.take(x, first, axis), first, inverse.astype(np.int64), counts
 
 
-@op("TopK", static="k")
+def _top_shape(node: Node) -> Shape:
+    shape, (count,) = shape_of(node.input(0)), sizes_in(node.input(1))
+    return replaced(shape, axis_index(node.attrs["axis"], len(shape)), count)
+
+
+@op("TopK", static="k", shape=_top_shape, axes=Along(), steps=True)
 def top_k(x: Array, k: NDArray, *, axis: int, largest: int, sorted: int) -> tuple[Array, Array]:
     axis = axis_index(axis, x.ndim)
     require(0 <= k.item() <= x.shape[axis], f"cannot take {k.item()} of {x.shape[axis]} elements")

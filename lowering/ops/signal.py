@@ -9,11 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnxjit.compiler.ir.graph import Node
 from onnxjit.compiler.ir.protos import read_dtype
-from onnxjit.compiler.ir.types import NDArray
+from onnxjit.compiler.ir.types import NDArray, Shape
 
+from ..axes import Along
 from ..registry import op
 from .common import axis_index, counts, widened
+from .inference import shape_of, sizes_in
 
 _LONGEST_DIRECT_FRAME = 64
 
@@ -40,7 +43,12 @@ def _as_parts(z: Array) -> Array:
     return jnp.stack([z.real, z.imag], -1)
 
 
-@op("DFT", static="length axis")
+def _signals(node: Node) -> str | None:
+    along = Along(2, lambda node: [-2]).named(node)
+    return "n*->n*" if along and along != [0] else None
+
+
+@op("DFT", static="length axis", axes=_signals)
 def dft(
     x: Array,
     length: NDArray | None = None,
@@ -60,7 +68,14 @@ def dft(
     return _as_parts(z).astype(x.dtype)
 
 
-@op("STFT", static="step length")
+def _frames_shape(node: Node) -> Shape:
+    (batch, samples, *_), (step,) = shape_of(node.input(0)), sizes_in(node.input(1))
+    window, given = node.optional(2), node.optional(3)
+    (size,) = sizes_in(given) if given else shape_of(window) if window else (samples,)
+    return batch, (samples - size) // step + 1, size // 2 + 1 if node.attrs["onesided"] else size, 2
+
+
+@op("STFT", static="step length", axes="n*->n*", shape=_frames_shape)
 def stft(
     x: Array,
     step: NDArray,

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.ir.types import STRING, NDArray
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.types import STRING, NDArray, TensorType, Type
 
 from ..registry import op
 
@@ -67,7 +69,12 @@ def normalize(
     return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
 
 
-@op("com.microsoft::Tokenizer", host=True)
+def _tokens_types(node: Node) -> list[Type]:
+    shape = node.input(0).shape
+    return [TensorType(STRING, None if shape is None else (*shape, dims.fresh()))]
+
+
+@op("com.microsoft::Tokenizer", host=True, types=_tokens_types)
 def tokenize(
     x: NDArray,
     *,

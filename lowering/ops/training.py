@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from onnxjit.compiler.ir.graph import Node
 from onnxjit.compiler.read.gradients import GRADIENT
 
 from ..faults import current_log
@@ -19,7 +20,7 @@ _DOMAIN = "ai.onnx.preview.training::"
 Arrays = tuple[Array, ...]
 
 
-@op(GRADIENT)
+@op(GRADIENT, types=lambda node: [value.type for value in node.attrs["body"].inputs])
 def gradient(*operands: Array, body: Subgraph, outputs: int) -> Arrays:
     def total(*varied: Array) -> tuple[Array, Array]:
         (y,), fault = body.isolated(*varied, *operands[outputs:])
@@ -43,7 +44,14 @@ def _step(update: Callable[..., Arrays], tensors: Arrays, kinds: int, decay: flo
     )
 
 
-@op(_DOMAIN + "Adagrad")
+def _all_but_the_scalars(node: Node) -> str | None:
+    """Several parameters in one node have nothing to do with each other."""
+    is_single = len({value.shape for value in node.operands[2:]}) == 1
+    tensors = ",..." * (len(node.inputs) - 2)
+    return f",{tensors}->{'...,' * len(node.outputs)}" if is_single else None
+
+
+@op(_DOMAIN + "Adagrad", axes=_all_but_the_scalars)
 def adagrad(
     rate: Array,
     time: Array,
@@ -60,7 +68,7 @@ def adagrad(
     return _step(update, tensors, 3, norm_coefficient)
 
 
-@op(_DOMAIN + "Momentum")
+@op(_DOMAIN + "Momentum", axes=_all_but_the_scalars)
 def momentum(
     rate: Array,
     time: Array,
@@ -78,7 +86,7 @@ def momentum(
     return _step(update, tensors, 3, norm_coefficient)
 
 
-@op(_DOMAIN + "Adam")
+@op(_DOMAIN + "Adam", axes=_all_but_the_scalars)
 def adam(
     rate: Array,
     time: Array,

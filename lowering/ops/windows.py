@@ -13,8 +13,11 @@ from jax import Array, lax
 
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.types import Shape
 
 from ..registry import Ints
+from .inference import expect, shape_of
 
 Padding = list[tuple[int, int]]
 
@@ -181,3 +184,18 @@ def strided(x: Array, index: Sequence[slice]) -> jax.Array:
     bounds = [(0, size, 1) if part == slice(None) else part.indices(size) for part, size in pairs]
     starts, stops, steps = zip(*bounds, strict=True)
     return lax.slice(x, starts, list(map(max, starts, stops)), steps)
+
+
+def image_dims(node: Node) -> tuple[Dim, Dim, Shape]:
+    """The batch size, channels and spatial dims of the first operand, in either layout."""
+    shape = shape_of(node.input(0))
+    expect(len(shape) >= 2)
+    if node.op.startswith(INTERNAL):
+        return shape[0], shape[-1], shape[1:-1]
+    return shape[0], shape[1], shape[2:]
+
+
+def image_shape(node: Node, batch: Dim, channels: Dim, spatial: Sequence[Dim]) -> Shape:
+    return (
+        (batch, *spatial, channels) if node.op.startswith(INTERNAL) else (batch, channels, *spatial)
+    )

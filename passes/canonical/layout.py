@@ -10,19 +10,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.builder import Operand, Results
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
-from onnxjit.compiler.ir.types import static_shape
-from onnxjit.lowering.ops.common import axis_indices, ints
+from onnxjit.compiler.ir.types import NDArray, static_shape
+from onnxjit.lowering.axes import Along
+from onnxjit.lowering.ops import RESHAPES
+from onnxjit.lowering.ops.common import ints
+from onnxjit.lowering.registry import axis_map, operators, rule_of
 
-from ..batch_norm import is_scale_and_shift, scale_and_shift
 from ..driver import Rewriter, rewrite
-from ..inference import ELEMENTWISE
 from ..matching import Op, made_by, replaces
-from ..no_ops import permutation
+from ..simplify.batch_norm import is_scale_and_shift, scale_and_shift
+from ..simplify.no_ops import permutation
 
 CHANNELS_FIRST = INTERNAL + "ChannelsFirst"
-_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 
 
 def to_last(value: Value, rank: int, build: Rewriter) -> Value:
@@ -32,7 +33,7 @@ def to_last(value: Value, rank: int, build: Rewriter) -> Value:
         return last_behind(value) or value
     if len(value.shape) < rank:
         value = build("Unsqueeze", value, list(range(rank - len(value.shape))))
-    elif (reshape := made_by(value, *_RESHAPES)) and (shape := _reshaped_last(reshape)):
+    elif (reshape := made_by(value, *RESHAPES)) and (shape := _reshaped_last(reshape)):
         # The operand may be a transposition, which then cancels.
         return build("Reshape", to_last(reshape.input(0), reshape.input(0).rank or 0, build), shape)
     return build("Transpose", value, perm=_last_order(rank))
@@ -47,7 +48,7 @@ def _last_order(rank: int) -> list[int]:
 
 
 def _moved(axes: Sequence[int], rank: int) -> list[int]:
-    return [_last_order(rank).index(axis) for axis in axis_indices(axes, rank)]
+    return [_last_order(rank).index(axis) for axis in axes]
 
 
 def last_behind(value: Value) -> Value | None:
@@ -72,12 +73,31 @@ def transpose_from_last(node: Node, build: Rewriter) -> Value | None:
     )
 
 
-@rewrite(*ELEMENTWISE)
-def elementwise(node: Node, build: Rewriter) -> Value | None:
-    if (rank := _rank_if_movable(node, node.operands)) is None:
+@rewrite(*operators(lambda rule: rule.elementwise or isinstance(rule.axes, Along)))
+def by_axis_map(node: Node, build: Rewriter) -> Results | None:
+    """For an operator that carries every axis, or can be told which ones to work along."""
+    axes, along = axis_map(node), rule_of(node).axes
+    count = along.operands if isinstance(along, Along) else None
+    rank = _rank_if_movable(node, node.operands[:count])
+    if axes is None or rank is None or any(value.rank != rank for value in node.results):
         return None
-    operands = [value and to_last(value, rank, build) for value in node.inputs]
-    return to_first(build(node.op, *operands, **node.attrs), build)
+    inputs: list[Operand] = [x and to_last(x, rank, build) for x in node.inputs[:count]]
+    inputs += node.inputs[len(inputs) :]
+    attrs = dict(node.attrs)
+    if isinstance(along, Along) and (moved := _moved(along.named(node) or (), rank)):
+        if isinstance(along.source, str):
+            attrs[along.source] = moved[0] if isinstance(attrs.get(along.source), int) else moved
+        else:
+            inputs += [None] * (along.source + 1 - len(inputs))
+            inputs[along.source] = _axes_operand(node, along.source, moved)
+    return [to_first(y, build) for y in build.several(len(node.outputs), node.op, *inputs, **attrs)]
+
+
+def _axes_operand(node: Node, index: int, axes: list[int]) -> NDArray:
+    """With the shape of the node's own, and the type of its other positions."""
+    given, like = node.optional(index), node.optional(1)
+    data = np.array(axes, like.dtype if like else np.int64)
+    return data.reshape(()) if given and given.rank == 0 else data
 
 
 @rewrite("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
@@ -97,14 +117,6 @@ def quantization(node: Node, build: Rewriter) -> Results | None:
     return [to_first(y, build), *others]
 
 
-@rewrite("Concat")
-def concat(node: Node, build: Rewriter) -> Value | None:
-    if (rank := _rank_if_movable(node, node.operands)) is None:
-        return None
-    operands = [to_last(value, rank, build) for value in node.operands]
-    return to_first(build("Concat", *operands, axis=_moved([node.attrs["axis"]], rank)[0]), build)
-
-
 @rewrite("BatchNormalization")
 def batch_norm(node: Node, build: Rewriter) -> Value | None:
     x = last_behind(node.input(0))
@@ -114,7 +126,7 @@ def batch_norm(node: Node, build: Rewriter) -> Value | None:
     return to_first(build("Add", build("Mul", x, scale), shift), build)
 
 
-@rewrite(*_RESHAPES)
+@rewrite(*RESHAPES)
 def spatial_reshape(node: Node, build: Rewriter) -> Value | None:
     """As around TensorFlow's 1-D convolutions, and after a transformer's patches."""
     x = last_behind(node.input(0))
@@ -145,40 +157,6 @@ def _reshaped_last(reshape: Node) -> list[int] | None:
     return None
 
 
-@rewrite("Split", "Resize")
-def axes_in_attributes(node: Node, build: Rewriter) -> Results | None:
-    if (rank := _rank_if_movable(node, [node.input(0)])) is None:
-        return None
-    attrs = dict(node.attrs)
-    if node.op == "Split":
-        (attrs["axis"],) = _moved([attrs["axis"]], rank)
-    else:
-        attrs["axes"] = _moved(attrs.get("axes", range(rank)), rank)
-    results = build.several(
-        len(node.outputs), node.op, last_behind(node.input(0)), *node.inputs[1:], **attrs
-    )
-    return [to_first(value, build) for value in results]
-
-
-@rewrite("Pad", "Slice")
-def axes_in_operand(node: Node, build: Rewriter) -> Value | None:
-    rank, given = _rank_if_movable(node, [node.input(0)]), node.optional(3)
-    first = node.input(1).constant
-    if rank is None or first is None or (given is not None and given.constant is None):
-        return None
-    default = range(rank if node.op == "Pad" else first.size)
-    axes = default if given is None or given.constant is None else ints(given.constant)
-    moved = build.constant(_moved(axes, rank), first.dtype)
-    operands = (
-        last_behind(node.input(0)),
-        node.input(1),
-        node.optional(2),
-        moved,
-        *node.inputs[4:],
-    )
-    return to_first(build(node.op, *operands, **node.attrs), build)
-
-
 @rewrite("ReduceMean", "ReduceMax", "ReduceSum")
 def spatial_reduction(node: Node, build: Rewriter) -> Value | None:
     """How exporters write global pooling."""
@@ -200,13 +178,10 @@ def spatial_reduction(node: Node, build: Rewriter) -> Value | None:
 
 LAYOUT = (
     transpose_from_last,
-    elementwise,
     quantization,
-    concat,
     batch_norm,
     spatial_reshape,
     channel_shuffle,
-    axes_in_attributes,
-    axes_in_operand,
     spatial_reduction,
+    by_axis_map,
 )

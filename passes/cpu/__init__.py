@@ -7,7 +7,7 @@ from onnxjit.compiler.ir.graph import Graph
 from ..canonical import CANONICAL
 from ..driver import rebuild
 from ..folding import FOLDS
-from ..no_ops import NO_OPS
+from ..simplify.no_ops import NO_OPS
 from .epilogues import elementwise_kernels, fuse_epilogue
 from .integer_convolutions import INTEGER_CONVOLUTIONS, dequantized_convolution
 from .integers import DEQUANTIZED, INTEGERS

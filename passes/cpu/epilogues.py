@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
+from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.schemas import has_mixed_dtypes
 from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.cpu.call import KERNEL
@@ -16,19 +16,18 @@ from onnxjit.lowering.cpu.codegen.isa import host_isa
 from onnxjit.lowering.cpu.epilogue import TYPES, Apply, Epilogue, Number, Operand
 from onnxjit.lowering.cpu.kernel import Kernel
 from onnxjit.lowering.cpu.kernels.rows import Elementwise
+from onnxjit.lowering.ops import BROADCASTING, ELEMENTWISE
 
 from ..driver import Rewrite, Rewriter, rewrite
-from ..inference import BROADCASTING, ELEMENTWISE
 from ..matching import made_by
 
-_FUSIBLE = frozenset({*ELEMENTWISE, INTERNAL + "Requantize"})
 # How far back a node looks for a kernel, and how long an epilogue may grow.
 _MOST_NODES, _MOST_STEPS = 12, 48
 # Less than this is not worth a kernel of its own.
 _FEWEST_ELEMENTS, _FEWEST_COLUMNS = 2**13, 16
 
 
-@rewrite(*_FUSIBLE)
+@rewrite(*ELEMENTWISE)
 def fuse_epilogue(node: Node, build: Rewriter) -> Value | None:
     """Takes in all the nodes between a kernel and this one, if nothing else reads their results."""
     if node.output.dtype not in TYPES:
@@ -52,7 +51,7 @@ def _elementwise_before(node: Node, build: Rewriter) -> list[Node]:
     """The node, after some of the elementwise nodes that lead to it."""
     found = [node]
     for each in found:
-        for producer in (made_by(value, *_FUSIBLE) for value in each.operands):
+        for producer in (made_by(value, *ELEMENTWISE) for value in each.operands):
             if (
                 producer
                 and producer not in found
@@ -105,15 +104,16 @@ def _is_sound(node: Node) -> bool:
     """An epilogue has few types, and would broadcast and promote what the node itself refuses."""
     if node.output.dtype not in (*TYPES, np.dtype(bool)):
         return False
-    broadcasts = node.op in BROADCASTING or node.op.startswith(INTERNAL)
-    fits = broadcasts or all(set(value.shape or ()) <= {1} for value in node.operands[1:])
+    fits = node.op in BROADCASTING or all(
+        set(value.shape or ()) <= {1} for value in node.operands[1:]
+    )
     return fits and not has_mixed_dtypes(node, [x.dtype if x else None for x in node.inputs])
 
 
 def elementwise_kernels(threads: int | None) -> Rewrite:
     """A rewrite that starts a kernel at a large elementwise node whose operand is in memory."""
 
-    @rewrite(*_FUSIBLE)
+    @rewrite(*ELEMENTWISE)
     def start(node: Node, build: Rewriter) -> Value | None:
         shape = static_shape(node.output.type) or ()
         if len(shape) < 2 or math.prod(shape) < _FEWEST_ELEMENTS or shape[-1] < _FEWEST_COLUMNS:

@@ -13,7 +13,7 @@ from onnxjit.compiler.ir.types import Shape
 
 from ..driver import Rewriter, rewrite
 from ..matching import made_by
-from ..no_ops import permutation
+from ..simplify.no_ops import permutation
 
 _FLOAT = onnx.TensorProto.FLOAT
 BYTES = (np.int8, np.uint8)

@@ -39,8 +39,8 @@ from onnxjit.lowering.ops.windows import Window
 from ..canonical.layout import CHANNELS_FIRST
 from ..driver import Rewrite, Rewriter, rewrite
 from ..matching import made_by
-from ..no_ops import permutation
 from ..prologue import is_stored
+from ..simplify.no_ops import permutation
 
 # With fewer channels than this, a tap is too brief to be worth an address of its own.
 _FEW_CHANNELS = 16

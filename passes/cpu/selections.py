@@ -9,7 +9,7 @@ from onnxjit.compiler.ir.builder import Builder, Names
 from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.ops.common import ints
-from onnxjit.lowering.ops.indexing import slice_range
+from onnxjit.lowering.ops.slicing import slice_range
 from onnxjit.lowering.registry import axis_map
 
 from ..driver import rebuild

@@ -9,7 +9,7 @@ from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import Graph, Value
 from onnxjit.compiler.ir.types import TensorType, byte_size
-from onnxjit.lowering.registry import is_random
+from onnxjit.lowering.registry import is_random, rule_of
 
 from ..driver import rebuild
 from ..dynamic.rows import Role, role_of
@@ -66,7 +66,9 @@ def _rows_per_tile(graph: Graph) -> int:
         for value in node.results
         if _is_batched(value) and value.dtype is not None and value.shape is not None
     ] or [1]
-    read_whole = {value for node in graph.nodes if node.op != "Gather" for value in node.operands}
+    read_whole = {
+        value for node in graph.nodes if not rule_of(node).looks_up for value in node.operands
+    }
     weights = sum(value.data.nbytes for value in read_whole if value.data is not None)
     return max(_TILE_BYTES // max(per_row), weights // sum(per_row) + 1)
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import onnx
 
+from onnxjit.compiler.ir.dag import downstream
+from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import Graph, Node, Value
-from onnxjit.compiler.ir.types import is_float
+from onnxjit.lowering.registry import harmless_operand
 
 from ..driver import Rewriter, rebuild, rewrite
 from .rows import Role, role_of
-
-_INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterND")
 
 
 def mask_selections(graph: Graph) -> Graph:
@@ -43,19 +43,23 @@ def mask_selections(graph: Graph) -> Graph:
 def _region(graph: Graph, selection: Node) -> list[Node] | None:
     """The nodes that depend on the selection up to where it is written back, if all go by row."""
     count = (selection.output.shape or (0,))[-1]
-    roles, nodes = {selection.output: Role.SELECTION}, []
-    for node in graph.nodes:
-        if any(value in roles for value in node.operands):
-            given = [roles.get(value) for value in node.operands]
-            nodes.append(node)
-            if node.op == "ScatterND" and given == [None, Role.ROWS, Role.ROWS]:
-                if node.attrs["reduction"] != "none":
-                    return None
-            elif (role := role_of(node, given, count)) is not None:
-                roles.update(dict.fromkeys(node.results, role))
-            else:
+    writes = [node for node in graph.nodes if node.op == "ScatterND" and _leading(node) != count]
+    _, *nodes = downstream(graph, [selection], ends=writes)
+    roles = {selection.output: Role.SELECTION}
+    for node in nodes:
+        given = [roles.get(value) for value in node.operands]
+        if node in writes:
+            if given != [None, Role.ROWS, Role.ROWS] or node.attrs["reduction"] != "none":
                 return None
+        elif (role := role_of(node, given, count)) is not None:
+            roles.update(dict.fromkeys(node.results, role))
+        else:
+            return None
     return nodes if roles.keys().isdisjoint(graph.outputs) else None
+
+
+def _leading(node: Node) -> Dim | None:
+    return node.output.shape[0] if node.output.shape else None
 
 
 def _all_indices(mask: Value, build: Rewriter) -> tuple[Value, Value]:
@@ -76,15 +80,10 @@ def _all_indices(mask: Value, build: Rewriter) -> tuple[Value, Value]:
 
 def _idle_unless(anything: Value, node: Node, build: Rewriter) -> Value | None:
     """With nothing selected, the rows must neither fail a check nor be written."""
-    divides = node.op in ("Div", "Mod") and not (
-        node.output.dtype is not None and is_float(node.output.dtype)
-    )
-    if not (divides or node.op in _INDEXING) or node.input(1).constant is not None:
+    if (safe := harmless_operand(node)) is None or node.input(1).constant is not None:
         return None
     if node.output.type.contents is not None:
         return None
-    harmless = build(
-        "Where", anything, node.input(1), build.constant_like(int(divides), node.input(1))
-    )
+    harmless = build("Where", anything, node.input(1), build.constant_like(safe, node.input(1)))
     result = build(node.op, node.input(0), harmless, *node.inputs[2:], **node.attrs)
     return build("Where", anything, result, node.input(0)) if node.op == "ScatterND" else result

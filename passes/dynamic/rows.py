@@ -7,9 +7,7 @@ import enum
 from onnxjit.compiler.ir.dims import Dim, Expr
 from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.lowering.axes import AxisMap
-from onnxjit.lowering.registry import axis_map, is_pure, static_operands
-
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Identity")
+from onnxjit.lowering.registry import axis_map, is_pure, rule_of, static_operands
 
 
 class Role(enum.Enum):
@@ -27,7 +25,7 @@ def role_of(node: Node, given: list[Role | None], count: Dim) -> Role | None:
     """That of the results, from those of the operands. None if the rows are lost."""
     if not is_pure(node):
         return None
-    from_sizes = node.op in ("Shape", "Size") or set(given) <= {None, Role.SIZES}
+    from_sizes = rule_of(node).shape_only or set(given) <= {None, Role.SIZES}
     if from_sizes and all(value.type.contents is not None for value in node.results):
         return Role.SIZES
     if not all(_has_rows(value, count) for value in node.results):
@@ -39,7 +37,7 @@ def role_of(node: Node, given: list[Role | None], count: Dim) -> Role | None:
             return Role.ROWS
         case "Range", [] if [v.type.contents for v in node.operands] == [(0,), (count,), (1,)]:
             return Role.ROW_NUMBERS
-        case op, [Role.ROW_NUMBERS] if op in _RESHAPES and node.input(0).rank:
+        case _, [Role.ROW_NUMBERS] if _keeps_first_axis(node):
             return Role.ROW_NUMBERS
         case "Concat", [Role.ROW_NUMBERS, *rest] if set(rest) == {Role.ROWS} and _is_last(node):
             return Role.OWN_ROW_INDICES
@@ -50,7 +48,7 @@ def role_of(node: Node, given: list[Role | None], count: Dim) -> Role | None:
     if (axes := axis_map(node)) is not None:
         by_row = _carries_rows(node, axes, given)
     else:
-        by_row = _goes_by_row(node, roles) and _line_up(node, given)
+        by_row = _is_uniform(node, roles) or (roles == [Role.ROWS] and _keeps_first_axis(node))
     return Role.ROWS if by_row else Role.SHAPE_ONLY
 
 
@@ -68,21 +66,19 @@ def _carries_rows(node: Node, axes: AxisMap, given: list[Role | None]) -> bool:
     return True
 
 
-def _line_up(node: Node, given: list[Role | None]) -> bool:
-    """Whether the operands' rows meet the result's, and no other operand varies along those."""
-    if node.op in _RESHAPES and node.op != "Expand":
-        return given[0] is Role.ROWS
-    if node.op.startswith(("Reduce", "Gather")):
-        return True
-    sizing = static_operands(node)
-    rank = node.results[0].rank
-    for value, role in zip(node.operands, given, strict=True):
-        if role is Role.ROWS and value.rank != rank:
-            return False
-        spans = value.shape is None or (value.rank == rank and value.shape[0] != 1)
-        if role is None and spans and value not in sizing:
-            return False
-    return True
+def _keeps_first_axis(node: Node) -> bool:
+    """Given that the operand and the result have the same rows."""
+    return rule_of(node).reshapes or (
+        node.op == "Expand" and node.input(0).rank == node.output.rank
+    )
+
+
+def _is_uniform(node: Node, roles: list[Role | None]) -> bool:
+    """Whether all the rows of the result are the same."""
+    if node.op == "Expand" and roles == [None]:
+        shape = node.input(0).shape
+        return shape is not None and (len(shape) != node.output.rank or shape[0] == 1)
+    return node.op == "ConstantOfShape"
 
 
 def _has_rows(value: Value, count: Dim) -> bool:
@@ -94,29 +90,3 @@ def _has_rows(value: Value, count: Dim) -> bool:
 
 def _is_last(concat: Node) -> bool:
     return concat.attrs["axis"] in (-1, (concat.output.rank or 0) - 1)
-
-
-def _goes_by_row(node: Node, roles: list[Role | None]) -> bool:
-    """For an operator without an axis map, given that the result has the operands' rows."""
-    first = (0, -(node.input(0).rank or 0))
-    match node.op:
-        case op if op in _RESHAPES or op.startswith("Reduce"):
-            return True
-        case "ConstantOfShape" | "Concat" | "Transpose":
-            return True
-        case "Split" | "GatherElements":
-            return node.attrs["axis"] not in first and None not in roles
-        case "Gather":
-            return roles[0] is None or (roles[1] is None and node.attrs["axis"] not in first)
-        case "GatherND":
-            return roles[0] is None and not node.attrs["batch_dims"]
-        case "CumSum":
-            return (node.input(1).type.contents or first)[0] not in first
-        case "Slice":
-            steps = node.optional(4)
-            return steps is None or (
-                steps.constant is not None and bool((steps.constant > 0).all())
-            )
-        case "Pad":
-            return node.optional(3) is None and (node.input(1).type.contents or (1,))[0] == 0
-    return False

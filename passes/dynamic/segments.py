@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
+from onnxjit.compiler.ir.dag import closed, downstream
 from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import TensorType, Type
 from onnxjit.lowering.ops.control import runs_to_the_count
-from onnxjit.lowering.ops.sequences import LIST_EDITS
-from onnxjit.lowering.registry import is_pure, runs_on_host, static_operands
+from onnxjit.lowering.registry import is_pure, rule_of, runs_on_host, static_operands
 from onnxjit.lowering.staging import knowable_values, trace_time_values
 
 
@@ -42,42 +42,58 @@ def split_segments(graph: Graph, *, in_loop: bool = False) -> list[Segment]:
     everything = list(graph.walk())
     known, early = knowable_values(everything), trace_time_values(everything)
     sizes = {value for node in graph.nodes for value in static_operands(node)} - known
-    fixed = {value for value in graph.captures if value.data is not None}
-    # Even stages run on the host, a node at a time, and odd ones on the device.
-    stages: defaultdict[Value, int] = defaultdict(int)
-    members: defaultdict[int, list[Node]] = defaultdict(list)
-    shared: list[Node] = []
-    for node in graph.nodes:
-        edits_list = in_loop and node.op in LIST_EDITS and stages[node.input(0)] % 2 == 0
-        compiled = not edits_list and is_traceable(node, known)
-        needed = sizes.intersection(static_operands(node) if compiled else ())
-        stage = max((stages[value] + (value in needed) for value in node.operands), default=0)
-        stage += (stage + compiled) % 2
-        stages.update(dict.fromkeys(node.results, stage))
-        invariant = compiled and is_pure(node) and fixed.issuperset(node.operands)
-        if invariant and not needed and sizes.isdisjoint(node.results):
-            # Each segment that uses it gets a copy, which ends up in its prologue.
-            shared.append(node)
-            fixed.update(node.results)
-        else:
-            members[stage].append(node)
+    needs = {node: sizes.intersection(static_operands(node)) for node in graph.nodes}
+    traceable = {node for node in graph.nodes if is_traceable(node, known)}
+    stages, inputs = _stages(graph, traceable, needs, in_loop), set(graph.inputs)
+
+    def is_per_call(node: Node) -> bool:
+        is_plain = node in traceable and is_pure(node) and not needs[node]
+        return not (
+            is_plain and inputs.isdisjoint(node.operands) and sizes.isdisjoint(node.results)
+        )
+
+    members = defaultdict[int, list[Node]](list)
+    for node in (per_call := dict.fromkeys(downstream(graph, filter(is_per_call, graph.nodes)))):
+        members[stages[node]].append(node)
+    # Each segment that uses one of these gets a copy, which ends up in its prologue.
+    shared = [node for node in graph.nodes if node not in per_call]
 
     segments: list[Segment] = []
     wanted = dict.fromkeys(graph.outputs)
     for kind, nodes, stage in reversed(list(_in_order(members))):
-        compiled = kind is Kind.COMPILED
+        compiled = nodes if kind is Kind.COMPILED else ()
         made = {v for node in (*nodes, *(shared if stage == 1 else ())) for v in node.results}
         outputs = tuple(value for value in wanted if value in made)
-        part = Graph(graph.name, (), outputs, (*(shared if compiled else ()), *nodes)).pruned()
-        inputs = tuple(value for value in part.captures if value.data is None)
-        needs = {node: sizes.intersection(static_operands(node)) for node in nodes if compiled}
-        static = early.union(*needs.values()).intersection(inputs)
-        waiting = tuple(node for node, values in needs.items() if any(map(stages.get, values)))
+        own = (*(shared if kind is Kind.COMPILED else ()), *nodes)
+        part = closed(Graph(graph.name, (), outputs, own).pruned())
+        static = early.union(*(needs[node] for node in compiled)).intersection(part.inputs)
+        waiting = (n for n in compiled if not inputs.issuperset(needs[n]))
         if outputs:
-            part = Graph(graph.name, inputs, outputs, part.nodes)
-            segments.append(Segment(kind, part, frozenset(static), waiting))
-        wanted.update(dict.fromkeys(inputs))
+            segments.append(Segment(kind, part, frozenset(static), tuple(waiting)))
+        wanted.update(dict.fromkeys(part.inputs))
     return segments[::-1]
+
+
+def _stages(
+    graph: Graph, traceable: Set[Node], needs: Mapping[Node, Set[Value]], in_loop: bool
+) -> dict[Node, int]:
+    """The earliest for each. Even stages run on the host, a node at a time, and odd ones compiled.
+
+    A node comes at least one stage after those that compute a size which it needs.
+    """
+    stages: dict[Node, int] = {}
+    for node in graph.nodes:
+        compiled = node in traceable
+        if in_loop and rule_of(node).edits_list:
+            makers = (n for n in graph.dag.predecessors(node) if node.input(0) in n.results)
+            compiled = compiled and any(stages[maker] % 2 for maker in makers)
+        earliest = [
+            stages[source] + (compiled and not needs[node].isdisjoint(source.results))
+            for source in graph.dag.predecessors(node)
+        ]
+        stage = max(earliest, default=0)
+        stages[node] = stage + (stage + compiled) % 2
+    return stages
 
 
 def _in_order(members: dict[int, list[Node]]) -> Iterator[tuple[Kind, Sequence[Node], int]]:

@@ -1,4 +1,4 @@
-"""Types into and out of subgraphs."""
+"""The types of the inputs of subgraphs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import Graph, Node
@@ -21,9 +20,6 @@ from onnxjit.compiler.ir.types import (
     without_shapes,
 )
 from onnxjit.compiler.read.gradients import GRADIENT
-from onnxjit.lowering.ops.control import runs_to_the_count
-
-from .rules import type_rule
 
 # Builds a subgraph anew, with these types for its inputs.
 Retype: TypeAlias = Callable[[Graph, Sequence[Type]], Graph]
@@ -96,48 +92,3 @@ def _one_step(type: Type, axis: int) -> Type:
     shape = list(type.shape)
     del shape[axis]
     return TensorType(type.dtype, tuple(shape))
-
-
-def _stacked(type: Type, length: Dim, axis: int = 0) -> Type:
-    if not isinstance(type, TensorType) or type.shape is None:
-        return without_shapes(type)
-    shape = list(one_of_many(type).shape or ())
-    shape.insert(axis % (len(shape) + 1), length)
-    return TensorType(type.dtype, tuple(shape))
-
-
-@type_rule("If")
-def branch(node: Node) -> Sequence[Type]:
-    pairs = zip(node.attrs["then_branch"].outputs, node.attrs["else_branch"].outputs, strict=True)
-    return [join(a.type, b.type) for a, b in pairs]
-
-
-def _trip_count(loop: Node) -> Dim:
-    trips, going = (value and value.type.contents for value in map(loop.optional, (0, 1)))
-    starts = loop.optional(1) is None or going == (1,)
-    counted = trips and starts and runs_to_the_count(loop.attrs["body"])
-    return dims.maximum(trips[0], 0) if trips and counted else dims.fresh()
-
-
-@type_rule(GRADIENT)
-def gradient(node: Node) -> Sequence[Type]:
-    return [value.type for value in node.attrs["body"].inputs]
-
-
-@type_rule("Loop")
-def loop(node: Node) -> Sequence[Type]:
-    body, trips = node.attrs["body"], _trip_count(node)
-    carried = [value.type for value in body.inputs[2:]]
-    return [*carried, *(_stacked(value.type, trips) for value in body.outputs[1 + len(carried) :])]
-
-
-@type_rule("Scan")
-def scan(node: Node) -> Sequence[Type]:
-    body, count = node.attrs["body"], len(node.inputs) - node.attrs["num_scan_inputs"]
-    scanned, steps = node.input(count).shape, body.outputs[count:]
-    length = (
-        dims.fresh() if scanned is None else scanned[node.attrs.get("scan_input_axes", (0,))[0]]
-    )
-    axes = node.attrs.get("scan_output_axes", (0,) * len(steps))
-    stacked = (_stacked(value.type, length, axis) for value, axis in zip(steps, axes, strict=True))
-    return [*(value.type for value in body.inputs[:count]), *stacked]

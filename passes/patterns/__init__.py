@@ -6,7 +6,7 @@ from onnxjit.compiler.ir.graph import Graph
 
 from ..driver import rebuild
 from ..folding import FOLDS
-from ..no_ops import NO_OPS
+from ..simplify.no_ops import NO_OPS
 from .activations import ACTIVATIONS
 from .attention import ATTENTION
 from .normalization import NORMALIZATIONS

@@ -10,7 +10,7 @@ from onnxjit.compiler.ir.graph import Node, Value
 
 from ..driver import Rewriter
 from ..matching import Either, Op, is_number, made_by, number_in, replaces
-from ..no_ops import permutation
+from ..simplify.no_ops import permutation
 
 _HEADS_FIRST = [0, 2, 1, 3]
 _PRODUCT = Op("MatMul", "q", "keys")

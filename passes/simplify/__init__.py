@@ -6,9 +6,9 @@ from onnxjit.compiler.ir.graph import Graph
 
 from ..driver import rebuild
 from ..folding import FOLDS
-from ..no_ops import NO_OPS
 from .absorbing import ABSORBING
 from .chains import CHAINS
+from .no_ops import NO_OPS
 from .shapes import shorten_shape_arithmetic
 from .transposes import cancel_transposes
 

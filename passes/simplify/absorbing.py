@@ -9,9 +9,9 @@ from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.lowering.ops.common import ints
 from onnxjit.lowering.ops.padding import pads_by_axis
 
-from ..batch_norm import adjustable_layer, bias_of, scaled_weight
 from ..driver import Rewriter, rewrite
 from ..matching import made_by, number_in
+from .batch_norm import adjustable_layer, bias_of, scaled_weight
 
 
 @rewrite("Conv", "AveragePool", "MaxPool")

@@ -9,16 +9,13 @@ import numpy as np
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.types import DType, Shape, is_float
+from onnxjit.lowering.ops import BROADCASTING, RESHAPES
 from onnxjit.lowering.ops.common import axis_indices, ints
+from onnxjit.lowering.ops.inference import NOT_INFERABLE, broadcast_shapes, shape_of
 
 from ..driver import Rewriter, rewrite
-from ..inference import BROADCASTING
-from ..inference.broadcasting import broadcast_shapes
-from ..inference.rules import NOT_INFERABLE, shape_of
 from ..matching import made_by
-from ..no_ops import permutation
-
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+from .no_ops import permutation
 
 # Merging a longer chain of Concats link by link would take quadratic time.
 _MOST_MERGED = 32
@@ -27,7 +24,7 @@ _MOST_MERGED = 32
 def _keeps_order(node: Node) -> bool:
     """Whether the elements stay in their order, as they do when only axes of size 1 move."""
     if node.op != "Transpose":
-        return node.op in _RESHAPES
+        return node.op in RESHAPES
     shape, perm = node.input(0).shape, permutation(node)
     if shape is None or perm is None:
         return False
@@ -35,7 +32,7 @@ def _keeps_order(node: Node) -> bool:
     return moved == sorted(moved)
 
 
-@rewrite(*_RESHAPES, "Transpose")
+@rewrite(*RESHAPES, "Transpose")
 def merge_reshapes(node: Node, build: Rewriter) -> Value | None:
     inner = node.input(0).producer
     if inner is None or not (_keeps_order(inner) and _keeps_order(node)):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.lowering.ops import ELEMENTWISE
 
 from ..driver import Rewriter, rewrite
-from ..inference import ELEMENTWISE
 from ..matching import made_by
-from ..no_ops import permutation
+from .no_ops import permutation
 
 _DEEPEST = 16
 

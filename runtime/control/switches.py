@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxjit.compiler.ir.dag import upstream
 from onnxjit.compiler.ir.graph import Graph, Value
 from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.evaluation import evaluate
@@ -33,9 +34,7 @@ class Switches:
                 decided.update(filter(is_whole_number, node.results))
         branching = (node for node in graph.nodes if node.op == "If" and node.name in on_host)
         conditions = dict.fromkeys(node.input(0) for node in branching if node.input(0) in decided)
-        logic = replace(graph, inputs=()).pruned(conditions)
-        inputs = tuple(value for value in logic.captures if value.data is None)
-        return Switches(graph, replace(logic, inputs=inputs)) if conditions else None
+        return Switches(graph, upstream(graph, conditions)) if conditions else None
 
     def setting(self, feeds: Mapping[str, Any]) -> Hashable:
         """None unless all the switches are NumPy arrays."""

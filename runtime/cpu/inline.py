@@ -11,11 +11,10 @@ import numpy as np
 
 from onnxjit.compiler.ir.graph import Graph
 from onnxjit.compiler.ir.types import NDArray
-from onnxjit.lowering.cpu.call import KERNEL
+from onnxjit.lowering.cpu.call import KERNEL, specs_of
 from onnxjit.lowering.cpu.clients import own_device
 from onnxjit.lowering.cpu.pool import MOST_THREADS, usable_cores
 from onnxjit.passes.cost import running_cost
-from onnxjit.passes.inference.kernels import specs_of
 from onnxjit.passes.targets import Tuning
 
 from ..devices import Device, Placement

@@ -8,7 +8,7 @@ later. So an executable gets slabs as donated arguments, and returns them last o
 from __future__ import annotations
 
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from onnxjit.compiler.ir.dag import last_uses
 from onnxjit.compiler.ir.graph import Graph, Value
 from onnxjit.compiler.ir.types import byte_size
 from onnxjit.lowering.cpu.call import KERNEL, uninitialized
@@ -45,15 +46,13 @@ class Slabs:
             for value in touched.difference(body.outputs, body.inputs, body.captures)
         }
         largest = max(inner.values(), default=0)
-        unread = Counter(value for node in body.nodes for value in node.operands)
         live: set[Value] = set()
         most_values = most_bytes = 0
-        for node in body.nodes:
+        for node, dying in last_uses(body).items():
             live.update(v for v in node.results if inner.get(v, 0) * _SMALLEST_SHARE > largest)
             most_values = max(most_values, len(live))
             most_bytes = max(most_bytes, sum(map(inner.__getitem__, live)))
-            unread.subtract(node.operands)
-            live = {value for value in live if unread[value]}
+            live.difference_update(dying)
         if most_bytes < _FEWEST_BYTES:
             return None
         return Slabs(min(most_values, _MOST_SLABS), 1 << (largest - 1).bit_length())

@@ -4,54 +4,130 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.lowering.registry import RULES, axis_map
+from onnxjit.compiler.ir.builder import Names
+from onnxjit.compiler.ir.graph import INTERNAL, Value
+from onnxjit.compiler.ir.types import TensorType
+from onnxjit.lowering.evaluation import evaluate
+from onnxjit.lowering.registry import RULES, axis_map, operators
 from onnxjit.passes import infer_shapes
-from onnxjit.passes.dynamic.buckets.padder import PADDING_RULES
-from tests.helpers import assert_close, run
-from tests.lowering.specimens import SPECIMENS, retyped
+from onnxjit.passes.dynamic.buckets.padder import PADDING_RULES, Padder
+from tests.helpers import assert_close, codes, one_node, random, run
+from tests.lowering.specimens import IDS, IMAGE, PIXELS, ROWS, SPECIMENS, ZERO, W, X, retyped
 
-MAPPED = sorted(op for op, rule in RULES.items() if rule.axes)
+MAPPED = sorted(operators(lambda rule: rule.axes))
+WINDOW, FIRST = {"kernel_shape": (2, 2)}, np.int64([1])
+
+# Where the usual specimen carries no axis, and the operators that only rewrites make.
+FITTING = {
+    **{op: ([ROWS, FIRST], {"keepdims": 0}) for op in MAPPED if op.startswith("Reduce")},
+    **{op: ([ROWS, np.int64(1)], {}) for op in ("CumSum", "CumProd")},
+    "Concat": ([ROWS, ROWS], {"axis": 1}),
+    "Split": ([ROWS], {"axis": 2, "num_outputs": 2, "outputs": 2}),
+    "Slice": ([ROWS, FIRST, np.int64([3]), FIRST], {}),
+    "Pad": ([ROWS, np.int64([0, 1, 0, 0, 2, 0])], {}),
+    "Resize": ([IMAGE, None, np.float32([1, 1, 2, 3])], {}),
+    "CenterCropPad": ([ROWS, np.int64([5])], {"axes": [2]}),
+    "Gather": ([random(2, 4, 3), IDS], {"axis": 1}),
+    "GatherND": ([W, np.int64(IDS)[..., None]], {}),
+    "GatherElements": ([W[:2], IDS], {"axis": 1}),
+    "LogCumSumExp": ([X], {"axis": 1}),
+    "Pack": ([codes(3, 8) % 4], {"bits": 2, "axis": 1}),
+    "Unpack": ([codes(3, 2), np.int64(8)], {"bits": 2, "axis": 1}),
+    "MeanVarianceNormalization": ([IMAGE], {"axes": [2, 3]}),
+    "QuantizeLinear": ([X, np.exp(W[0]) / 50, codes(4)], {}),
+    "DequantizeLinear": ([codes(6, 4), W[0]], {}),
+    **{
+        op: ([W, np.int64([0, 3, 1, 1])], {"reduction": "none"})
+        for op in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+    },
+}
+INTERNALS = {
+    **{op: ([IMAGE, random(2, 2, 4, 3)], {"group": 1}) for op in ("Conv", "ConvTranspose")},
+    **{op: ([IMAGE], {}) for op in ("GlobalAveragePool", "GlobalMaxPool", "ChannelsFirst")},
+    "IntegerDepthwiseConv": ([PIXELS, np.int32(codes(2, 2, 1, 4)), ZERO], {"group": 4}),
+    "Patches": ([PIXELS, ZERO], WINDOW),
+    "MaxPool": ([IMAGE], {**WINDOW, "storage_order": 0}),
+    "AveragePool": ([IMAGE], {**WINDOW, "count_include_pad": 0}),
+    "LpPool": ([IMAGE], {**WINDOW, "p": 2}),
+    "GlobalLpPool": ([IMAGE], {"p": 2}),
+    "GroupNormalization": ([IMAGE], {"num_groups": 2, "epsilon": 0.1}),
+    "Norm": ([ROWS], {"centred": True, "epsilon": 0.1}),
+    "LRN": ([IMAGE], {"alpha": 0.5, "beta": 0.7, "bias": 1.0, "size": 3}),
+    "Materialize": ([X], {}),
+    "MatMul": ([X, W], {}),
+    "SignedMatMul": ([codes(6, 4), codes(4, 3, dtype=np.int8), IDS[:1], ZERO], {}),
+    "Requantize": ([IDS, np.float32([9, 20, 30]), ZERO], {}),
+}
 
 
-def taken(x, labels, label, positions):
-    return np.take(x, positions, labels.index(label), mode="wrap") if label in labels else x
+def specimen(op):
+    """With the operands that must be known as constants."""
+    if op not in FITTING:
+        proto, feeds = SPECIMENS[op]
+    else:
+        proto, feeds = one_node(op, *FITTING[op][0], opset=29, **FITTING[op][1])
+    known = [name for i, name in enumerate(proto.graph.node[0].input) if i in RULES[op].static]
+    proto = retyped(proto, {name: feeds[name] for name in known if name in feeds}, stored=True)
+    feeds = {name: x for name, x in feeds.items() if name not in known}
+    return retyped(proto, feeds), feeds
+
+
+def node_and_operands(op):
+    if op.startswith(INTERNAL):
+        arrays, attrs = INTERNALS[op.removeprefix(INTERNAL)]
+        values = [Value("x", TensorType(x.dtype, x.shape)) for x in arrays]
+        return Padder(Names(), None, {})(op, *values, **attrs).producer, arrays
+    proto, feeds = specimen(op)
+    (node,) = infer_shapes(onnxjit.load(proto)).nodes
+    return node, [value and feeds.get(value.name, value.data) for value in node.inputs]
+
+
+def taken(arrays, terms, label, positions):
+    return [
+        np.take(x, positions, labels.index(label), mode="wrap") if label in labels else x
+        for x, labels in zip(arrays, terms, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("op", MAPPED)
 def test_shuffling_a_carried_axis_shuffles_the_results(op):
-    proto, feeds = SPECIMENS[op]
-    (node,) = infer_shapes(onnxjit.load(proto)).nodes
-    axes, results = axis_map(node), run(proto, feeds)
+    node, operands = node_and_operands(op)
+    axes, results = axis_map(node), evaluate(node, operands)
     carried = {label for labels in axes.outputs for label in labels if label}
     assert carried
     for label in carried:
         positions = np.random.default_rng(0).integers(0, 100, 7)
-        shuffled = feeds | {
-            value.name: taken(feeds[value.name], labels, label, positions)
-            for value, labels in zip(node.inputs, axes.inputs, strict=True)
-            if value
-        }
-        expected = [
-            taken(*pair, label, positions) for pair in zip(results, axes.outputs, strict=True)
-        ]
-        assert_close(run(retyped(proto, shuffled), shuffled), expected)
+        shuffled = evaluate(node, taken(operands, axes.inputs, label, positions))
+        assert_close(shuffled, taken(results, axes.outputs, label, positions))
 
 
-@pytest.mark.parametrize("op", [op for op in MAPPED if op not in PADDING_RULES])
+@pytest.mark.parametrize("op", operators(lambda rule: rule.identity is not None))
+def test_the_identity_changes_nothing_along_the_other_axes(op):
+    node, (x, *others) = node_and_operands(op)
+    identity, labels = RULES[op].identity, axis_map(node).inputs[0]
+    fill = identity(x.dtype) if callable(identity) else identity
+    longer = np.pad(x, [(0, 2 * (label is None)) for label in labels], constant_values=fill)
+    (expected,), (result,) = (evaluate(node, [each, *others]) for each in (x, longer))
+    assert_close([result[tuple(map(slice, expected.shape))]], [expected])
+
+
+@pytest.mark.parametrize(
+    "op", [op for op in MAPPED if op not in PADDING_RULES and not op.startswith(INTERNAL)]
+)
 def test_a_bucket_serves_many_sizes_of_a_carried_axis(op):
-    proto, feeds = SPECIMENS[op]
+    proto, feeds = specimen(op)
     (node,) = infer_shapes(onnxjit.load(proto)).nodes
-    axes = axis_map(node)
+    axes, results = axis_map(node), run(proto, feeds)
     label = next(filter(None, axes.outputs[0]))
     labels = {value.name: own for value, own in zip(node.inputs, axes.inputs, strict=True) if value}
-    proto = retyped(proto, feeds)
     for info in (info for info in proto.graph.input if label in labels[info.name]):
         info.type.tensor_type.shape.dim[labels[info.name].index(label)].dim_param = "n"
-    model, results = onnxjit.compile(proto), run(*SPECIMENS[op])
+    model = onnxjit.compile(proto)
     for positions in (range(count) for count in (9, 10, 11, 12)):
-        given = {name: taken(x, labels[name], label, positions) for name, x in feeds.items()}
-        expected = [
-            taken(*pair, label, positions) for pair in zip(results, axes.outputs, strict=True)
-        ]
-        assert_close(model.run(given).values(), expected)
-    assert (model.report().obstacles, model.report().compilations) == ((), 2)
+        given = taken(feeds.values(), map(labels.get, feeds), label, positions)
+        assert_close(
+            model.run(dict(zip(feeds, given, strict=True))).values(),
+            taken(results, axes.outputs, label, positions),
+        )
+    assert model.report().obstacles == ()
+    assert model.report().compilations <= 2

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from onnxjit.passes import remove_no_ops
-from onnxjit.passes.no_ops import merge_transposes
+from onnxjit.passes.simplify.no_ops import merge_transposes
 from tests.helpers import assert_rewrites, assert_stays, parse
 
 CONSTANTS = {

@@ -132,6 +132,16 @@ def test_images(nodes):
     ("inputs", "nodes"),
     [
         ("float[n,4] x", "y = Gemm(x, matrix)"),
+        (
+            "float[n,2,4,4] x",
+            "p, at = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)"
+            " y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(p, at)",
+        ),
+        (
+            "float[n,m] x, float[3,n,m] steps",
+            "z, y = Scan<num_scan_inputs=1, body = b (s, u) => (t, v) {"
+            " t = Add(s, u) v = Softmax<axis=0>(t) }>(x, steps)",
+        ),
         ("float[n,4] a, float[m,4] b", "c = Concat<axis=0>(a, b) y = Softmax<axis=0>(c)"),
         ("float[n,m] a, float[1,m] b", "c = Concat<axis=0>(a, b) y = Softmax<axis=0>(c)"),
         ("float[n,m] a, float[n,1] b", "c = Concat<axis=1>(a, b) y = ReduceSum(c)"),

@@ -12,6 +12,7 @@ from onnxjit.compiler.ir.graph import INTERNAL
 from onnxjit.compiler.ir.types import DType
 
 from ...ops.convolution import conv_channels_last, conv_transpose_channels_last
+from ...ops.inference import like_first_operand
 from ...ops.integer_products import byte_matmul
 from ...ops.linalg import matmul
 from ...registry import Namespace, Tensor, op
@@ -100,7 +101,7 @@ class Convolution(_PackedProduct):
         Product(self.panels, geometry, y, weights).emit(job, x, y.buffer.shape[:-1], run)
 
 
-@op(TAPS_BY_PHASE)
+@op(TAPS_BY_PHASE, shape=like_first_operand)
 def taps_by_phase(xp: Namespace, taps: Tensor, *, geometry: Geometry) -> Tensor:
     return taps[np.array(_tap_order(geometry))]
 

@@ -78,7 +78,7 @@ class Panels:
         return groups[..., : self.columns].reshape(self.depth, -1)
 
 
-@op(PACK)
+@op(PACK, shape=lambda node: node.attrs["panels"].shape)
 def pack(xp: Namespace, matrix: Tensor, *, panels: Panels) -> Tensor:
     groups = matrix.reshape(panels.depth, panels.groups, panels.columns)
     if missing := -panels.columns % panels.width:

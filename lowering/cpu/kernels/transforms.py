@@ -13,8 +13,10 @@ from functools import reduce
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
-from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.types import Shape
 
+from ...ops.inference import shape_of
 from ...registry import Namespace, Tensor, op
 from ..codegen.emit import F32, Value, at_least, floats, fma, lanes, largest, total
 from ..codegen.flow import Routine, loop, spans
@@ -27,7 +29,12 @@ WINOGRAD_WEIGHTS = INTERNAL + "WinogradWeights"
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 
 
-@op(WINOGRAD_WEIGHTS)
+def _transformed_shape(node: Node) -> Shape:
+    *_, channels, filters = shape_of(node.input(0))
+    return (node.attrs["tile"] + 2) ** 2 * channels, filters
+
+
+@op(WINOGRAD_WEIGHTS, shape=_transformed_shape)
 def transform_weights(xp: Namespace, w: Tensor, *, tile: int) -> Tensor:
     """From (3, 3, in, out) to a matrix that has `in` rows for each pair of points."""
     points = [0, *(sign * point for point in _POINTS[tile] for sign in (1, -1))]

@@ -6,21 +6,24 @@ from collections import defaultdict
 
 import numpy as np
 
-from onnxjit.compiler.ir.types import STRING, DType, NDArray
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.types import STRING, DType, NDArray, TensorType, Type
 from onnxjit.compiler.read.expansions import MICROSOFT
 
 from ...registry import Namespace, Tensor, op
 
-MURMUR = MICROSOFT + "MurmurHash3"
-
 _WORD = np.uint32
 
 
-def hash_dtype(positive: int) -> DType:
+def _hash_dtype(positive: int) -> DType:
     return np.dtype(np.uint32 if positive else np.int32)
 
 
-@op(MURMUR, axes="...->...")
+def _hashes_types(node: Node) -> list[Type]:
+    return [TensorType(_hash_dtype(node.attrs.get("positive", 1)), node.input(0).shape)]
+
+
+@op(MICROSOFT + "MurmurHash3", axes="...->...", types=_hashes_types)
 def murmur_hash(xp: Namespace, x: Tensor, *, seed: int = 0, positive: int = 1) -> Tensor:
     """Of the bytes of each number, or of the UTF-8 of each string."""
     start = _WORD(seed % 2**32)
@@ -30,7 +33,7 @@ def murmur_hash(xp: Namespace, x: Tensor, *, seed: int = 0, positive: int = 1) -
         hashes = _of_words(xp.reshape(x, (-1, 1)).view(_WORD), x.dtype.itemsize, start)
     else:
         raise ValueError("it hashes strings, and numbers of 32 or 64 bits")
-    return hashes.reshape(x.shape).astype(hash_dtype(positive))
+    return hashes.reshape(x.shape).astype(_hash_dtype(positive))
 
 
 def _of_texts(texts: NDArray, seed: np.uint32) -> NDArray:

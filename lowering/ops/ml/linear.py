@@ -9,11 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ...registry import Ints, op
+from ...registry import Ints
 from ...settings import varying
 from ..linalg import matmul
-from . import ML
-from .scores import Floats, best_label, feature_rows, for_both_classes, matrix, transformed
+from .scores import (
+    Floats,
+    best_label,
+    classifier,
+    feature_rows,
+    for_both_classes,
+    matrix,
+    regressor,
+    transformed,
+)
 
 # These are libsvm's, whose probabilities the models are meant to reproduce.
 _SMALLEST_PROBABILITY = 1e-7
@@ -26,7 +34,7 @@ def _affine(rows: Array, coefficients: Floats, intercepts: Floats, count: int) -
     return scores + matrix(intercepts, 1, rows) if intercepts else scores
 
 
-@op(ML + "LinearRegressor", axes="n_->n_")
+@regressor("LinearRegressor")
 def linear_regressor(
     x: Array, *, coefficients: Floats, targets: int, post_transform: str, intercepts: Floats = ()
 ) -> Array:
@@ -34,7 +42,7 @@ def linear_regressor(
     return transformed(scores, post_transform).astype(np.float32)
 
 
-@op(ML + "LinearClassifier", axes="n_->n,n_")
+@classifier("LinearClassifier")
 def linear_classifier(
     x: Array,
     *,
@@ -68,7 +76,7 @@ def _kernel(rows: Array, vectors: Array, kind: str, parameters: Floats) -> Array
     raise ValueError(f"kernel_type cannot be {kind!r}")
 
 
-@op(ML + "SVMRegressor", axes="n_->n_")
+@regressor("SVMRegressor")
 def svm_regressor(
     x: Array,
     *,
@@ -90,7 +98,7 @@ def svm_regressor(
     return transformed(scores, post_transform).astype(np.float32)
 
 
-@op(ML + "SVMClassifier", axes="n_->n,n_")
+@classifier("SVMClassifier")
 def svm_classifier(
     x: Array,
     *,

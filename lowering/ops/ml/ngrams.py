@@ -7,14 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.ir.types import NDArray
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.types import NDArray, Shape
 
 from ...registry import Ints, Namespace, Tensor, op
+from ..inference import shape_of
 from .preprocessing import listed, positions_among
 from .scores import Floats
 
 
-@op("TfIdfVectorizer", axes="..._->..._")
+def _ngram_counts_shape(node: Node) -> Shape:
+    return *shape_of(node.input(0))[:-1], max(node.attrs["ngram_indexes"]) + 1
+
+
+@op("TfIdfVectorizer", axes="..._->..._", shape=_ngram_counts_shape)
 def count_ngrams(
     xp: Namespace,
     x: Tensor,

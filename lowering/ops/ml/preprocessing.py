@@ -10,15 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.ir.types import STRING, DType, NDArray, is_float
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.types import STRING, DType, NDArray, Shape, TensorType, Type, is_float
 
 from ...faults import require
-from ...registry import Ints, Namespace, Tensor, op
+from ...registry import Ints, Namespace, Tensor
 from ...rounding import quotient, rounded
 from ..casts import convert
 from ..indexing import gather
-from . import ML
-from .scores import Floats, feature_rows
+from ..inference import like_first_operand, shape_of
+from . import ml_op
+from .scores import Floats, feature_rows, sample_count
 
 _LIST_TYPES: dict[str, DType] = {
     "int64s": np.dtype("int64"),
@@ -27,26 +30,26 @@ _LIST_TYPES: dict[str, DType] = {
 }
 
 
-@op(ML + "Scaler", axes="n*_->n*_")
+@ml_op("Scaler", axes="n*_->n*_", shape=like_first_operand)
 def scaler(x: Array, *, offset: Floats = (0,), scale: Floats = (1,)) -> Array:
     wide = x if x.dtype == np.float64 else x.astype(np.float32)
     y = (wide - np.array(offset, np.float32)) * np.array(scale, np.float32)
     return rounded(y).reshape(x.shape).astype(np.float32)
 
 
-@op(ML + "Normalizer", axes="n*_->n*_")
+@ml_op("Normalizer", axes="n*_->n*_", shape=like_first_operand)
 def normalizer(x: Array, *, norm: str) -> Array:
     rows = feature_rows(x)
     sizes = jnp.linalg.norm(rows, {"MAX": np.inf, "L1": 1, "L2": 2}[norm], 1, keepdims=True)
     return jnp.where(sizes == 0, rows, quotient(rows, sizes)).reshape(x.shape).astype(np.float32)
 
 
-@op(ML + "Binarizer", axes="...->...")
+@ml_op("Binarizer", axes="...->...", shape=like_first_operand)
 def binarizer(x: Array, *, threshold: float) -> Array:
     return (x > threshold).astype(x.dtype)
 
 
-@op(ML + "Imputer", axes="n*_->n*_")
+@ml_op("Imputer", axes="n*_->n*_", shape=like_first_operand)
 def imputer(
     x: Array,
     *,
@@ -60,12 +63,22 @@ def imputer(
     return jnp.where(jnp.isnan(x) if math.isnan(old) else x == old, new, x).reshape(x.shape)
 
 
-@op(ML + "ArrayFeatureExtractor", inspects="indices", axes="n*_->n*_")
+def _extracted_shape(node: Node) -> Shape:
+    return *(shape_of(node.input(0))[:-1] or (1,)), dims.product(shape_of(node.input(1)))
+
+
+@ml_op("ArrayFeatureExtractor", inspected="indices", axes="n*_->n*_", shape=_extracted_shape)
 def extract_features(xp: Namespace, x: Tensor, indices: Tensor) -> Tensor:
     return xp.atleast_2d(gather(xp, x, indices.ravel(), axis=-1))
 
 
-@op(ML + "FeatureVectorizer", axes=lambda node: "n_*," * len(node.inputs) + "->n_")
+def _joined_shape(node: Node) -> Shape:
+    return sample_count(node), sum(node.attrs["inputdimensions"])
+
+
+@ml_op(
+    "FeatureVectorizer", axes=lambda node: "n_*," * len(node.inputs) + "->n_", shape=_joined_shape
+)
 def join_features(*operands: Array, inputdimensions: Ints) -> Array:
     def columns(x: Array, width: int) -> Array:
         rows = x.reshape(len(x), math.prod(x.shape[1:])) if x.ndim > 1 else x.reshape(1, -1)
@@ -105,7 +118,11 @@ def listed(attrs: Mapping[str, Any], prefix: str) -> NDArray:
     return np.ravel(attrs[f"{prefix}_tensor"])
 
 
-@op(ML + "LabelEncoder", axes="...->...")
+def _encoded_types(node: Node) -> list[Type]:
+    return [TensorType(listed(node.attrs, "values").dtype, node.input(0).shape)]
+
+
+@ml_op("LabelEncoder", axes="...->...", types=_encoded_types)
 def label_encoder(xp: Namespace, x: Tensor, **attrs: Any) -> Tensor:
     values = listed(attrs, "values")
     kind = "string" if values.dtype == STRING else "float" if is_float(values.dtype) else "int64"
@@ -115,7 +132,15 @@ def label_encoder(xp: Namespace, x: Tensor, **attrs: Any) -> Tensor:
     return _mapped(xp, x, listed(attrs, "keys"), values, default)
 
 
-@op(ML + "CategoryMapper", host=True)
+def _mapped_types(node: Node) -> list[Type]:
+    return [
+        TensorType(
+            np.dtype(np.int64) if node.input(0).dtype == STRING else STRING, node.input(0).shape
+        )
+    ]
+
+
+@ml_op("CategoryMapper", host=True, types=_mapped_types)
 def category_mapper(
     x: NDArray,
     *,
@@ -130,7 +155,11 @@ def category_mapper(
     return _mapped(np, x, numbers, names, default_string)
 
 
-@op(ML + "OneHotEncoder", axes="...->..._")
+def _one_hot_shape(node: Node) -> Shape:
+    return *shape_of(node.input(0)), len(listed(node.attrs, "cats"))
+
+
+@ml_op("OneHotEncoder", axes="...->..._", shape=_one_hot_shape)
 def one_hot_encoder(xp: Namespace, x: Tensor, *, zeros: int, **attrs: Any) -> Tensor:
     categories = listed(attrs, "cats")
     positions = positions_among(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,14 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.types import Shape, TensorType, Type
+
 from ...registry import Ints
 from ..reductions import first_extreme
+from . import ml_op
 
 Floats = Sequence[float]
 
@@ -51,3 +58,27 @@ def best_label(scores: Array, labels: Ints) -> Array:
     if len(labels) != scores.shape[1]:
         raise ValueError(f"it has {len(labels)} labels for {scores.shape[1]} classes")
     return jnp.asarray(labels, np.int64)[first_extreme(scores, 1, largest=True)[:, 0]]
+
+
+def sample_count(node: Node) -> Dim:
+    shape = node.input(0).shape
+    return dims.fresh() if shape is None else shape[0] if len(shape) > 1 else 1
+
+
+def _classified(node: Node) -> list[Type]:
+    attrs, samples = node.attrs, sample_count(node)
+    columns = len(attrs.get("classlabels_ints") or attrs.get("classlabels_int64s", ()))
+    if columns > 2 and any(attrs.get("vectors_per_class", ())) and not attrs.get("prob_a"):
+        columns = columns * (columns - 1) // 2
+    return [
+        TensorType(np.dtype(np.int64), (samples,)),
+        TensorType(np.dtype(np.float32), (samples, columns)),
+    ]
+
+
+def _regressed(node: Node) -> Shape:
+    return sample_count(node), node.attrs.get("targets") or node.attrs.get("n_targets", 1)
+
+
+classifier = partial(ml_op, axes="n_->n,n_", types=_classified)
+regressor = partial(ml_op, axes="n_->n_", shape=_regressed)

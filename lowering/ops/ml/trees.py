@@ -12,11 +12,10 @@ from jax import Array, lax
 
 from onnxjit.compiler.ir.types import NDArray
 
-from ...registry import Ints, op
+from ...registry import Ints
 from ...rounding import quotient
 from ...settings import varying
-from . import ML
-from .scores import best_label, feature_rows, for_both_classes, transformed
+from .scores import best_label, classifier, feature_rows, for_both_classes, regressor, transformed
 
 # In the order of the numbers that TreeEnsemble gives them.
 _MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
@@ -146,7 +145,7 @@ def _listed_forest(attrs: Mapping[str, Any], prefix: str, targets: int) -> _Fore
     )
 
 
-@op(ML + "TreeEnsembleRegressor", axes="n_->n_")
+@regressor("TreeEnsembleRegressor")
 def tree_regressor(
     x: Array, *, aggregate_function: str, post_transform: str, n_targets: int = 1, **attrs: Any
 ) -> Array:
@@ -155,7 +154,7 @@ def tree_regressor(
     return transformed(scores + base if base.size else scores, post_transform).astype(np.float32)
 
 
-@op(ML + "TreeEnsembleClassifier", axes="n_->n,n_")
+@classifier("TreeEnsembleClassifier")
 def tree_classifier(
     x: Array, *, classlabels_int64s: Ints, post_transform: str, **attrs: Any
 ) -> tuple[Array, Array]:
@@ -171,7 +170,7 @@ def tree_classifier(
     return labels, transformed(scores, post_transform).astype(np.float32)
 
 
-@op(ML + "TreeEnsemble", axes="n_->n_")
+@regressor("TreeEnsemble")
 def tree_ensemble(
     x: Array, *, aggregate_function: int, post_transform: int, n_targets: int = 1, **attrs: Any
 ) -> Array:

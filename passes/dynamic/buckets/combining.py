@@ -2,45 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.builder import Results
-from onnxjit.compiler.ir.graph import Node, Value
-from onnxjit.compiler.ir.types import Shape, is_float
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
+from onnxjit.compiler.ir.halves import in_float32
+from onnxjit.compiler.ir.types import Shape
+from onnxjit.lowering.axes import Along
+from onnxjit.lowering.ops import ELEMENTWISE
 from onnxjit.lowering.ops.common import highest, lowest
-from onnxjit.lowering.ops.reductions import reduced_axes
+from onnxjit.lowering.registry import harmless_operand, rule_of
 
-from ...inference import ELEMENTWISE
-from .padder import Padder, demand, padding_rule, true_shape, varying_axes
-
-
-def known_ints(value: Value | None) -> list[int]:
-    contents = () if value is None else value.type.contents
-    numbers = [item for item in contents or () if isinstance(item, int)]
-    demand(contents is not None and len(numbers) == len(contents), "its axes or counts vary")
-    return numbers
-
-
-def extreme(value: Value, *, high: bool) -> Any:
-    assert value.dtype is not None
-    return highest(value.dtype) if high else lowest(value.dtype)
+from .carried import along_carried_axes
+from .padder import (
+    Padder,
+    demand,
+    holds_floats,
+    known_shape,
+    padding_rule,
+    true_shape,
+    varying_axes,
+)
 
 
-def holds_floats(value: Value) -> bool:
-    return value.dtype is not None and is_float(value.dtype)
-
-
-@padding_rule(*ELEMENTWISE, "GeGLU", "SwiGLU")
+@padding_rule(*ELEMENTWISE)
 def elementwise(node: Node, pad: Padder) -> Results:
     shape = true_shape(node.output)
-    if node.op == "Clip":
+    if rule_of(node).elementwise == "unary":
         return pad.again(node)
     operands = [value and pad.aligned(value, shape) for value in node.inputs]
-    if node.op in ("Div", "Mod") and not holds_floats(node.output):
-        divisor = pad.masked(node.input(1), fill=1)
+    if (harmless := harmless_operand(node)) is not None:
+        divisor = pad.masked(node.input(1), fill=harmless)
         operands[1] = pad.resized(divisor, known_shape(operands[1]))
     (result,) = pad.again(node, *operands)
     if node.op == "Sub" and operands[0] is operands[1] and operands[0] in pad.zeros_from:
@@ -48,47 +41,31 @@ def elementwise(node: Node, pad: Padder) -> Results:
     return [result]
 
 
-def known_shape(padded: Value | None) -> list[int]:
-    assert padded is not None
-    return [dim for dim in true_shape(padded) if isinstance(dim, int)]
-
-
-@padding_rule("Identity", "Transpose", "CastLike", "BitCast", "Dropout", "Trilu", "EyeLike")
-@padding_rule("Bernoulli", "RandomNormalLike", "RandomUniformLike")
+@padding_rule("Identity", "Transpose", "CastLike", "Dropout", "Trilu", "EyeLike")
+@padding_rule("Bernoulli", "RandomNormalLike", "RandomUniformLike", INTERNAL + "Materialize")
 def unaffected(node: Node, pad: Padder) -> Results:
     return pad.again(node)
 
 
 def mean(pad: Padder, x: Value, shape: Shape, axes: list[int], keepdims: int = 1) -> Value:
     """Over these axes of the padded tensor `x`, whose true shape this is."""
-    demand(x.dtype in (np.float32, np.float64), "its sums would be too narrow")
-    total = pad("ReduceSum", pad.mask(x, shape, axes, 0), axes, keepdims=keepdims)
-    return pad("Div", total, pad("CastLike", pad.size(dims.product(shape[a] for a in axes)), x))
+    demand(holds_floats(x), "its sums could overflow")
+
+    @in_float32
+    def divided(pad: Padder, x: Value) -> Value:
+        total = pad("ReduceSum", pad.mask(x, shape, axes, 0), axes, keepdims=keepdims)
+        return pad("Div", total, pad("CastLike", pad.size(dims.product(shape[a] for a in axes)), x))
+
+    return divided(pad, x)
 
 
-@padding_rule("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare")
-@padding_rule("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
-def reduction(node: Node, pad: Padder) -> Value | Results:
-    x, attrs = node.input(0), node.attrs
-    axes = reduced_axes(
-        known_ints(node.optional(1)), len(true_shape(x)), attrs["noop_with_empty_axes"]
-    )
-    if node.op == "ReduceMean" and varying_axes(x, axes):
-        return mean(pad, pad[x], true_shape(x), list(axes), attrs["keepdims"])
-    identity = int(node.op == "ReduceProd")
-    if node.op in ("ReduceMax", "ReduceMin", "ReduceLogSumExp"):
-        identity = extreme(x, high=node.op == "ReduceMin")
-    return pad.again(node, pad.masked(x, axes, identity))
-
-
-@padding_rule("Softmax", "LogSoftmax", "Hardmax", "ArgMax", "ArgMin")
-def ranking(node: Node, pad: Padder) -> Results:
-    x, axes = node.input(0), [node.attrs["axis"]]
-    demand(
-        not (node.attrs.get("select_last_index") and varying_axes(x, axes)),
-        "padding could win a tie",
-    )
-    return pad.again(node, pad.masked(x, axes, extreme(x, high=node.op == "ArgMin")))
+@padding_rule("ReduceMean", "GlobalAveragePool")
+def average(node: Node, pad: Padder) -> Value | Results:
+    x, along = node.input(0), rule_of(node).axes
+    axes = along.named(node) if isinstance(along, Along) else range(2, len(true_shape(x)))
+    if not (axes and varying_axes(x, axes)):
+        return along_carried_axes(node, pad)
+    return mean(pad, pad[x], true_shape(x), list(axes), node.attrs.get("keepdims", 1))
 
 
 @padding_rule("TopK")
@@ -97,15 +74,10 @@ def top_k(node: Node, pad: Padder) -> Results:
     count, size = true_shape(node.results[0])[axis], true_shape(x)[axis]
     demand(dims.is_nonnegative(size - count), "there are too few elements")
     # On a tie the lower index wins, and NaN ranks highest.
-    last = np.nan if holds_floats(x) else extreme(x, high=True)
-    fill = extreme(x, high=False) if node.attrs["largest"] else last
+    assert x.dtype is not None
+    last = np.nan if holds_floats(x) else highest(x.dtype)
+    fill = lowest(x.dtype) if node.attrs["largest"] else last
     return pad.again(node, pad.masked(x, [axis], fill), [min(pad.limit(count), pad.limit(size))])
-
-
-@padding_rule("CumSum", "CumProd")
-def cumulative(node: Node, pad: Padder) -> Results:
-    axes = known_ints(node.input(1)) if node.attrs["reverse"] else []
-    return pad.again(node, pad.masked(node.input(0), axes, int(node.op == "CumProd")))
 
 
 @padding_rule("MatMul", "MatMulInteger")
@@ -161,14 +133,3 @@ def einsum(node: Node, pad: Padder) -> Results:
 def dynamic_quantization(node: Node, pad: Padder) -> Results:
     # Its range includes 0 in any case.
     return pad.again(node, pad.masked(node.input(0)))
-
-
-@padding_rule("QuantizeLinear", "DequantizeLinear")
-def quantization(node: Node, pad: Padder) -> Results:
-    x, scale = node.input(0), node.input(1)
-    whole = dims.product(true_shape(scale)) == 1
-    fixed_axis = whole or not (node.attrs["block_size"] or varying_axes(x, [node.attrs["axis"]]))
-    demand(
-        fixed_axis and _are_static(node.operands[1:]), "it is quantised along an axis that varies"
-    )
-    return pad.again(node)

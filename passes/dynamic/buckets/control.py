@@ -18,6 +18,15 @@ def control_flow(node: Node, pad: Padder) -> Results:
     return pad.again(node, **{name: _padded(body, pad) for name, body in node.subgraphs.items()})
 
 
+@padding_rule("Scan")
+def scan(node: Node, pad: Padder) -> Results:
+    count = node.attrs["num_scan_inputs"]
+    axes = node.attrs.get("scan_input_axes") or [0] * count
+    scanned = zip(node.operands[len(node.inputs) - count :], axes, strict=False)
+    demand(not any(varying_axes(x, [axis]) for x, axis in scanned), "its number of steps varies")
+    return pad.again(node, body=_padded(node.attrs["body"], pad))
+
+
 def _padded(graph: Graph, outer: Padder) -> Graph:
     demand(not any(map(has_varying_contents, graph.inputs)), "it carries a size that varies")
     (pad := outer.for_subgraph()).receive(graph.inputs)

@@ -8,11 +8,10 @@ from onnxjit.compiler.ir.dims import Dim, Expr
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.types import Shape
 from onnxjit.lowering.ops.common import axis_index
+from onnxjit.lowering.ops.inference import replaced
 from onnxjit.lowering.registry import PADDED
 
-from ...inference.rules import replaced
-from .combining import known_shape
-from .padder import Padder, demand, padding_rule, true_shape, varying_axes
+from .padder import Padder, demand, known_shape, padding_rule, true_shape, varying_axes
 
 
 def _indices(pad: Padder, indices: Value, sizes: Shape) -> Value:
@@ -105,3 +104,16 @@ def one_hot(node: Node, pad: Padder) -> Results:
 @padding_rule(PADDED + "NonZero")
 def nonzero(node: Node, pad: Padder) -> Results:
     return pad.again(node, pad.masked(node.input(0)))
+
+
+@padding_rule("MaxUnpool")
+def unpool(node: Node, pad: Padder) -> Results:
+    """Padded rows write what the last true one does."""
+    pooled, shape = true_shape(node.input(0)), true_shape(node.output)
+    demand(
+        varying_axes(node.output) == [0] and len(node.inputs) == 2, "its indices depend on the size"
+    )
+    x, indices = (pad.repeated(pad.aligned(v, pooled), pooled) for v in node.operands)
+    return pad.again(
+        node, x, pad(INTERNAL + "CheckedIndex", indices, pad.size(dims.product(shape)))
+    )

@@ -11,14 +11,16 @@ from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.dims import Expr
 from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.halves import in_float32
 from onnxjit.compiler.ir.types import Shape
-from onnxjit.lowering.ops.common import axis_index, axis_indices
+from onnxjit.compiler.read.expansions import MICROSOFT
+from onnxjit.lowering.ops.common import axis_index, axis_indices, lowest
+from onnxjit.lowering.ops.inference import replaced
 from onnxjit.lowering.ops.windows import Window
 
-from ...inference.rules import replaced
-from .combining import extreme, known_shape, mean
-from .padder import Padder, demand, padding_rule, true_shape, varying_axes
-from .reshaping import folded_inside
+from .combining import mean
+from .padder import Padder, demand, known_shape, padding_rule, true_shape, varying_axes
+from .reshaping import true_contents
 
 # In these, where a sample lies does not depend on the size of the image.
 _SIZE_FREE_COORDINATES = ("asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
@@ -72,15 +74,17 @@ def conv_transpose(node: Node, pad: Padder) -> Results:
 @padding_rule("MaxPool", "AveragePool", "LpPool")
 def pool(node: Node, pad: Padder) -> Value | Results:
     (x, spatial), window = _image(node), Window.of(node.attrs)
+    if not varying_axes(x, spatial):
+        return pad.again(node)
     demand(len(node.outputs) == 1, "its indices depend on the size")
     attrs = _explicit_pads(node, pad, window)
     for axis in () if attrs else varying_axes(x, spatial):
         slack = true_shape(x)[axis] + sum(window.pads[axis - 2]) - window.extents[axis - 2]
         demand(dims.is_nonnegative(slack), "its window is larger than its input")
-    fill = extreme(x, high=False) if node.op == "MaxPool" else 0
+    fill = lowest(x.dtype) if node.op == "MaxPool" and x.dtype is not None else 0
     (y,) = pad.again(node, pad.masked(x, spatial, fill), **attrs)
     overhangs = attrs or window.ceil_mode or any(after for _, after in window.pads)
-    if node.op != "AveragePool" or not (overhangs and varying_axes(x, spatial)):
+    if node.op != "AveragePool" or not overhangs:
         return y
     if node.attrs["count_include_pad"]:
         demand(not (attrs or window.ceil_mode), "its divisors depend on the size")
@@ -91,27 +95,19 @@ def pool(node: Node, pad: Padder) -> Value | Results:
     return pad("Div", y, *pad.again(node, pad.mask(ones, shape, spatial, 0), **attrs))
 
 
-@padding_rule("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
-def global_pool(node: Node, pad: Padder) -> Value | Results:
-    x, spatial = _image(node)
-    if node.op == "GlobalAveragePool" and varying_axes(x, spatial):
-        return mean(pad, pad[x], true_shape(x), spatial)
-    return pad.again(
-        node, pad.masked(x, spatial, extreme(x, high=False) if "Max" in node.op else 0)
-    )
+def _normalized(
+    pad: Padder, node: Node, x: Value, shape: Shape, axes: list[int], *affine: Value
+) -> Value:
+    """With mean 0 and variance 1 over these axes, and then the scale and perhaps the bias."""
 
+    @in_float32
+    def normalize(pad: Padder, x: Value, scale: Value, *bias: Value) -> Value:
+        centred = pad("Sub", x, mean(pad, x, shape, axes))
+        variance = mean(pad, pad("Mul", centred, centred), shape, axes)
+        deviation = pad("Sqrt", pad("Add", variance, pad.constant_like(node.attrs["epsilon"], x)))
+        return pad("Sum", pad("Mul", pad("Div", centred, deviation), scale), *bias)
 
-@padding_rule("BatchNormalization", "LRN")
-def per_pixel(node: Node, pad: Padder) -> Results:
-    _image(node)
-    demand(not node.attrs.get("training_mode"), "it is in training mode")
-    return pad.again(node)
-
-
-def _standardized(pad: Padder, x: Value, shape: Shape, axes: list[int], epsilon: float) -> Value:
-    centred = pad("Sub", x, mean(pad, x, shape, axes))
-    variance = mean(pad, pad("Mul", centred, centred), shape, axes)
-    return pad("Div", centred, pad("Sqrt", pad("Add", variance, pad.constant_like(epsilon, x))))
+    return normalize(pad, x, *affine)
 
 
 @padding_rule("InstanceNormalization", "GroupNormalization")
@@ -123,9 +119,9 @@ def image_norm(node: Node, pad: Padder) -> Value | Results:
     groups = node.attrs.get("num_groups", channels)
     grouped = (batch, groups, channels // groups, *sizes)
     rows = pad("Reshape", pad[x], pad.limits(grouped))
-    y = _standardized(pad, rows, grouped, [*spatial, len(sizes) + 2], node.attrs["epsilon"])
-    scale, bias = (pad("Reshape", v, [-1, *[1] * len(sizes)]) for v in node.operands[1:])
-    return pad("Add", pad("Mul", pad("Reshape", y, known_shape(pad[x])), scale), bias)
+    affine = (pad("Reshape", v, [groups, -1, *[1] * len(sizes)]) for v in node.operands[1:])
+    y = _normalized(pad, node, rows, grouped, [*spatial, len(sizes) + 2], *affine)
+    return pad("Reshape", y, known_shape(pad[x]))
 
 
 @padding_rule("LayerNormalization", "RMSNormalization")
@@ -136,16 +132,7 @@ def layer_norm(node: Node, pad: Padder) -> Value | Results:
     if not varying_axes(x, axes):
         return pad.again(node, pad[x], scale, *bias)
     demand(node.op == "LayerNormalization" and len(node.outputs) == 1, "its axes vary")
-    return pad(
-        "Sum",
-        pad("Mul", _standardized(pad, pad[x], shape, axes, node.attrs["epsilon"]), scale),
-        *bias,
-    )
-
-
-@padding_rule("LpNormalization")
-def lp_norm(node: Node, pad: Padder) -> Results:
-    return pad.again(node, pad.masked(node.input(0), [node.attrs["axis"]]))
+    return _normalized(pad, node, pad[x], shape, axes, scale, *bias)
 
 
 @padding_rule("Resize")
@@ -165,7 +152,7 @@ def resize(node: Node, pad: Padder) -> Results:
             demand(
                 local and plain and dims.is_nonnegative(after - 2), "its samples depend on the size"
             )
-            x = pad.take(x, folded_inside(pad, pad.positions(before), before, "edge"), axis)
+            x = pad.repeated(x, replaced((1,) * len(old), axis, before))
     if not by_sizes:
         return pad.again(node, x)
     axes = axis_indices(attrs.get("axes", range(len(old))), len(old))
@@ -180,9 +167,9 @@ def stft(node: Node, pad: Padder) -> Results:
     return pad.again(node)
 
 
-@padding_rule("RNN", "GRU", "LSTM")
+@padding_rule("RNN", "GRU", "LSTM", MICROSOFT + "DynamicQuantizeLSTM")
 def recurrent(node: Node, pad: Padder) -> Results:
-    x, layout, given = node.input(0), node.attrs["layout"], node.optional(4)
+    x, layout, given = node.input(0), node.attrs.get("layout", 0), node.optional(4)
     steps, batch = true_shape(x)[layout], true_shape(x)[1 - layout]
     demand(not varying_axes(x, [2]), "its features vary")
     if given is None:
@@ -191,14 +178,17 @@ def recurrent(node: Node, pad: Padder) -> Results:
         )
     else:
         demand(isinstance(steps, int), "its lengths would be checked against the padded size")
-        lengths = pad.mask(pad.aligned(given, (batch,), broadcasts=False), (batch,), [0], 0)
-    states = (
-        state
-        and pad.aligned(state, replaced(true_shape(state), 1 - layout, batch), broadcasts=False)
-        for state in node.inputs[5:7]
-    )
+        lengths = pad.aligned(given, (batch,), broadcasts=False)
+    # Quantised, the padding would share its scale with the true rows. At 0 it changes none.
+    lengths = pad.mask(lengths, (batch,), [0], 0)
+
+    def zeroed(state: Value) -> Value:
+        shape = replaced(true_shape(state), 1 - layout, batch)
+        return pad.mask(pad.aligned(state, shape, broadcasts=False), shape, [1 - layout], 0)
+
+    states = (state and zeroed(state) for state in node.inputs[5:7])
     weights = (value and pad[value] for value in map(node.optional, (1, 2, 3)))
-    return pad.again(node, pad[x], *weights, lengths, *states)
+    return pad.again(node, pad.masked(x), *weights, lengths, *states)
 
 
 @padding_rule("Attention")
@@ -234,3 +224,15 @@ def rotary_embedding(node: Node, pad: Padder) -> Results:
     demand(not (varying_axes(cos) or varying_axes(sin)), "its tables vary")
     inside = pad.resized(pad.masked(positions), known_shape(pad.aligned(positions, tokens)))
     return pad.again(node, pad[x], pad[cos], pad[sin], inside)
+
+
+@padding_rule("AffineGrid")
+def affine_grid(node: Node, pad: Padder) -> Results:
+    batch, *others = true_contents(node.input(1))
+    demand(all(isinstance(size, int) for size in others), "its points depend on the size")
+    return pad.again(node, pad[node.input(0)], pad.limits((batch, *others)))
+
+
+@padding_rule("Multinomial")
+def multinomial(node: Node, pad: Padder) -> Results:
+    return pad.again(node, pad.masked(node.input(0), [1], -np.inf))

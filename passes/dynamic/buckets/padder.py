@@ -17,7 +17,7 @@ from onnxjit.compiler.ir.builder import Builder, Names, Operand, Results
 from onnxjit.compiler.ir.dims import Dim, Expr
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.protos import write_dtype
-from onnxjit.compiler.ir.types import Shape, TensorType, Type, static_shape
+from onnxjit.compiler.ir.types import Shape, TensorType, Type, is_float, static_shape
 
 from ...inference import infer_node
 
@@ -35,6 +35,22 @@ def true_shape(value: Value) -> Shape:
     if value.shape is None:
         raise Unpaddable("a rank is not known")
     return value.shape
+
+
+def holds_floats(value: Value) -> bool:
+    return value.dtype is not None and is_float(value.dtype)
+
+
+def known_shape(padded: Value | None) -> list[int]:
+    assert padded is not None
+    return [dim for dim in true_shape(padded) if isinstance(dim, int)]
+
+
+def known_ints(value: Value | None) -> list[int]:
+    contents = () if value is None else value.type.contents
+    numbers = [item for item in contents or () if isinstance(item, int)]
+    demand(contents is not None and len(numbers) == len(contents), "its axes or counts vary")
+    return numbers
 
 
 def varying_axes(value: Value, among: Iterable[int] | None = None) -> list[int]:
@@ -144,6 +160,13 @@ class Padder(Builder):
 
     def take(self, x: Value, positions: Value, axis: int) -> Value:
         return self(INTERNAL + "Take", x, positions, axis=axis)
+
+    def repeated(self, x: Value, shape: Shape) -> Value:
+        """With the last true elements all through the padding, so that no check fails there."""
+        for axis, dim in enumerate(shape):
+            if isinstance(dim, Expr):
+                x = self.take(x, self("Min", self.positions(dim), self.size(dim - 1)), axis)
+        return x
 
     def resized(self, x: Value, sizes: Sequence[int], fill: Value | None = None) -> Value:
         """With more or less padding."""

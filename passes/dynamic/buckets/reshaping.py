@@ -12,11 +12,19 @@ from onnxjit.compiler.ir.dims import Dim, Expr
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.types import Shape
 from onnxjit.lowering.ops.common import axis_index, axis_indices
+from onnxjit.lowering.ops.inference import replaced
+from onnxjit.lowering.ops.slicing import slice_bounds
 
-from ...inference.indexing import slice_bounds
-from ...inference.rules import replaced
-from .combining import known_ints, known_shape
-from .padder import Padder, Unpaddable, demand, padding_rule, true_shape, varying_axes
+from .padder import (
+    Padder,
+    Unpaddable,
+    demand,
+    known_ints,
+    known_shape,
+    padding_rule,
+    true_shape,
+    varying_axes,
+)
 
 
 def true_contents(value: Value) -> Shape:
@@ -201,11 +209,11 @@ def pad_edges(node: Node, pad: Padder) -> Value:
             x = pad("Where", inside, pad.take(x, at, axis), fill)
         else:
             demand(dims.is_nonnegative(before) and dims.is_nonnegative(after), "it crops")
-            x = pad.take(x, folded_inside(pad, at, old[axis], mode), axis)
+            x = pad.take(x, _folded_inside(pad, at, old[axis], mode), axis)
     return x
 
 
-def folded_inside(pad: Padder, at: Value, size: Dim, mode: str) -> Value:
+def _folded_inside(pad: Padder, at: Value, size: Dim, mode: str) -> Value:
     """The positions that a mode of Pad reads for these, which may lie beyond the axis."""
     if mode == "edge":
         return pad("Clip", at, 0, pad.size(size - 1))

@@ -9,7 +9,7 @@ from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.protos import write_dtype
 from onnxjit.compiler.ir.types import is_float
 
-from .driver import Rewriter, rebuild, rewrite
+from ..driver import Rewriter, rebuild, rewrite
 
 
 def remove_no_ops(graph: Graph) -> Graph:

@@ -13,8 +13,8 @@ import numpy as np
 from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import static_shape
 
-from .driver import Rewriter, rebuild, rewrite
-from .folding import FOLDS
+from ..driver import Rewriter, rebuild, rewrite
+from ..folding import FOLDS
 
 
 def fold_batch_norm(graph: Graph) -> Graph:

@@ -1,23 +1,16 @@
-"""Shape rules, and how they ask about operands. Asking for what is not known ends the rule."""
+"""How shape rules ask about operands. Asking for what is not known ends the rule."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Iterable
+from functools import reduce
 
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import Node, Value
-from onnxjit.compiler.ir.types import Shape, Type
+from onnxjit.compiler.ir.types import Shape
 
-# One shape for all the outputs, or a list with one for each.
-ShapeRule: TypeAlias = Callable[[Node], Shape | list[Shape]]
-
-# For operators whose schema does not fix their outputs' dtypes, or whose outputs are no tensors.
-TypeRule: TypeAlias = Callable[[Node], Sequence[Type]]
-
-SHAPE_RULES: dict[str, ShapeRule] = {}
-TYPE_RULES: dict[str, TypeRule] = {}
+from .common import axis_indices
 
 _HIGHEST_RANK = 64
 
@@ -28,22 +21,6 @@ class Undetermined(Exception):
 
 # Rules share helpers with lowering, which raise the usual errors for a malformed node.
 NOT_INFERABLE = (Undetermined, ValueError, LookupError, ArithmeticError, TypeError)
-
-
-def shape_rule(*ops: str) -> Callable[[ShapeRule], ShapeRule]:
-    def register(rule: ShapeRule) -> ShapeRule:
-        SHAPE_RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
-
-
-def type_rule(*ops: str) -> Callable[[TypeRule], TypeRule]:
-    def register(rule: TypeRule) -> TypeRule:
-        TYPE_RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
 
 
 def expect(condition: bool) -> None:
@@ -102,3 +79,32 @@ def replaced(shape: Shape, axis: int, dim: Dim) -> Shape:
     result = list(shape)
     result[axis] = dim
     return tuple(result)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    def both(a: Dim, b: Dim) -> Dim:
+        if (dim := dims.broadcast(a, b)) is None:
+            raise Undetermined
+        return dim
+
+    rank = max(map(len, shapes))
+    aligned = ((1,) * (rank - len(shape)) + shape for shape in shapes)
+    return tuple(reduce(both, column) for column in zip(*aligned, strict=True))
+
+
+def like_first_operand(node: Node) -> Shape:
+    return shape_of(node.input(0))
+
+
+def axes_operand(node: Node, index: int, default: range, rank: int) -> tuple[int, ...] | None:
+    given = node.optional(index)
+    if given is not None and given.type.contents is None:
+        return None
+    return axis_indices(default if given is None else numbers_in(given), rank)
+
+
+def counts_in(value: Value) -> Shape:
+    """The same as `sizes_in`, for an operand that may hold nothing negative."""
+    entries = sizes_in(value)
+    expect(all(entry >= 0 for entry in entries if isinstance(entry, int)))
+    return entries
