@@ -10,26 +10,25 @@ from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import Graph, Node
 from onnxjit.compiler.ir.types import Shape
 from onnxjit.lowering.cpu.kernel import WORK_PER_ELEMENT
-from onnxjit.lowering.registry import rule_of
+from onnxjit.lowering.registry import is_random, rule_of
 
 # What else takes as long as one multiply-add, as measured on a CPU.
-_PER_CALL = 10**7
+WORK_PER_CALL = 10**7
+_PER_DRAW = 1000
 _PER_NODE_COMPILED = 10**8
 _PER_COMPILATION = 3 * 10**9
 
 
-def running_cost(nodes: Iterable[Node]) -> Dim:
+def running_cost(nodes: Iterable[Node], per_element: int = WORK_PER_ELEMENT) -> Dim:
     weights: Counter[Shape] = Counter()
     for node in nodes:
-        stored = (
-            value
-            for value in node.operands
-            if value.data is not None and not rule_of(node).looks_up
-        )
-        for value in (*stored, *node.results):
-            weights[value.shape or ()] += WORK_PER_ELEMENT
+        if not rule_of(node).looks_up:
+            for value in (value for value in node.operands if value.data is not None):
+                weights[value.shape or ()] += WORK_PER_ELEMENT
+        for value in node.results:
+            weights[value.shape or ()] += _PER_DRAW if is_random(node) else per_element
         weights[multiply_adds(node)] += 1
-    return _PER_CALL + sum(dims.product(shape) * weight for shape, weight in weights.items())
+    return WORK_PER_CALL + sum(dims.product(shape) * weight for shape, weight in weights.items())
 
 
 def compiling_cost(graph: Graph) -> int:

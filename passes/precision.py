@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
-
 import ml_dtypes
 import numpy as np
 
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import INTERNAL, Graph, Node, Value
 from onnxjit.compiler.ir.protos import write_dtype
-from onnxjit.compiler.ir.types import DType, static_shape
+from onnxjit.compiler.ir.types import DType, bounded_shape
 from onnxjit.lowering.cpu.codegen.isa import host_isa
 
 from .driver import Rewriter, rebuild, rewrite
@@ -37,7 +37,7 @@ def narrow_products(graph: Graph, dtype: DType, platform: str | None) -> Graph:
         return build("Cast", value, to=write_dtype(dtype))
 
     def gains(node: Node) -> bool:
-        rows = math.prod((static_shape(node.output.type) or (_FEWEST_ROWS, 1))[:-1])
+        rows = estimate(dims.product((bounded_shape(node.output.type) or (_FEWEST_ROWS, 1))[:-1]))
         return node.input(0).dtype == np.float32 and not (on_cpu and rows < _FEWEST_ROWS)
 
     @rewrite("MatMul")

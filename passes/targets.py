@@ -8,6 +8,7 @@ from numbers import Integral
 from onnxjit.compiler.ir.graph import Graph
 from onnxjit.compiler.ir.limits import check_tensor_sizes
 from onnxjit.errors import InputError
+from onnxjit.lowering.cpu.codegen.isa import host_isa
 
 from .cpu import tune_for_cpu, use_kernels
 from .cpu.halves import widen_halves
@@ -46,7 +47,11 @@ class Tuning:
     def apply(self, graph: Graph) -> Graph:
         check_tensor_sizes(graph)
         if self.optimize and self.platform == "cpu":
-            graph = tune_for_cpu(graph if self.precision in NARROW_TYPES else widen_halves(graph))
+            if self.precision not in NARROW_TYPES:
+                graph = widen_halves(
+                    graph, has_kernels=self.uses_kernels and host_isa() is not None
+                )
+            graph = tune_for_cpu(graph)
         if self.precision in NARROW_TYPES:
             graph = narrow_products(graph, NARROW_TYPES[self.precision], self.platform)
         return use_kernels(graph, self.threads) if self.uses_kernels else graph

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import difflib
-import itertools
 import reprlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -13,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnxjit.compiler.ir.dims import Dim, Expr
+from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import Value
 from onnxjit.compiler.ir.types import (
     STRING,
@@ -28,7 +26,7 @@ from onnxjit.compiler.ir.types import (
     lives_on_host,
     without_shapes,
 )
-from onnxjit.errors import InputError
+from onnxjit.errors import InputError, unknown_name
 
 
 def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,39 +40,20 @@ def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
     return feeds
 
 
-def unknown_name(kind: str, name: str, known: Collection[str]) -> InputError:
-    nearest = difflib.get_close_matches(str(name), known, n=1)
-    hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
-    return InputError(f"the model has no {kind} {name!r}{hint}")
+def blank_feeds(inputs: Sequence[Value], sizes: Mapping[Dim, int], fill: int) -> dict[str, Any]:
+    """Inputs of these sizes, which take no memory. Other open dims are 1."""
 
+    def blank(value: Value) -> Any:
+        if value.dtype is None or value.shape is None:
+            raise InputError(
+                f"cannot make up the input {value}; call the model on a sample instead"
+            )
+        shape = [dim if isinstance(dim, int) else sizes.get(dim, 1) for dim in value.shape]
+        return np.broadcast_to(np.array("" if value.dtype == STRING else fill, value.dtype), shape)
 
-def check_dims(inputs: Iterable[Value], sizes: Iterable[tuple[str, Any]]) -> None:
-    names = {d.name for v in inputs for d in v.shape or () if isinstance(d, Expr) and d.name}
-    for name, size in sizes:
-        if name not in names:
-            raise unknown_name("input dim", name, names)
-        if not isinstance(size, int | np.integer) or size < 0:
-            raise InputError(f"dim {name!r} cannot have the size {size!r}")
-
-
-def blank_feeds(
-    inputs: Sequence[Value], sizes: Mapping[str, Iterable[int]]
-) -> Iterator[dict[str, Any]]:
-    """Inputs of zeros for each combination of sizes."""
-    listed = {name: x if isinstance(x, Iterable) else [x] for name, x in sizes.items()}
-    choices = [[(name, size) for size in options] for name, options in listed.items()]
-    check_dims(inputs, itertools.chain(*choices))
-    for combination in map(dict, itertools.product(*choices)):
-        yield {
-            v.name: _blank(v, combination) for v in inputs if not isinstance(v.type, OptionalType)
-        }
-
-
-def _blank(value: Value, sizes: Mapping[str, int]) -> Any:
-    if value.dtype is None or value.shape is None:
-        raise InputError(f"cannot make up the input {value}; call the model on a sample instead")
-    shape = [dim if isinstance(dim, int) else sizes.get(dim.name or "", 1) for dim in value.shape]
-    return np.full(shape, "" if value.dtype == STRING else 0, value.dtype)
+    return {
+        value.name: blank(value) for value in inputs if not isinstance(value.type, OptionalType)
+    }
 
 
 def convert_feeds(

@@ -1,20 +1,28 @@
-"""Choosing the executable for each call of a segment: an exact one, or a bucket."""
+"""Choosing the plan for each call of a segment: an exact executable, tiles, or a bucket.
+
+A call waits for a compilation only if nothing can serve it. What it would be better served by is
+compiled in the background, once calls have wasted as much work as that takes.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias
 
 from onnxjit.compiler.ir.graph import Graph
-from onnxjit.passes.cpu.tiles import Tiling
-from onnxjit.passes.dynamic.buckets import Unpaddable
+from onnxjit.errors import Error
+from onnxjit.passes.cost import WORK_PER_CALL
+from onnxjit.passes.dynamic.buckets.limits import SLACK, Purpose
+from onnxjit.passes.dynamic.buckets.padder import Unpaddable
 from onnxjit.passes.dynamic.segments import Kind, Segment
-from onnxjit.passes.specialize import specialize
+from onnxjit.passes.specialize import specialize, specialize_bucket
 
-from .buckets import Bucket, Fit, Padded
+from .buckets import Bucket
+from .cpu.heap import without_collections
 from .cpu.tiled import Tiled
 from .executable import Executable
 from .recent import Recent
@@ -23,10 +31,14 @@ from .target import Target
 
 MOST_EXECUTABLES = 48
 _MOST_ROUTES = 4096
-# A signature earns an exact executable once its calls have wasted as much work as compiling it
-# takes. Each call counts for at least this share, and fades over this many calls.
-_LEAST_WASTE = 1 / 32
+# What a signature has wasted fades over this many calls of the segment.
 _MEMORY = 256
+# One that wastes this share of each call earns an exact executable within about 32 calls.
+_NOTICEABLE, _LEAST_WASTE = 0.05, 1 / 32
+# What padding and cutting add to a call.
+_BUCKET_WORK = WORK_PER_CALL // 10
+# `warm` leaves no call to do more than this many times the work that it would in a snug bucket.
+_COARSEST_WARMED = 2
 
 
 @dataclass(frozen=True)
@@ -38,141 +50,214 @@ class Tracing:
     run_seed: Any = None
 
 
-@dataclass(frozen=True)
-class _Tunable:
-    """An executable that takes these weights after its inputs, and so has no prologue for them."""
-
-    executable: Executable
-    weights: Sequence[str]
+# From the inputs of a call to its outputs.
+Plan: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 
 
-@dataclass
+@dataclass(eq=False)
+class _Entry:
+    """One executable. None stands for a control-flow node that cannot be traced at its shapes."""
+
+    compiled: Executable | Tiled | Bucket | None
+    # The weights that it takes after its inputs, in place of a prologue.
+    weights: Sequence[str] = ()
+    # That of its route, if it is exact.
+    key: Hashable = None
+    last_call: int = 0
+    # Then it is never dropped, and never replaced.
+    is_warmed: bool = False
+    # By the calls that it is too large for, in compilations.
+    wasted: float = 0
+
+
+@dataclass(eq=False)
 class _Route:
-    """The way of one signature through a bucket."""
+    """The way of one signature. Through a bucket, each of its calls wastes some work."""
 
-    bucket: Hashable
-    fit: Fit
+    entry: _Entry
+    plan: Plan | None
+    call: Call | None = None
+    # In compilations: beside an exact executable, and beside a snug bucket.
+    waste: float = 0
+    excess: float = 0
     wasted: float = 0
     last_call: int = 0
-
-    def earns_its_own(self, now: int) -> bool:
-        self.wasted *= math.exp((self.last_call - now) / _MEMORY)
-        self.wasted += max(self.fit.waste, _LEAST_WASTE)
-        self.last_call = now
-        return self.wasted >= 1
-
-
-class _HostControl:
-    """Stands for the executable of a control-flow node that cannot be traced at these shapes."""
-
-
-# Each takes the inputs of a call, to run or to `prepare` for them.
-Plan: TypeAlias = Executable | Tiled | Padded
-
-_Entry: TypeAlias = Executable | Tiled | Bucket | _Tunable | _HostControl
-_Made = TypeVar("_Made", bound=_Entry)
 
 
 class Dispatcher:
     def __init__(self, segment: Segment, target: Target) -> None:
         self._segment, self._target = segment, target
-        self._buckets = target.bucketing and segment.kind is Kind.COMPILED
-        self._executables = Recent[_Entry](MOST_EXECUTABLES)
-        self._routes = Recent[_Route](_MOST_ROUTES)
+        self._pads = target.bucketing and segment.kind is Kind.COMPILED
+        self._routes, self._entries = Recent[_Route](_MOST_ROUTES), list[_Entry]()
         self._histories = Recent[History](MOST_EXECUTABLES)
         self._calls, self._run_seeds = itertools.count(), target.run_seeds()
+        # The first is held for moments, and the second while something is built that a call needs.
+        self._lock, self._building = threading.Lock(), threading.RLock()
         # Why the last attempt at a bucket failed.
         self.obstacle: str | None = None
 
-    def known_plan(self, signature: Hashable, *, is_call: bool = True) -> Plan | None:
-        """What serves this signature, unless something has to be built for it first."""
-        if (exact := self._executables.get(signature)) is not None:
-            return exact if isinstance(exact, Executable | Tiled) else None
+    def known_plan(self, signature: Hashable) -> Plan | None:
+        """What serves a call of this signature, if there has been one."""
         route = self._routes.get(signature)
-        if route is None or route.wasted >= 1:
-            return None
-        bucket = self._executables.get(route.bucket)
-        if not isinstance(bucket, Bucket) or (is_call and route.earns_its_own(next(self._calls))):
-            return None
-        return Padded(bucket, route.fit)
+        return None if route is None else self._follow(route)
 
-    def plan(self, call: Call, *, is_call: bool = True) -> Plan | None:
+    def plan(self, call: Call) -> Plan | None:
         """None if the segment needs host control flow."""
-        if known := self.known_plan(call.signature, is_call=is_call):
-            return known
-        route = self._routes.get(call.signature)
-        if self._buckets and (route is None or route.wasted < 1):
-            with self._target.lock:
-                self._add_route(call)
-            if known := self.known_plan(call.signature, is_call=is_call):
-                return known
-        exact = self._exact(call)
-        if route is not None:
-            # Should the exact executable be dropped, the bucket serves again.
-            route.wasted = 0
-        return None if isinstance(exact, _HostControl) else exact
+        return self._follow(self._routes.get(call.signature) or self._route(call, math.inf))
+
+    def warm(self, call: Call, *, is_range: bool) -> None:
+        """Compile what serves such calls well enough, and keep it for good."""
+        route = self._route(call, _COARSEST_WARMED if is_range else math.inf)
+        route.entry.is_warmed = True
+        if isinstance(route.entry.compiled, Executable | Tiled):
+            route.entry.compiled.prepare(list(call.dynamic.values()))
 
     def trace(self, call: Call, tracing: Tracing) -> Sequence[Any] | None:
         """The caller compiles for each shape in any case, so buckets would gain nothing."""
-        inputs = list(call.dynamic.values())
-        if tracing.params is None:
-            exact = self._exact(call)
-            return (
-                None if isinstance(exact, _HostControl) else exact.trace(inputs, tracing.run_seed)
-            )
-        tunable = self._cached((_Tunable, call.signature), lambda: self._build_tunable(call))
-        if not isinstance(tunable, _Tunable):
+        key = "traced" if tracing.params is None else "tunable", call.signature
+        with self._building:
+            route = self._routes.get(key) or self._add_exact(key, self._exact(call, key[0]))
+        self._follow(route)
+        if not isinstance(compiled := route.entry.compiled, Executable | Tiled):
             return None
-        weights = map(tracing.params.get, tunable.weights)
-        return tunable.executable.trace([*inputs, *weights], tracing.run_seed)
+        weights = map((tracing.params or {}).get, route.entry.weights)
+        return compiled.trace([*call.dynamic.values(), *weights], tracing.run_seed)
 
-    def _add_route(self, call: Call) -> None:
-        """Through a bucket that fits, or else a new one, if the segment can be padded."""
-        if self._executables.get(call.signature) is not None:
+    def _follow(self, route: _Route) -> Plan | None:
+        entry = route.entry
+        entry.last_call = now = next(self._calls)
+        if route.call is not None and not entry.is_warmed:
+            route.wasted = route.wasted * math.exp((route.last_call - now) / _MEMORY) + route.waste
+            route.last_call = now
+            entry.wasted += route.excess
+            if route.wasted >= 1 and self._target.background.start(self._promote, route.call):
+                route.call = None
+            elif (
+                entry.wasted >= 1
+                and route.excess
+                and self._target.background.start(self._tighten, route.call)
+            ):
+                entry.wasted = 0
+        return route.plan
+
+    def _route(self, call: Call, coarseness: float) -> _Route:
+        """A bucket will do if its work is at most this many times that of a snug one."""
+        if route := self._existing(call, coarseness):
+            return route
+        with self._building, without_collections():
+            for purpose, all_open in self._attempts(call, is_warming=coarseness < math.inf):
+                if route := self._existing(call, coarseness):
+                    return route
+                if self._add_bucket(call, purpose, all_open=all_open):
+                    coarseness = math.inf
+            route = self._existing(call, coarseness)
+            return route or self._add_exact(call.signature, self._exact(call))
+
+    def _attempts(self, call: Call, *, is_warming: bool) -> Iterator[tuple[Purpose, bool]]:
+        """The buckets to try, each with whether it opens the dims that have not changed too."""
+        if not self._pads:
             return
+        history, is_free = self._history(call), self._target.tuning.uses_kernels
+        purpose = Purpose.COVER if history.has_changed else Purpose.IN_CASE
+        if is_warming:
+            # The largest sizes come first, but behind a cut nobody knows what they will be.
+            purpose = Purpose.COVER if self._segment.waiting else Purpose.TIGHTEN
+        if history.may_open_all and (is_warming or is_free):
+            yield purpose, True
+        if history.has_changed:
+            yield purpose, False
+
+    def _history(self, call: Call) -> History:
+        """That of the call's form, with the call in it."""
         form, numbers = call.split()
-        history = self._histories.get(form) or self._histories.put(form, History(numbers))
-        history.record(numbers)
-        buckets = [item for item in self._executables.items() if isinstance(item[1], Bucket)]
-        for key, bucket in sorted(buckets, key=lambda item: getattr(item[1], "work", 0)):
-            if isinstance(bucket, Bucket) and (fit := bucket.fit(form, numbers)):
-                self._routes.put(call.signature, _Route(key, fit))
-                return
+        with self._lock:
+            history = self._histories.get(form) or self._histories.put(
+                form, History(numbers, call.declared())
+            )
+            history.record(numbers)
+        return history
 
-        sizes, shape_env = history.generalize(numbers)
+    def _existing(self, call: Call, coarseness: float) -> _Route | None:
+        """Through the best executable that there is for the call."""
+        for entry in self._entries:
+            if entry.key == call.signature and not isinstance(entry.compiled, Bucket):
+                return self._routes.put(entry.key, _Route(entry, entry.compiled))
+        self._history(call)
+        fits = [
+            (fit, entry, entry.compiled)
+            for entry in self._entries
+            if isinstance(entry.compiled, Bucket) and (fit := entry.compiled.fit(*call.split()))
+        ]
+        if not fits:
+            return None
+        fit, entry, bucket = min(fits, key=lambda found: found[0].work)
+        compiling, wasted = bucket.graph.costs.compiling, fit.work + _BUCKET_WORK - fit.exact_work
+        excess = max(fit.work - (1 + 2 * SLACK) * fit.snug_work, 0) / compiling
+        # A call that would waste more than a compilation takes is done sooner by waiting.
+        if fit.work > coarseness * fit.snug_work or (excess > 1 and not entry.is_warmed):
+            return None
+        waste = max(wasted / compiling, _LEAST_WASTE * (wasted > _NOTICEABLE * fit.exact_work))
+        route = _Route(entry, bucket.plan(fit), call.without_data(), waste, excess)
+        return self._routes.put(call.signature, route)
+
+    def _add_bucket(self, call: Call, purpose: Purpose, *, all_open: bool) -> bool:
+        (form, numbers), history = call.split(), self._history(call)
+        sizes, shape_env = history.generalize(numbers, all_open=all_open)
         if not shape_env.sample:
-            return
+            return False
+        inputs, seen = call.substitutes(sizes), history.largest(shape_env.sample)
         try:
-            bucket = Bucket(self._segment.graph, call, sizes, shape_env, self._build_padded)
-        except Unpaddable as error:
-            self.obstacle = str(error)
-            return
-        if (fit := bucket.fit(form, numbers)) is None:
-            return
-        self._executables.put(key := object(), bucket)
-        self._routes.put(call.signature, _Route(key, fit))
+            graph = specialize_bucket(
+                self._segment, inputs, shape_env, self._target.tuning, seen, purpose
+            )
+            bucket = Bucket(form, sizes, graph, self._executable(graph.padded.graph))
+            if bucket.fit(form, numbers) is None:
+                return False
+            bucket.executable.prepare(list(graph.padded.graph.inputs))
+        except (Unpaddable, Error) as error:
+            # If the model is at fault, the exact executable says so.
+            if all_open:
+                history.may_open_all = False
+            else:
+                self.obstacle = str(error)
+            return False
+        self._add(_Entry(bucket), drops=lambda route: isinstance(route.entry.compiled, Bucket))
+        return True
 
-    def _exact(self, call: Call) -> Executable | Tiled | _HostControl:
-        return self._cached(call.signature, lambda: self._build_exact(call))
+    def _exact(self, call: Call, use: str = "called") -> _Entry:
+        tuning = self._target.tuning
+        found = specialize(self._segment, call.substitutes(), tuning, tunable=use == "tunable")
+        if found is None:
+            return _Entry(None)
+        executable = self._executable(found.graph)
+        return _Entry(
+            Tiled(executable, found.tiling) if found.tiling else executable, found.weights
+        )
 
-    def _cached(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
-        with self._target.lock:
-            return cast(_Made, self._executables.get(key) or self._executables.put(key, make()))
+    def _add_exact(self, key: Hashable, entry: _Entry) -> _Route:
+        assert not isinstance(entry.compiled, Bucket)
+        entry.key = key
+        self._add(entry)
+        return self._routes.put(key, _Route(entry, entry.compiled))
 
-    def _build_exact(self, call: Call) -> Executable | Tiled | _HostControl:
-        match specialize(self._segment, call.substitutes(), self._target.tuning):
-            case graph, None, _:
-                return self._executable(graph)
-            case graph, Tiling() as tiling, _:
-                return Tiled(self._executable(graph), tiling)
-        return _HostControl()
+    def _add(self, entry: _Entry, drops: Callable[[_Route], bool] = lambda route: False) -> None:
+        """It pushes out the entry that was used longest ago. `drops` picks routes to find anew."""
+        with self._lock:
+            entry.last_call = next(self._calls)
+            entries = [*self._entries, entry]
+            loose = sorted((e for e in entries if not e.is_warmed), key=lambda e: -e.last_call)
+            old = loose[MOST_EXECUTABLES:]
+            self._entries = [each for each in entries if each not in old]
+            self._routes.discard(lambda route: route.entry in old or drops(route))
 
-    def _build_tunable(self, call: Call) -> _Tunable | _HostControl:
-        found = specialize(self._segment, call.substitutes(), self._target.tuning, tunable=True)
-        return _Tunable(self._executable(found.graph), found.weights) if found else _HostControl()
+    def _promote(self, call: Call) -> None:
+        entry = self._exact(call)
+        assert isinstance(entry.compiled, Executable | Tiled)
+        entry.compiled.prepare(list(call.dynamic.values()))
+        self._add_exact(call.signature, entry)
 
-    def _build_padded(self, graph: Graph) -> Executable:
-        return self._executable(self._target.tuning.apply(graph))
+    def _tighten(self, call: Call) -> None:
+        self._add_bucket(call, Purpose.TIGHTEN, all_open=False)
 
     def _executable(self, graph: Graph) -> Executable:
         return Executable(graph, self._target, self._run_seeds)

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from onnxjit.compiler.ir.dims import substitute
 from onnxjit.compiler.ir.graph import Graph, Value
+from onnxjit.compiler.ir.open_dims import Key, size_combinations
 from onnxjit.compiler.ir.schemas import qualify, unqualify
 from onnxjit.compiler.ir.types import TensorType
 from onnxjit.compiler.read.expansions import EXPANSIONS
 from onnxjit.compiler.read.files import Source
 from onnxjit.compiler.read.reader import read_model
-from onnxjit.errors import InputError
+from onnxjit.errors import InputError, unknown_name
 from onnxjit.lowering.registry import DATA_SIZED, RULES, Rule, Rules
 from onnxjit.passes import rebuild
 from onnxjit.passes.targets import Tuning
 
-from .arguments import check_dims, unknown_name
+from .cpu.heap import without_collections
 from .devices import Device, MeshPlacement, Placement
 from .model import Model
 from .target import Target
@@ -31,6 +31,7 @@ def load(source: Source | Graph) -> Graph:
     return source if isinstance(source, Graph) else read_model(source)
 
 
+@without_collections()
 def compile(
     source: Source | Graph,
     *,
@@ -38,7 +39,7 @@ def compile(
     mesh: Mesh | None = None,
     batch_axis: int = 0,
     precision: str | None = None,
-    dims: Mapping[str, int] | None = None,
+    dims: Mapping[Key, int] | None = None,
     outputs: Sequence[str] | None = None,
     ops: Mapping[str, Callable[..., Any]] | None = None,
     optimize: bool = True,
@@ -54,7 +55,7 @@ def compile(
         mesh: A jax.sharding.Mesh to split the batch over, in place of a device.
         batch_axis: The axis of the inputs that is split.
         precision: "tf32", "bfloat16" or "float16" make float32 products faster and coarser.
-        dims: Sizes for named dims of the inputs, such as {"batch": 1}.
+        dims: Sizes for open dims, by name or by input and axis: {"batch": 1, ("ids", 1): 128}.
         outputs: The names of the tensors to return, inner ones too. The rest is pruned.
         ops: Rules for custom operators: {"my.domain::Foo": fn}, called in JAX as
             fn(*inputs, **attributes).
@@ -77,7 +78,7 @@ def compile(
     return Model(graph, target, frozenset(value.name for value in unused), loaded.inferred)
 
 
-def narrow(graph: Graph, dims: Mapping[str, int] | None, outputs: Sequence[str] | None) -> Graph:
+def narrow(graph: Graph, dims: Mapping[Key, int] | None, outputs: Sequence[str] | None) -> Graph:
     """The graph with these dims pinned, and with these tensors as its outputs."""
     if dims:
         graph = _pin_dims(graph, dims)
@@ -86,14 +87,11 @@ def narrow(graph: Graph, dims: Mapping[str, int] | None, outputs: Sequence[str] 
     return graph
 
 
-def _pin_dims(graph: Graph, sizes: Mapping[str, int]) -> Graph:
+def _pin_dims(graph: Graph, sizes: Mapping[Key, int]) -> Graph:
     inputs = (*graph.inputs, *graph.defaults)
-    check_dims(inputs, sizes.items())
-    sizes = {name: int(size) for name, size in sizes.items()}
+    (chosen,) = size_combinations(inputs, {key: [size] for key, size in sizes.items()})
     pinned = {
-        value: Value(
-            value.name, TensorType(dtype, tuple(substitute(d, sizes) for d in value.shape))
-        )
+        value: Value(value.name, TensorType(dtype, tuple(chosen.get(d, d) for d in value.shape)))
         for value in inputs
         if (dtype := value.dtype) is not None and value.shape is not None
     }

@@ -16,7 +16,7 @@ from onnxjit.compiler.ir.graph import Graph
 from onnxjit.compiler.ir.types import NDArray
 from onnxjit.errors import InputError, TooLargeError, UnsupportedError
 from onnxjit.lowering import xla
-from onnxjit.lowering.cpu.call import KERNEL
+from onnxjit.lowering.cpu.call import is_kernel, prepare_kernels
 from onnxjit.lowering.cpu.clients import keeping_denormals
 from onnxjit.lowering.interpreter import named_in, trace
 from onnxjit.lowering.interrupts import Interrupts
@@ -25,7 +25,7 @@ from onnxjit.lowering.settings import computing_now
 from onnxjit.passes.prologue import split_prologue, works_on_weights
 from onnxjit.text import printable
 
-from .cpu.heap import FEWEST_NODES_TO_TRIM, trim_heap
+from .cpu.heap import FEWEST_NODES_TO_TRIM, trim_heap, without_collections
 from .cpu.inline import inline_placement, inline_weights
 from .cpu.workspace import Slabs
 from .devices import may_commit, on_automatic_axes, to_host
@@ -35,7 +35,8 @@ from .target import Target
 class Executable:
     def __init__(self, graph: Graph, target: Target, run_seeds: Iterator[NDArray]) -> None:
         prologue, body = split_prologue(graph)
-        self._kernels = Counter(n.attrs["kernel"].kind for n in body.walk() if n.op == KERNEL)
+        self._kernels = Counter(n.attrs["kernel"].kind for n in body.walk() if is_kernel(n))
+        prepare_kernels(body.walk())
         self._shared_weights = target.store.fetch(prologue)
         self._placement = inline_placement(body, target.tuning) or target.placement
         self._weights: Sequence[jax.Array | None] = self._shared_weights
@@ -140,7 +141,7 @@ class Executable:
         )
 
     def prepare(self, inputs: Sequence[Any]) -> jax.stages.Compiled:
-        with self._lock:
+        with self._lock, without_collections():
             if self._compiled is None:
                 if not all(may_commit(array.dtype) for array in jax.tree.leaves(inputs)):
                     self._receive = partial(jax.tree.map, to_host)

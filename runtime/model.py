@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, BinaryIO, NamedTuple
@@ -14,8 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import Graph, Value
 from onnxjit.compiler.ir.limits import check_tensor_sizes
+from onnxjit.compiler.ir.open_dims import Key, size_combinations
 from onnxjit.compiler.ir.types import STRING, OptionalType, TensorType, with_unnamed_dims
 from onnxjit.compiler.write.saving import save_model
 from onnxjit.errors import InputError, ModelError, TooLargeError, UnsupportedError
@@ -142,12 +144,23 @@ class Model:
             results = jax.eval_shape(self, *samples)
             return Exporter(program.masked, self._target, samples, [results], platforms).export()
 
-    def warm(self, sizes: Mapping[str, Iterable[int]]) -> None:
-        """Compile for every combination of these sizes of named dims. Other dims are 1."""
+    def warm(self, sizes: Mapping[Key, Iterable[int]]) -> None:
+        """Compile for every combination of these sizes of open dims. Other dims are 1."""
         check_not_forked()
+        combinations = size_combinations(self.inputs, sizes)
+
+        def warm_with(chosen: Mapping[Dim, int], fill: int) -> Program:
+            feeds = blank_feeds(self.inputs, chosen, fill)
+            program = self._plain.variant(feeds)
+            program.warm(self._absent | feeds, is_range=len(combinations) > 1)
+            return program
+
         with computing_now():
-            for feeds in blank_feeds(self.inputs, sizes):
-                self._plain.variant(feeds).prepare(self._absent | feeds)
+            for chosen in combinations:
+                if any(segment.waiting for segment in warm_with(chosen, 0).segments):
+                    # Zeros and ones tend to give the two ends of a size that data decides.
+                    with suppress(InputError):
+                        warm_with(chosen, 1)
 
     def watch(self, watcher: Watcher) -> None:
         """Have each later compilation reported, with JAX's traced and compiled forms of it."""

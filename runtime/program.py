@@ -112,14 +112,14 @@ class Program:
             for value in self.graph.outputs
         ]
 
-    def prepare(self, feeds: Mapping[str, Any]) -> None:
+    def warm(self, feeds: Mapping[str, Any], *, is_range: bool) -> None:
         """Compile for these inputs. Earlier segments have to run, for the sizes of later ones."""
-        env = self._run_segments(self.segments[:-1], feeds, None)
-        for segment in self.segments[-1:]:
-            if segment.kind is not Kind.HOST:
-                call = _call(segment, env)
-                if plan := self._dispatchers[segment.graph].plan(call, is_call=False):
-                    plan.prepare(list(call.dynamic.values()))
+        env = dict(feeds)
+        for segment in self.segments:
+            if dispatcher := self._dispatchers.get(segment.graph):
+                dispatcher.warm(_call(segment, env), is_range=is_range or bool(segment.waiting))
+            if segment is not self.segments[-1]:
+                env = self._run_segments([segment], env, None)
 
     def _run_segments(
         self, segments: Sequence[Segment], feeds: Mapping[str, Any], tracing: Tracing | None

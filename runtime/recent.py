@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -30,6 +30,11 @@ class Recent(Generic[T]):
             if len(self._entries) > self._capacity:
                 self._entries.popitem(last=False)
             return entry
+
+    def discard(self, is_stale: Callable[[T], bool]) -> None:
+        with self._lock:
+            for key in [key for key, entry in self._entries.items() if is_stale(entry)]:
+                del self._entries[key]
 
     def items(self) -> list[tuple[Hashable, T]]:
         with self._lock:

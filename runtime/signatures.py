@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
-from onnxjit.compiler.ir.dims import Dim, ShapeEnv
+import numpy as np
+
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim, Expr, ShapeEnv
 from onnxjit.compiler.ir.graph import Value
 from onnxjit.compiler.ir.types import NDArray, OptionalType, SequenceType, TensorType, Type, join
 
 Numbers: TypeAlias = tuple[int, ...]
-
-# Axes of 0 and 1 broadcast and reshape unlike any other, and padding them wastes the most.
-SMALLEST_PADDED = 2
 
 
 class Call:
@@ -38,6 +38,25 @@ class Call:
             numbers += item.shape if _is_tensor(item) else ()
         return tuple(form), tuple(numbers)
 
+    def declared(self) -> list[Dim | None]:
+        """For each of those sizes, the dim that the graph has there. None if it does not say."""
+        found: list[Dim | None] = []
+        for value, data in self.static.items():
+            if _holds_sizes(data):
+                found += value.type.contents or (
+                    dims.symbol(f"{value.name}[{i}]") for i in range(data.size)
+                )
+        for value, item in self.dynamic.items():
+            found += (value.shape or [None] * item.ndim) if _is_tensor(item) else []
+        return found
+
+    def without_data(self) -> Call:
+        """One of tensors with the same signature, which takes no memory."""
+        blanks = {
+            v: np.broadcast_to(np.zeros((), x.dtype), x.shape) for v, x in self.dynamic.items()
+        }
+        return Call(self.static, blanks)
+
     def substitutes(self, sizes: Sequence[Dim] | None = None) -> dict[Value, Value]:
         """The inputs as the passes should see them, with `sizes` in place of the numbers."""
         supply = iter(self.split()[1] if sizes is None else sizes)
@@ -60,30 +79,49 @@ class Call:
 class History:
     """Groups the sizes of the calls of one form. Those of a group have always changed in step."""
 
-    def __init__(self, first: Numbers) -> None:
-        self._first = first
-        # Group 0 has never changed.
-        self._groups = [0] * len(first)
+    def __init__(self, first: Numbers, declared: Sequence[Dim | None]) -> None:
+        self._first = self._largest = first
+        self._declared = declared
+        # Sizes that are equal are taken to be one, unless the graph names them apart.
+        self._groups: list[Hashable] = [
+            dim if isinstance(dim, Expr) and dim.name else size
+            for dim, size in zip(declared, first, strict=True)
+        ]
+        self._changes: list[Hashable] = [0] * len(first)
+        # Whether a bucket for all the open dims, changed or not, is still worth a try.
+        self.may_open_all = True
+
+    @property
+    def has_changed(self) -> bool:
+        return any(self._changes)
 
     def record(self, numbers: Numbers) -> None:
-        numbered = {(0, 0): 0}
-        changes = (now - first for now, first in zip(numbers, self._first, strict=True))
-        self._groups = [
-            numbered.setdefault(key, len(numbered))
-            for key in zip(self._groups, changes, strict=True)
-        ]
+        numbered: dict[Hashable, int] = {(0, 0): 0}
+        steps = (now - first for now, first in zip(numbers, self._first, strict=True))
+        keys = zip(self._changes, steps, strict=True)
+        self._changes = [numbered.setdefault(key, len(numbered)) for key in keys]
+        self._largest = tuple(map(max, self._largest, numbers))
 
-    def generalize(self, numbers: Numbers) -> tuple[list[Dim], ShapeEnv]:
-        """Each group's sizes as one symbol plus offsets. A symbol's name is its position."""
-        shape_env, leaders = ShapeEnv({}), dict[int, int]()
+    def generalize(self, numbers: Numbers, *, all_open: bool) -> tuple[list[Dim], ShapeEnv]:
+        """Each group's sizes as one symbol plus offsets. A symbol's name is its position.
+
+        A size of 0 stays a number, and so does one of 1 that has never changed.
+        """
+        shape_env, leaders = ShapeEnv({}, is_bounded=True), dict[Hashable, int]()
         sizes: list[Dim] = list(numbers)
-        for position, (group, size) in enumerate(zip(self._groups, numbers, strict=True)):
-            if group and size >= SMALLEST_PADDED:
+        for position, size in enumerate(numbers):
+            change = self._changes[position]
+            is_open = all_open and size > 1 and not isinstance(self._declared[position], int)
+            if is_open or (change and size):
+                group = change, self._groups[position] if all_open else None
                 leader = leaders.setdefault(group, position)
-                sizes[position] = (
-                    shape_env.symbol(str(leader), numbers[leader]) + size - numbers[leader]
-                )
+                # An axis of 1 broadcasts and reshapes unlike any other, so it is a poor sample.
+                symbol = shape_env.symbol(str(leader), max(numbers[leader], 2))
+                sizes[position] = symbol + size - numbers[leader]
         return sizes, shape_env
+
+    def largest(self, symbols: Iterable[str]) -> dict[str, int]:
+        return {name: self._largest[int(name)] for name in symbols}
 
 
 def _next(supply: Iterator[Dim], count: int) -> tuple[Dim, ...]:

@@ -6,6 +6,7 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -14,7 +15,9 @@ import jax
 import numpy as np
 
 from onnxjit.compiler.ir.types import NDArray
+from onnxjit.errors import Error
 from onnxjit.lowering.registry import RULES, Rules
+from onnxjit.lowering.settings import computing_now
 from onnxjit.passes.targets import Tuning
 
 from .cpu.workspace import Workspace
@@ -22,6 +25,37 @@ from .devices import Placement
 from .weight_store import WeightStore
 
 Watcher: TypeAlias = Callable[[jax.stages.Traced, jax.stages.Compiled], None]
+
+
+class Background:
+    """Runs one task at a time beside the calls. The process does not exit in the middle of one."""
+
+    def __init__(self, *, waits: bool) -> None:
+        """On a mesh it `waits`, since all processes must change executables at the same call."""
+        self._is_busy, self._waits = threading.Lock(), waits
+
+    def start(self, task: Callable[..., None], *arguments: Any) -> bool:
+        """False if another is under way."""
+        if not threading.main_thread().is_alive() or not self._is_busy.acquire(blocking=False):
+            return False
+        threading.Thread(
+            target=self._run, args=(task, *arguments), name="onnxjit", daemon=False
+        ).start()
+        if self._waits:
+            self.wait()
+        return True
+
+    def wait(self) -> None:
+        with self._is_busy:
+            pass
+
+    def _run(self, task: Callable[..., None], *arguments: Any) -> None:
+        try:
+            # If it fails, the calls go on as they are served now.
+            with computing_now(), suppress(Error, MemoryError):
+                task(*arguments)
+        finally:
+            self._is_busy.release()
 
 
 class Target:
@@ -43,7 +77,7 @@ class Target:
         self.store = WeightStore(placement)
         # The kernels of each executable that the last call has run, by the executable's identity.
         self.last_plan: dict[int, Counter[str]] = {}
-        self.workspace = Workspace()
+        self.workspace, self.background = Workspace(), Background(waits=placement.is_mesh)
         self.lock = threading.RLock()
         self._seed = np.random.SeedSequence(seed).generate_state(2)
 

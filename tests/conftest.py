@@ -3,9 +3,13 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 from onnxjit.lowering.cpu.codegen import isa
+from onnxjit.passes.dynamic.buckets.compact import CompactPadder
+from onnxjit.passes.targets import Tuning
+from onnxjit.runtime import buckets
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("tests.helpers")
@@ -32,3 +36,30 @@ def pytest_configure(config):
 def cpu_with_kernels():
     if isa.host_isa() is None:
         pytest.skip("this CPU has no kernels")
+
+
+@pytest.fixture
+def garbage_in_padding(monkeypatch):
+    """Both in the inputs of a bucket, and in what its kernels hand to XLA."""
+    pad, spread = buckets.padded, CompactPadder._spread
+
+    def padded(array, shape, is_compact):
+        junk = [np.nan, np.inf, -1e30, 1e30] if array.dtype.kind == "f" else [10**9, -(10**9), 0]
+        garbage = np.resize(np.array(junk).astype(array.dtype), shape)
+        is_true = np.zeros(shape, bool)
+        buckets._cut(is_true, array.shape, is_compact)[...] = True
+        return np.where(is_true, pad(array, shape, is_compact), garbage)
+
+    def spoilt(self, buffer, shape):
+        junk = np.nan if buffer.dtype.kind == "f" else 99
+        return self.mask(spread(self, buffer, shape), shape, range(len(shape)), junk)
+
+    monkeypatch.setattr(buckets, "padded", padded)
+    monkeypatch.setattr(CompactPadder, "_spread", spoilt)
+
+
+@pytest.fixture(params=["kernels", "masks"])
+def either_path(request, monkeypatch):
+    """Without kernels, buckets are made as for a GPU."""
+    if request.param == "masks":
+        monkeypatch.setattr(Tuning, "uses_kernels", False)

@@ -10,12 +10,13 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from .dims import Dim, Expr
 from .graph import Node, Value
 from .schemas import element_types, find_schema, unqualify
-from .types import UNKNOWN, Type
+from .types import UNKNOWN, TensorType, Type
 
 # Anything but a Value or None becomes a constant; Python ints become int64.
-Operand: TypeAlias = Value | npt.ArrayLike | None
+Operand: TypeAlias = Value | npt.ArrayLike | Sequence[Dim] | None
 Results: TypeAlias = Sequence[Value | None]
 
 T = TypeVar("T")
@@ -65,7 +66,11 @@ class Builder:
         self._unnamed.update(value for value in results if value.name in names)
         return results
 
-    def constant(self, data: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Value:
+    def constant(self, data: Any, dtype: npt.DTypeLike | None = None) -> Value:
+        """Or for a list with symbolic dims, a value that a bucket will make from its true sizes."""
+        if isinstance(data, list | tuple) and any(isinstance(item, Expr) for item in data):
+            type = TensorType(np.dtype(np.int64), (len(data),), tuple(data))
+            return Value(self._scratch_name("sizes"), type)
         if dtype is None and isinstance(data, list | tuple) and not data:
             dtype = np.int64
         value = Value.stored(self._scratch_name("const"), np.asarray(data, dtype))

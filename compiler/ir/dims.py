@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -82,9 +82,13 @@ class Expr:
         return hash(self.name or self.terms)
 
     def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
         return _polynomial([*self.terms, *_terms(other)])
 
     def __mul__(self, other: Dim) -> Dim:
+        if other == 1:
+            return self
         pairs = itertools.product(self.terms, _terms(other))
         return _polynomial((tuple(sorted(m + n)), a * b) for (m, a), (n, b) in pairs)
 
@@ -129,6 +133,8 @@ class ShapeEnv:
 
     sample: dict[str, int]
     guards: set[Expr] = field(default_factory=set)
+    # Whether each symbol will be given a limit, as in a bucket and unlike in an export.
+    is_bounded: bool = False
 
     def symbol(self, name: str, size: int) -> Expr:
         self.sample[name] = size
@@ -178,10 +184,44 @@ def _has_no_negative_term(terms: Iterable[tuple[Monomial, int]]) -> bool:
 
 def is_equal(a: Dim, b: Dim) -> bool:
     """Whether the two are provably equal, or a shape environment vouches for that."""
-    gap = a - b
+    gap = 0 if a == b else a - b
     if isinstance(gap, int):
         return gap == 0
     return gap.shape_env is not None and gap.shape_env.assume_nonnegative(gap, -gap)
+
+
+def are_equal(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
+    return len(a) == len(b) and all(map(is_equal, a, b))
+
+
+def broadcasts_to(shape: Sequence[Dim], target: Sequence[Dim]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(own == 1 or is_equal(own, size) for own, size in pairs)
+
+
+def is_bounded(dim: Dim) -> bool:
+    """Whether it is a number, or follows from the sizes that a bucket is given."""
+    if isinstance(dim, int):
+        return True
+    return dim.shape_env is not None and dim.shape_env.is_bounded and not dim.anonymous
+
+
+def estimate(dim: Dim) -> int:
+    """Its value in the sample. That may decide what is fastest, but never what is right."""
+    if not isinstance(dim, Expr):
+        return dim
+    size = substitute(dim, dim.shape_env.sample if dim.shape_env else {})
+    if not isinstance(size, int):
+        raise ValueError(f"{dim} has no sample value")
+    return size
+
+
+def pinned(dim: Dim) -> int:
+    """Its value in the sample, which becomes a guard."""
+    size = estimate(dim)
+    if isinstance(dim, Expr):
+        is_equal(dim, size)
+    return size
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
@@ -229,7 +269,7 @@ def first_nonzero(a: Dim, b: Dim) -> Dim:
     """`a`, or `b` where `a` is 0: the meaning of an entry of Reshape's shape."""
     if a == 0:
         return b
-    if a == b or is_nonnegative(a - 1):
+    if a == b or exact_quotient(b, a) is not None or is_nonnegative(a - 1):
         return a
     return _opaque("nonzero", (a, b), nonnegative=True)
 
@@ -255,7 +295,7 @@ def substitute(dim: Dim, sizes: Mapping[str, int]) -> Dim:
 
     def value(atom: Atom) -> Dim:
         if atom.function is None:
-            return sizes.get(atom.name or "", _from_atom(atom))
+            return sizes[atom.name] if atom.name and atom.name in sizes else _from_atom(atom)
         result, *others = (substitute(arg, sizes) for arg in atom.args)
         for other in others:
             combined = _FUNCTIONS[atom.function](result, other)
@@ -263,6 +303,12 @@ def substitute(dim: Dim, sizes: Mapping[str, int]) -> Dim:
         return result
 
     return sum(c * product(map(value, m)) for m, c in _terms(dim))
+
+
+def evaluated(size: Dim, sample: Mapping[str, int]) -> int:
+    """What has no value, as after a division by 0, is negative and so fails as a guard."""
+    value = substitute(size, sample)
+    return value if isinstance(value, int) else -1
 
 
 def _floordiv(a: Dim, b: Dim) -> Dim:

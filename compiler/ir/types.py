@@ -125,6 +125,11 @@ def static_shape(type: Type) -> tuple[int, ...] | None:
     return sizes if len(sizes) == len(type.shape) else None
 
 
+def bounded_shape(type: Type) -> Shape | None:
+    """The shape, if every dim is a number or follows from the sizes that a bucket is given."""
+    return type.shape if type.shape is not None and all(map(dims.is_bounded, type.shape)) else None
+
+
 def byte_size(type: Type) -> int | None:
     shape = static_shape(type)
     if shape is None or not isinstance(type, TensorType):

@@ -7,6 +7,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -21,6 +22,7 @@ from onnxjit.text import printable
 from ..ir.protos import read_raw_tensor, read_tensor, stored_bytes
 from ..ir.schemas import qualify
 from ..ir.types import NDArray, aligned_bytes
+from .wire import parse_lean
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO | onnx.ModelProto
 
@@ -124,7 +126,8 @@ def _graphs(graph: _Body) -> Iterator[_Body]:
             yield from _graphs(attribute.g)
 
 
-def open_model(source: Source, *, mapped: bool = False) -> ModelFile:
+def open_model(source: Source, *, mapped: bool = False, lean: bool = False) -> ModelFile:
+    """A `lean` message refers to the file for its large weights, and is only good for reading."""
     if isinstance(source, onnx.ModelProto):
         file = ModelFile(source, None)
     elif (surgeon := sys.modules.get("onnx_graphsurgeon")) and isinstance(source, surgeon.Graph):
@@ -134,7 +137,7 @@ def open_model(source: Source, *, mapped: bool = False) -> ModelFile:
     else:
         name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
         path = Path(name) if isinstance(name, str | os.PathLike) else None
-        file = ModelFile(_parse(source, path), path, mapped)
+        file = ModelFile(_parse(source, path, lean), path, mapped)
     if not file.model.HasField("graph"):
         raise ModelError("the model has no graph: the file is empty or is not ONNX")
     # The opsets come after the graph in a file, and without them operators mean something else.
@@ -143,12 +146,17 @@ def open_model(source: Source, *, mapped: bool = False) -> ModelFile:
     return file
 
 
-def _parse(source: object, path: Path | None) -> onnx.ModelProto:
+def _parse(source: object, path: Path | None, lean: bool) -> onnx.ModelProto:
     label = repr(str(path)) if path else "the data"
     form = onnx.serialization.registry.get_format_from_file_extension(path.suffix if path else "")
+    is_text = form not in (None, "protobuf")
+    if lean and not is_text and isinstance(source, str | os.PathLike):
+        # What is wrong with the file is found out below.
+        with suppress(OSError, ValueError, message.DecodeError):
+            if Path(source).is_file():
+                return parse_lean(Path(source))
     data = _content(source, label)
     try:
-        is_text = form not in (None, "protobuf")
         return onnx.load_model_from_string(
             data.decode("utf-8-sig") if is_text else data, form or "protobuf"
         )

@@ -33,7 +33,7 @@ _CONSTANT_DTYPES = {"value_float": np.float32, "value_int": np.int64, "value_str
 
 
 def read_model(source: Source) -> Graph:
-    return read_file(open_model(source))
+    return read_file(open_model(source, lean=True))
 
 
 def read_file(file: ModelFile) -> Graph:

@@ -5,7 +5,8 @@ Other platforms, exports, meshes and derivatives all get the ordinary rule.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,33 +17,27 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import INTERNAL, Node
 from onnxjit.compiler.ir.types import TensorType, Type
 
 from .. import xla
-from ..ops.inference import numbers, shape_of
 from ..registry import op
 from ..settings import is_on_a_mesh, tracing
 from .codegen.isa import runnable
-from .ffi import foreign_function
-from .handler import Signature, doing_nothing, generate
-from .kernel import Broadcast, Kernel, Rows
+from .ffi import foreign_function, prepare_function
+from .handler import LEAST_WORK_PER_THREAD, Signature, doing_nothing, generate
+from .kernel import Broadcast, Kernel, Rows, Sizes
 from .pool import start_workers, usable_cores
 
-KERNEL = INTERNAL + "Kernel"
+KERNEL, BOUNDED_KERNEL = INTERNAL + "Kernel", INTERNAL + "BoundedKernel"
 
-# In multiply-adds. Less than this takes no longer than handing it to another thread.
-_LEAST_WORK_PER_THREAD = 200_000
 
 _PRIMITIVE = Primitive("onnxjit_kernel")
 
 
-def specs_of(call: Node) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(numbers(shape_of(x)), x.dtype) for x in call.operands]
-
-
 def _call_types(node: Node) -> list[Type]:
-    shape, dtype = node.attrs["kernel"].result(specs_of(node))
+    shape, dtype = node.attrs["kernel"].result([x.type for x in node.operands])
     return [TensorType(dtype, shape)]
 
 
@@ -133,13 +128,69 @@ def _foreign_call(*operands: Array, kernel: Kernel, threads: int | None) -> Arra
     shape, dtype = kernel.result(operands)
     if 0 in shape:
         return jnp.zeros(shape, dtype)
-    handler = generate(kernel, Signature.of(kernel, operands))
-    worthwhile = max(kernel.total_work(operands) // _LEAST_WORK_PER_THREAD, 1)
+    signature, work = Signature.of(kernel, operands), kernel.total_work(operands)
+    return _launch(kernel, signature, operands, shape, work, threads)
+
+
+def _bounded_types(node: Node) -> list[Type]:
+    return [TensorType(node.attrs["signature"].result[0], node.attrs["shape"])]
+
+
+@op(BOUNDED_KERNEL, types=_bounded_types)
+def call_bounded(
+    *operands: Array,
+    kernel: Kernel,
+    signature: Signature,
+    positions: tuple[int, ...],
+    shape: Sizes,
+    work: int,
+    most_work: int,
+    threads: int | None = None,
+) -> Array:
+    """A kernel in a bucket, whose last operand has the true sizes.
+
+    `shape` and `most_work` are those at the bucket's limits, and `work` that at its sample. No
+    transformation sees a bucket, so this needs no ordinary rule.
+    """
+    arguments = (*operands, np.array(positions, np.int64))
+    return _launch(kernel, signature, arguments, shape, most_work, threads)
+
+
+def _launch(
+    kernel: Kernel,
+    signature: Signature,
+    arguments: Sequence[Any],
+    shape: Sizes,
+    work: int,
+    threads: int | None,
+) -> Array:
+    handler, worthwhile = generate(kernel, signature), max(work // LEAST_WORK_PER_THREAD, 1)
     start_workers(kernel.isa, count := min(worthwhile, usable_cores(), threads or worthwhile))
     workspace = jax.ShapeDtypeStruct((count, handler.workspace_bytes), np.uint8)
-    specs = jax.ShapeDtypeStruct(shape, dtype), workspace
-    result: Array = foreign_function(handler.name, handler.module, specs)(*operands)[0]
+    specs = jax.ShapeDtypeStruct(shape, signature.result[0]), workspace
+    result: Array = foreign_function(handler.name, handler.module, specs)(*arguments)[0]
     return result
+
+
+def prepare_kernels(nodes: Iterable[Node]) -> None:
+    """Start compiling their code, to go on while weights are packed and the graph is traced."""
+    turns = threading.Semaphore(usable_cores())
+    for node in filter(is_kernel, nodes):
+        kernel, types = node.attrs["kernel"], [x.type for x in node.operands]
+        handler = generate(kernel, node.attrs.get("signature") or Signature.of(kernel, types))
+        prepare_function(handler.name, handler.module, turns)
+
+
+def is_kernel(node: Node) -> bool:
+    return node.op in (KERNEL, BOUNDED_KERNEL)
+
+
+def kernel_work(node: Node) -> Dim:
+    """What a kernel's node does at the true sizes, in multiply-adds. Other nodes do none."""
+    if node.op == KERNEL:
+        work: Dim = node.attrs["kernel"].total_work([x.type for x in node.operands])
+        return work
+    return node.attrs.get("work", 0) if node.op.startswith(INTERNAL) else 0
 
 
 def uninitialized(specs: Sequence[jax.ShapeDtypeStruct], *earlier: Array) -> Sequence[Array]:

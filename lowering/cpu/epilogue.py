@@ -17,7 +17,7 @@ import numpy as np
 from jax.extend import core
 
 from onnxjit.compiler.ir.schemas import unqualify
-from onnxjit.compiler.ir.types import DType, NDArray
+from onnxjit.compiler.ir.types import HALVES, DType, NDArray
 
 from ..faults import FaultLog, recording
 from ..interpreter import literal
@@ -34,17 +34,22 @@ from .codegen.emit import (
     Type,
     Value,
     constant,
+    from_float16,
     intrinsic,
     lanes,
     maximum,
     minimum,
     select,
+    to_float16,
 )
 from .codegen.isa import Isa
 from .codegen.module import new_module
 
-BFLOAT16 = np.dtype(jnp.bfloat16)
+_TO_EVEN = jax.lax.RoundingMethod.TO_NEAREST_EVEN
+
+FLOAT16, BFLOAT16 = HALVES
 TYPES: dict[DType, Type] = {
+    FLOAT16: I16,
     BFLOAT16: I16,
     np.dtype(np.float32): F32,
     np.dtype(np.int32): I32,
@@ -173,6 +178,8 @@ def _emitted(closed: Any, inputs: Sequence[Value]) -> list[Value]:
 def _constant(number: Any, dtype: DType) -> Value:
     if dtype == BFLOAT16:
         raise NotImplementedError("a kernel only rounds to bfloat16")
+    if dtype == FLOAT16:
+        number = np.asarray(number, dtype).view(np.int16)
     return constant(np.asarray(number).item(), _type(dtype)[lanes()])
 
 
@@ -207,8 +214,11 @@ def _primitive(equation: Any, inputs: list[Value]) -> list[Value]:
         case "integer_pow" if parameters["y"] and source == np.float32:
             power = reduce(operator.mul, inputs * abs(parameters["y"]))
             return [power if parameters["y"] > 0 else 1 / power]
-        case "round" if parameters["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+        case "round" if parameters["rounding_method"] == _TO_EVEN and source == np.float32:
             return [intrinsic("roundeven", *inputs)]
+    if source == FLOAT16 and name in _ARITHMETIC | _ROUNDED_ONCE:
+        result = _PRIMITIVES[np.dtype(np.float32)][name](*map(from_float16, inputs))
+        return [to_float16(result) if target == FLOAT16 else result]
     if (function := _PRIMITIVES.get(source, {}).get(name)) is None:
         raise NotImplementedError(f"a kernel has no {name} of {source}")
     return [function(*inputs)]
@@ -216,6 +226,10 @@ def _primitive(equation: Any, inputs: list[Value]) -> list[Value]:
 
 def _converted(x: Value, source: DType, target: DType) -> Value:
     type, signed = _type(target)[lanes()], source.kind == "i"
+    if source == FLOAT16 != target:
+        return _converted(from_float16(x), np.dtype(np.float32), target)
+    if target == FLOAT16 != source:
+        return to_float16(_converted(x, source, np.dtype(np.float32)))
     if x.type == type:
         return x
     if source == np.float32 and target == BFLOAT16:
@@ -243,12 +257,15 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "max": maximum,
     "min": minimum,
 }
-_FLOAT_FUNCTIONS: dict[str, Callable[..., Value]] = {
-    **{name: getattr(elementary, name) for name in ("exp", "expm1", "log1p", "logistic")},
-    **{name: getattr(elementary, name) for name in ("tanh", "erf", "sqrt")},
+_ROUNDED_ONCE: dict[str, Callable[..., Value]] = {
     "div": operator.truediv,
     "floor": lambda x: intrinsic("floor", x),
     "ceil": lambda x: intrinsic("ceil", x),
+}
+_FLOAT_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    **{name: getattr(elementary, name) for name in ("exp", "expm1", "log1p", "logistic")},
+    **{name: getattr(elementary, name) for name in ("tanh", "erf", "sqrt")},
+    **_ROUNDED_ONCE,
 }
 _PRIMITIVES: dict[DType, dict[str, Callable[..., Value]]] = {
     np.dtype(np.float32): _ARITHMETIC | _FLOAT_FUNCTIONS,

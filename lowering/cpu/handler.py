@@ -2,6 +2,10 @@
 
 A handler takes the kernel's operands, and has two results: the kernel's, and a workspace with a
 row for each thread that it may use.
+
+In a bucket it takes two operands more: the true sizes, and the positions among those of its own
+work and of each dim of its operands and result. Those tensors are then compact: their elements lie
+at the start of buffers that may be larger, without gaps.
 """
 
 from __future__ import annotations
@@ -11,19 +15,20 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from onnxjit.compiler.ir.types import DType
 
-from .codegen.emit import I64, PTR, Value
+from .codegen.emit import I8, I64, PTR, Type, Value, maximum, minimum
 from .codegen.flow import digest, function
 from .codegen.isa import Isa
 from .codegen.memory import Pointer
 from .codegen.module import Module, new_module
 from .epilogue import TYPES
 from .ffi import BUFFER_DATA, BUFFER_DIMS, FRAME_ARGUMENTS, FRAME_RESULTS, field, handler_function
-from .kernel import Broadcast, Buffer, Job, Kernel, Output
+from .kernel import Broadcast, Buffer, Job, Kernel, Numbers, Output
 from .pool import run_together
+
+# In multiply-adds. Less than this takes no longer than handing it to another thread.
+LEAST_WORK_PER_THREAD = 200_000
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,8 @@ class Signature:
 
     operands: tuple[tuple[DType, int], ...]
     result: tuple[DType, int]
-    broadcasts: tuple[Broadcast, ...]
+    broadcasts: tuple[Broadcast, ...] = ()
+    is_bounded: bool = False
 
     @staticmethod
     def of(kernel: Kernel, operands: Sequence[Any]) -> Signature:
@@ -57,16 +63,18 @@ class Handler:
 def generate(kernel: Kernel, signature: Signature) -> Handler:
     with new_module(kernel.isa) as module:
         with function("body", PTR, PTR, private=True) as (frame, seat):
-            operands = _buffers(frame, FRAME_ARGUMENTS, signature.operands)
-            result, workspace = _results(frame, signature)
+            (*operands, result), numbers = _tensors(frame, signature)
             own, further = operands[: len(kernel.dtypes)], operands[len(kernel.dtypes) :]
             output = Output(kernel, result, list(zip(further, signature.broadcasts, strict=True)))
-            kernel.emit(job := Job(seat, workspace), output, *own)
+            kernel.emit(job := Job(seat, _workspace(frame), numbers), output, *own)
 
         name = f"onnxjit_{kernel.kind}_{digest(module)}"
         with handler_function(name) as frame:
-            _, workspace = _results(frame, signature)
-            run_together(Value(PTR, "@body"), frame, workspace.shape[0])
+            seats = _workspace(frame).shape[0]
+            if signature.is_bounded:
+                work = _numbers(frame, signature)[0]
+                seats = minimum(seats, maximum(work // LEAST_WORK_PER_THREAD, 1))
+            run_together(Value(PTR, "@body"), frame, seats)
     return Handler(name, module, job.workspace_bytes)
 
 
@@ -77,14 +85,30 @@ def doing_nothing(isa: Isa) -> Handler:
     return Handler(name, module, 0)
 
 
-def _buffers(frame: Value, side: int, types: Sequence[tuple[DType, int]]) -> list[Buffer]:
-    buffers, addresses = [], Pointer(field(frame, side), PTR)
-    for index, (dtype, rank) in enumerate(types):
-        data = Pointer(field(addresses[index], BUFFER_DATA), TYPES[dtype])
-        dims = Pointer(field(addresses[index], BUFFER_DIMS), I64)
-        buffers.append(Buffer(data, [dims[axis] for axis in range(rank)]))
-    return buffers
+def _tensors(frame: Value, signature: Signature) -> tuple[list[Buffer], Numbers | None]:
+    """The operands and the result, and in a bucket the numbers that come after their dims."""
+    types = [*signature.operands, signature.result]
+    places = [*((FRAME_ARGUMENTS, index) for index in range(len(types) - 1)), (FRAME_RESULTS, 0)]
+    numbers = _numbers(frame, signature) + 1 if signature.is_bounded else None
+    tensors = []
+    for place, (dtype, rank) in zip(places, types, strict=True):
+        data, dims = _array(frame, *place, TYPES[dtype])
+        tensors.append(Buffer(data, [(numbers or dims)[axis] for axis in range(rank)]))
+        numbers = numbers and numbers + rank
+    return tensors, numbers
 
 
-def _results(frame: Value, signature: Signature) -> list[Buffer]:
-    return _buffers(frame, FRAME_RESULTS, [signature.result, (np.dtype(np.uint8), 2)])
+def _numbers(frame: Value, signature: Signature) -> Numbers:
+    first = len(signature.operands)
+    return Numbers(*(_array(frame, FRAME_ARGUMENTS, first + i, I64)[0] for i in range(2)))
+
+
+def _workspace(frame: Value) -> Buffer:
+    data, dims = _array(frame, FRAME_RESULTS, 1, I8)
+    return Buffer(data, [dims[0], dims[1]])
+
+
+def _array(frame: Value, side: int, index: int, element: Type) -> tuple[Pointer, Pointer]:
+    """Its data, and its dims as XLA has them."""
+    record = Pointer(field(frame, side), PTR)[index]
+    return Pointer(field(record, BUFFER_DATA), element), Pointer(field(record, BUFFER_DIMS), I64)

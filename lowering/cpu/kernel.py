@@ -10,7 +10,9 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from jax import Array
+from jax.tree_util import register_dataclass
 
+from onnxjit.compiler.ir.dims import broadcasts_to
 from onnxjit.compiler.ir.types import DType
 
 from .codegen.emit import (
@@ -31,7 +33,8 @@ from .codegen.memory import CACHE_LINE, Pointer, Span
 from .epilogue import Epilogue
 from .pool import Team
 
-Sizes: TypeAlias = tuple[int, ...]
+# In a bucket, those that are not compiled in are symbolic.
+Sizes: TypeAlias = tuple[Any, ...]
 
 FLOAT32 = np.dtype(np.float32)
 # Moving an element through the caches takes about as long as this many multiply-adds.
@@ -57,7 +60,7 @@ class Kernel:
 
     # The ordinary rule, in JAX.
     rule: ClassVar[Callable[..., Array]]
-    # The result's shape. It raises ValueError unless the code stays inside operands of these.
+    # The result's shape. It raises unless the code stays inside operands of these.
     shape: ClassVar[Callable[..., Sizes]]
     # Write the function that each thread runs, given a Job, an Output and Buffers.
     emit: ClassVar[Callable[..., None]]
@@ -87,10 +90,10 @@ class Kernel:
         require(tuple(x.dtype for x in operands) == dtypes)
         shapes, count = [tuple(x.shape) for x in operands], len(self.dtypes)
         shape = self.shape(*shapes[:count])
-        require(len(shape) > 1 and np.broadcast_shapes(shape, *shapes[count:]) == shape)
+        require(len(shape) > 1 and all(broadcasts_to(own, shape) for own in shapes[count:]))
         return shape, self.epilogue.result_dtype(self.own_dtype)
 
-    def total_work(self, operands: Sequence[Any]) -> int:
+    def total_work(self, operands: Sequence[Any]) -> Any:
         """For a call on arrays like these, in multiply-adds."""
         shapes, results = [tuple(x.shape) for x in operands], math.prod(self.result(operands)[0])
         moved = results + sum(map(math.prod, shapes))
@@ -102,9 +105,13 @@ class Kernel:
         return self.epilogue(self.rule(*operands[:count]), *operands[count:])
 
 
+class UnfitOperands(ValueError):
+    pass
+
+
 def require(condition: bool) -> None:
     if not condition:
-        raise ValueError("its operands do not fit the kernel")
+        raise UnfitOperands("its operands do not fit the kernel")
 
 
 @dataclass(frozen=True)
@@ -124,6 +131,21 @@ class Buffer:
 
     def row(self, index: Index) -> Pointer:
         return self.data + index * self.columns
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Numbers:
+    """Some of a bucket's true sizes, by their positions among all of those."""
+
+    sizes: Pointer
+    positions: Pointer
+
+    def __getitem__(self, index: Index) -> Value:
+        return self.sizes[self.positions[index]]
+
+    def __add__(self, count: Index) -> Numbers:
+        return Numbers(self.sizes, self.positions + count)
 
 
 def broadcast_index(index: Value, whole: Sequence[Value], own: Sequence[Value]) -> Value:
@@ -197,8 +219,10 @@ class OutputRow:
 class Job(Team):
     """One call of a kernel, as each of its threads sees it."""
 
-    def __init__(self, seat: Value, workspace: Buffer) -> None:
+    def __init__(self, seat: Value, workspace: Buffer, numbers: Numbers | None) -> None:
+        """`numbers` are what a call in a bucket is given beside its shapes."""
         super().__init__(seat)
+        self.numbers = numbers
         start = workspace.row(self.seat).number
         self._own = Pointer.at((start + (CACHE_LINE - 1)) & -CACHE_LINE, I8)
         self._taken = 0

@@ -187,11 +187,12 @@ def canonical_attention(
     softcap: float,
     window: tuple[int, int],
     has_past: bool,
+    is_guarded: bool = False,
 ) -> Array:
     """Each of `q`, `k` and `v` has its heads along an axis or side by side, and the result as `q`.
 
     `window` is how far a query sees to each side, or -1. The first query stands at the first key,
-    or with `has_past` the last at the last.
+    or with `has_past` the last at the last. If it `is_guarded`, weights of NaN count as 0.
     """
     operands = zip((q, k, v), (heads, shared_heads, shared_heads), strict=True)
     queries, keys, values = [split_heads(x, count) if x.ndim == 3 else x for x, count in operands]
@@ -199,6 +200,9 @@ def canonical_attention(
     y, _ = _attention(
         queries, keys, values, bias, offset=offset, window=window, scale=scale, softcap=softcap
     )
+    if is_guarded:
+        spoilt = (values - values).sum(2, keepdims=True).repeat(heads // shared_heads, 1)
+        y = jnp.where(jnp.isnan(y), spoilt, y)
     return merge_heads(y) if q.ndim == 3 else y
 
 

@@ -1,11 +1,8 @@
-"""Resize. Which samples each output reads is worked out in NumPy, one axis at a time."""
+"""Resize."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,97 +12,14 @@ from jax.export import is_symbolic_dim
 
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.dims import Dim
-from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.graph import INTERNAL, Node
 from onnxjit.compiler.ir.types import NDArray, Shape, is_float
 
 from ..axes import Along
-from ..registry import Ints, op
+from ..registry import Ints, Tensor, op
 from .common import along, axis_indices, ints, widened
-from .inference import fresh_shape, numbers, numbers_in, shape_of, sizes_in
-
-# Interpolation places its samples in float32, as other runtimes do.
-_F32 = np.float32
-
-# The whole number that each mode makes of n / d.
-_ROUNDINGS: dict[str, Callable[[NDArray, int], NDArray]] = {
-    "round_prefer_floor": lambda n, d: -((d - 2 * n) // (2 * d)),
-    "round_prefer_ceil": lambda n, d: (2 * n + d) // (2 * d),
-    "floor": lambda n, d: n // d,
-    "ceil": lambda n, d: -(-n // d),
-}
-
-
-@dataclass(frozen=True)
-class _Axis:
-    old: int
-    new: int
-    # These are all float32, or all fractions.
-    scale: Any
-    start: Any
-    end: Any
-
-    def coordinates(self, x: NDArray, transformation: str) -> NDArray:
-        """Where these output samples lie in the input."""
-        half, last, steps = type(self.scale)(0.5), self.old - 1, max(self.new - 1, 1)
-        centred = (x + half) / self.scale - half
-        match transformation:
-            case "half_pixel":
-                at = centred
-            case "half_pixel_symmetric":
-                at = centred + self.old * half * (1 - self.new / (self.scale * self.old))
-            case "pytorch_half_pixel":
-                at = centred if self.new > 1 else x * 0
-            case "tf_half_pixel_for_nn":
-                at = (x + half) / self.scale
-            case "align_corners":
-                at = x * last / steps
-            case "asymmetric":
-                at = x / self.scale
-            case "tf_crop_and_resize" if self.new > 1:
-                at = self.start * last + x * (self.end - self.start) * last / steps
-            case "tf_crop_and_resize":
-                at = x * 0 + half * (self.start + self.end) * last
-            case _:
-                raise ValueError(f"coordinate_transformation_mode cannot be {transformation!r}")
-        return np.asarray(at)
-
-    def nearest(self, transformation: str, rounding: str, *, by_size: bool) -> NDArray:
-        """The input sample of each output, in exact arithmetic: a rounding would decide a tie."""
-        if not self.new:
-            return np.zeros(0, np.int64)
-        scale = Fraction(self.new, self.old) if by_size else _meant(self.scale)
-        exact = _Axis(self.old, self.new, scale, _meant(self.start), _meant(self.end))
-        first, second = exact.coordinates(np.array([Fraction(0), Fraction(1)]), transformation)
-        divisor = math.lcm(first.denominator, second.denominator)
-        steps = np.arange(self.new, dtype=object) * int((second - first) * divisor)
-        return _ROUNDINGS[rounding](int(first * divisor) + steps, divisor)
-
-
-def _meant(number: np.float32) -> Fraction:
-    """The simple fraction that a float stands for, such as 3/5 or 1/3."""
-    exact = Fraction(float(number))
-    simple = (exact.limit_denominator(2**bits) for bits in range(16))
-    return next((each for each in simple if _F32(float(each)) == number), exact)
-
-
-def resized_sizes(
-    old: Ints, scales: NDArray | None, sizes: Ints | None, policy: str
-) -> tuple[list[int], NDArray]:
-    """The new size and the scale of each resized axis."""
-    if (scales is None) == (sizes is None):
-        raise ValueError("it needs either scales or sizes")
-    before = np.array(old, _F32)
-    if len(old) != (len(sizes or ()) if scales is None else scales.size):
-        raise ValueError(f"it needs a scale or a size for each of {len(old)} axes")
-    if min(sizes or (), default=0) < 0 or (scales is not None and not (scales > 0).all()):
-        raise ValueError("a size cannot be negative, and a scale must be positive")
-    if scales is not None:
-        return ints(np.floor(before * scales.astype(_F32))), scales.astype(_F32)
-    ratios = np.array(sizes, _F32) / np.maximum(before, 1)
-    if policy == "stretch":
-        return list(sizes or ()), ratios
-    scale = {"not_larger": ratios.min(), "not_smaller": ratios.max()}[policy]
-    return ints(np.floor(before * scale + _F32(0.5))), np.full_like(ratios, scale)
+from .inference import fresh_shape, numbers, numbers_in, replaced, shape_of, sizes_in
+from .resize_taps import ResizedAxis, resized_sizes
 
 
 def _resized_shape(node: Node) -> Shape:
@@ -164,12 +78,8 @@ def resize(
     sizes: NDArray | None = None,
     *,
     axes: Ints | None = None,
-    mode: str,
-    coordinate_transformation_mode: str,
     keep_aspect_ratio_policy: str,
-    nearest_mode: str,
-    extrapolation_value: float,
-    **filter_attrs: Any,
+    **attrs: Any,
 ) -> Array:
     roi, scales, sizes = (None if v is None or v.size == 0 else v for v in (roi, scales, sizes))
     chosen = axis_indices(range(x.ndim) if axes is None else axes, x.ndim)
@@ -181,64 +91,49 @@ def resize(
             raise NotImplementedError("a symbolic size cannot be resized")
         old[0], wanted = 1, wanted and [1, *wanted[1:]]
     new, factors = resized_sizes(old, scales, wanted, keep_aspect_ratio_policy)
-    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    crops = attrs["coordinate_transformation_mode"] == "tf_crop_and_resize"
     box = roi.reshape(2, -1) if crops and roi is not None else [[0] * len(old), [1] * len(old)]
-    starts, ends = np.array(box, _F32)
+    starts, ends = np.array(box, np.float32)
 
-    y = x if mode == "nearest" else widened(x if is_float(x.dtype) else x.astype(np.float64))
     by_size = scales is None and keep_aspect_ratio_policy == "stretch"
-    inside: Any = True
-    for axis, plan in zip(chosen, map(_Axis, old, new, factors, starts, ends), strict=True):
-        if plan.new == plan.old and plan.scale == plan.end == 1 and plan.start == 0:
-            continue
-        at = plan.coordinates(np.arange(plan.new, dtype=_F32), coordinate_transformation_mode)
-        if mode == "nearest":
-            picks = plan.nearest(coordinate_transformation_mode, nearest_mode, by_size=by_size)
-            y = _pick(y, picks, axis)
-        else:
-            y = _interpolate(y, axis, *_filter_taps(at, plan, mode, filter_attrs))
-        if crops:
-            inside = inside & along((at >= 0) & (at <= plan.old - 1), axis, x.ndim)
-    if crops:
-        y = jnp.where(inside, y, np.array(extrapolation_value).astype(y.dtype))
-    if x.dtype.kind in "iu" and mode != "nearest":
+    plans = zip(chosen, map(ResizedAxis, old, new, factors, starts, ends), strict=True)
+    changed = {axis: plan for axis, plan in plans if not plan.is_unchanged}
+    tables = (table for plan in changed.values() for table in plan.taps(attrs, by_size=by_size))
+    y = resample(x, *tables, axes=list(changed))
+    for axis, plan in changed.items() if crops else ():
+        at = plan.coordinates(np.arange(plan.new, dtype=np.float32), "tf_crop_and_resize")
+        outside = np.array(attrs["extrapolation_value"])
+        y = jnp.where(
+            along((at >= 0) & (at <= plan.old - 1), axis, x.ndim), y, outside.astype(x.dtype)
+        )
+    return y
+
+
+def _resampled_shape(node: Node) -> Shape:
+    shape = shape_of(node.input(0))
+    for axis, positions in zip(node.attrs["axes"], node.operands[1::2], strict=True):
+        shape = replaced(shape, axis, shape_of(positions)[0])
+    return shape
+
+
+@op(INTERNAL + "Resample", shape=_resampled_shape)
+def resample(x: Array, *tables: Tensor, axes: Ints) -> Array:
+    """The tables are the positions and the weights of the taps, for each axis in turn."""
+    mixes = any(table.shape[1] > 1 for table in tables)
+    y = widened(x if is_float(x.dtype) else x.astype(np.float64)) if mixes else x
+    for axis, positions, weights in zip(axes, tables[::2], tables[1::2], strict=True):
+        terms = [_pick(y, column, axis) for column in positions.T]
+        if mixes:
+            factors = (along(column.astype(y.dtype), axis, x.ndim) for column in weights.T)
+            terms = list(map(jnp.multiply, terms, factors))
+        y = sum(terms[1:], terms[0])
+    if x.dtype.kind in "iu" and mixes:
         y = jnp.clip(jnp.rint(y), float(np.iinfo(x.dtype).min), float(np.iinfo(x.dtype).max))
     return y.astype(x.dtype)
 
 
-def _pick(x: Array, positions: NDArray, axis: int) -> Array:
-    size = x.shape[axis]
-    indices = np.clip(positions, 0, size - 1).astype(np.int32)
-    repeats = len(indices) // max(size, 1)
-    if np.array_equal(indices, np.arange(size).repeat(repeats)):
+def _pick(x: Array, positions: Tensor, axis: int) -> Array:
+    repeats, is_known = len(positions) // max(x.shape[axis], 1), isinstance(positions, np.ndarray)
+    if is_known and np.array_equal(positions, np.arange(x.shape[axis]).repeat(repeats)):
         return jnp.repeat(x, repeats, axis)
-    return jnp.take(x, indices, axis, mode="clip")
-
-
-def _interpolate(x: Array, axis: int, positions: NDArray, weights: NDArray) -> Array:
-    terms = [
-        _pick(x, column, axis) * along(weight.astype(x.dtype), axis, x.ndim)
-        for column, weight in zip(positions.T, weights.T, strict=True)
-    ]
-    return sum(terms[1:], terms[0])
-
-
-def _filter_taps(
-    at: NDArray, axis: _Axis, mode: str, attrs: Mapping[str, Any]
-) -> tuple[NDArray, NDArray]:
-    """The input positions and their weights, one row for each output sample."""
-    stretch = max(1 / float(axis.scale), 1) if attrs["antialias"] else 1
-    radius = math.ceil({"linear": 1, "cubic": 2}[mode] * stretch)
-    positions = np.floor(at)[:, None] + np.arange(1 - radius, radius + 1)
-    distance = np.abs(positions - at[:, None]) / stretch
-    if mode == "linear":
-        weights = np.maximum(1 - distance, 0)
-    else:
-        a = attrs["cubic_coeff_a"]
-        near = np.polyval([a + 2, -(a + 3), 0, 1], distance)
-        far = np.polyval([a, -5 * a, 8 * a, -4 * a], distance)
-        weights = np.select([distance <= 1, distance < 2], [near, far])
-    if attrs["exclude_outside"]:
-        weights = weights * ((positions >= 0) & (positions < axis.old))
-    sums = weights.sum(1, keepdims=True)
-    return positions, weights / np.where(sums == 0, 1, sums)
+    return jnp.take(x, positions, axis, mode="clip")

@@ -101,19 +101,19 @@ class Window:
             not dims.is_nonnegative(size - least) if isinstance(size, dims.Expr) else size < least
         )
 
-    def padding(self, sizes: Ints) -> Padding:
+    def padding(self, sizes: Sequence[Dim]) -> Padding:
         """The padding that the attributes ask for."""
         if not self.auto_pad.startswith("SAME"):
             return self.pads
         totals = (span - size for span, size in zip(self._spans(sizes), sizes, strict=True))
-        return [self.split(max(total, 0)) for total in totals]
+        return [self.split(max(dims.pinned(total), 0)) for total in totals]
 
-    def covering(self, sizes: Ints) -> Padding:
+    def covering(self, sizes: Sequence[Dim]) -> Padding:
         """The padding that holds every window: more at the end where the last overhangs."""
         spans, padding = self._spans(sizes), list(self.padding(sizes))
         for axis, (size, (before, after)) in enumerate(zip(sizes, padding, strict=True)):
             if self.ceil_mode or self._may_overhang(axis, size):
-                padding[axis] = before, max(spans[axis] - size - before, after)
+                padding[axis] = before, max(dims.pinned(spans[axis] - size - before), after)
         return padding
 
     def split(self, total: int) -> tuple[int, int]:
@@ -124,8 +124,8 @@ class Window:
     def counts(self, sizes: Ints) -> list[int]:
         return [count for count in self.output_shape(sizes) if not isinstance(count, dims.Expr)]
 
-    def _spans(self, sizes: Ints) -> list[int]:
-        axes = zip(self.counts(sizes), self.strides, self.extents, strict=True)
+    def _spans(self, sizes: Sequence[Dim]) -> list[Dim]:
+        axes = zip(self.output_shape(sizes), self.strides, self.extents, strict=True)
         return [(count - 1) * stride + extent for count, stride, extent in axes]
 
     def transposed_shape(self, sizes: Sequence[Dim], attrs: Mapping[str, Any]) -> list[Dim]:
@@ -143,15 +143,15 @@ class Window:
         axes = zip(sizes, self.strides, self.extents, extras, strict=True)
         return [(size - 1) * stride + extent + extra for size, stride, extent, extra in axes]
 
-    def cropping(self, sizes: Ints, attrs: Mapping[str, Any]) -> Padding:
+    def cropping(self, sizes: Sequence[Dim], attrs: Mapping[str, Any]) -> Padding:
         """What is taken off each end of that. An output that is larger grows at the end."""
         explicit = self.auto_pad in ("NOTSET", "VALID") and not attrs.get("output_shape")
-        full: Sequence[Any] = self.uncropped_shape(sizes, attrs)
-        reached: Sequence[Any] = self.uncropped_shape(sizes, {})
+        full, reached = self.uncropped_shape(sizes, attrs), self.uncropped_shape(sizes, {})
         cropping = []
         for axis, wanted in enumerate(self.transposed_shape(sizes, attrs)):
-            before = self.pads[axis][0] if explicit else self.split(max(full[axis] - wanted, 0))[0]
-            cropping.append((before, reached[axis] - before - wanted))
+            excess = max(dims.pinned(full[axis] - wanted), 0)
+            before = self.pads[axis][0] if explicit else self.split(excess)[0]
+            cropping.append((before, dims.pinned(reached[axis] - before - wanted)))
         return cropping
 
     def taps(self, x: Array, first: int, fill: Any) -> Iterator[Array]:

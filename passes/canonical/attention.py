@@ -8,27 +8,36 @@ import numpy as np
 import onnx
 
 from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.dims import are_equal, broadcasts_to, estimate, is_equal
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
-from onnxjit.compiler.ir.types import static_shape
+from onnxjit.compiler.ir.types import Shape, bounded_shape
 
 from ..driver import Rewriter, rewrite
-from ..matching import Op, made_by, replaces
-from .shapes import broadcasts_to
+from ..matching import Either, Op, made_by, replaces
 
 
-def _in_heads(x: Value, heads: int) -> tuple[int, ...] | None:
+def _in_heads(x: Value, heads: int) -> Shape | None:
     """(batch, heads, length, size), if it is a float32 tensor of those that is not empty."""
-    shape = static_shape(x.type) or ()
-    if len(shape) == 3 and heads > 0 and shape[2] % heads == 0:
-        shape = shape[0], heads, shape[1], shape[2] // heads
-    return shape if len(shape) == 4 and all(shape) and x.dtype == np.float32 else None
+    shape = bounded_shape(x.type) or ()
+    match shape:
+        case batch, length, int(width) if heads > 0 and width % heads == 0:
+            shape = batch, heads, length, width // heads
+    match shape:
+        case _, int(), _, int() if all(shape) and x.dtype == np.float32:
+            return shape
+    return None
 
 
-def scores_shape(q: Value, k: Value, v: Value, heads: int, shared: int) -> tuple[int, ...] | None:
+def scores_shape(q: Value, k: Value, v: Value, heads: int, shared: int) -> Shape | None:
     """The shape of the scores, if these go together."""
     match _in_heads(q, heads), _in_heads(k, shared), _in_heads(v, shared):
-        case (batch, heads, queries, size), (_, shared, keys, _) as of_keys, (*of_values, _):
-            alike = of_keys == (batch, shared, keys, size) and of_values == [batch, shared, keys]
+        case (batch, int(heads), queries, size), (_, int(shared), keys, _) as of_keys, (
+            *of_values,
+            _,
+        ):
+            alike = are_equal(
+                (*of_keys, *of_values), (batch, shared, keys, size, batch, shared, keys)
+            )
             return (batch, heads, queries, keys) if alike and heads % shared == 0 else None
     return None
 
@@ -41,13 +50,13 @@ def _with_past(past: Value | None, new: Value, heads: int, build: Rewriter) -> V
     return build("Concat", past, new, axis=2)
 
 
-def _as_bias(mask: Value, scores: Sequence[int], build: Rewriter) -> Value | None:
+def _as_bias(mask: Value, scores: Shape, build: Rewriter) -> Value | None:
     """With four axes, and as few rows as it needs. None if it does not fit the scores."""
     expand = made_by(mask, "Expand")
     if expand and (expand.input(0).shape or ())[-1:] == (mask.shape or (0,))[-1:]:
         mask = expand.input(0)
-    shape = static_shape(mask.type)
-    if not (shape and broadcasts_to(shape, scores)) or shape[-1] != scores[-1]:
+    shape = bounded_shape(mask.type)
+    if not (shape and broadcasts_to(shape, scores)) or not is_equal(shape[-1], scores[-1]):
         return None
     if mask.dtype not in (bool, np.float32):
         return None
@@ -81,7 +90,7 @@ def attend(
     biases = [_as_bias(mask, scores, build) for mask in masks if mask is not None]
     if None in biases:
         return None
-    _, shared, _, size = _in_heads(k, shared) or ()
+    _, shared, _, size = map(estimate, _in_heads(k, shared) or ())
     y = build(
         INTERNAL + "Attention",
         *(q, k, v, build("Sum", *biases) if biases else None),
@@ -115,16 +124,18 @@ def standard(node: Node, build: Rewriter) -> Results | None:
     )
 
 
-@replaces(Op("ReduceSum", Op("Sub", "v", "v"), "axes", name="root"))
-def nan_guard(build: Rewriter, v: Value, axes: Value, root: Node) -> Value | None:
-    """Attention's test of its values, as the product with zeros that it stands for."""
-    shape = static_shape(v.type)
-    if shape is None or len(shape) != 4 or axes.type.contents != (2,) or not root.attrs["keepdims"]:
+_ATTENDED = Either(*(Op(INTERNAL + "Attention", *"qkvb"[:count], name="inner") for count in (3, 4)))
+_SPOILT = Op("ReduceSum", Op("Sub", "v", "v"), "axes", keepdims=1)
+
+
+@replaces(Op("Where", Op("IsNaN", _ATTENDED), _SPOILT, _ATTENDED))
+def nan_guard(build: Rewriter, inner: Node, axes: Value) -> Value | None:
+    """What `recognize_layers` makes of PyTorch's test for NaN among the weights."""
+    fits = axes.type.contents == (2,) and inner.output.rank == inner.input(2).rank == 4
+    if not fits or inner.attrs["heads"] != inner.attrs["shared_heads"]:
         return None
-    if v.dtype != np.float32 or 0 in shape:
-        return None
-    zeros = build("Expand", build.constant_like(0, v), [*shape[:2], 1, shape[2]])
-    return build("MatMul", build(INTERNAL + "Materialize", zeros), v)
+    build.begin(inner.name)
+    return build(inner.op, *inner.inputs, **{**inner.attrs, "is_guarded": True})
 
 
 ATTENTION = (standard, nan_guard)

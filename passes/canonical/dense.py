@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping
 
 import numpy as np
 
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim, broadcasts_to
 from onnxjit.compiler.ir.graph import Node, Value
-from onnxjit.compiler.ir.types import static_shape
+from onnxjit.compiler.ir.types import bounded_shape
 
 from ..driver import Rewriter, rewrite
 from ..matching import Either, Op, replaces
-from .shapes import broadcasts_to, static_shapes
+from .shapes import bounded_shapes
 
 
 @rewrite("Gemm")
 def gemm(node: Node, build: Rewriter) -> Value | None:
     """In 16 bits it stays, since it rounds only once."""
-    shapes, attrs, bias = static_shapes(node), node.attrs, node.optional(2)
+    shapes, attrs, bias = bounded_shapes(node), node.attrs, node.optional(2)
     if shapes is None or node.output.dtype != np.float32 or len(shapes[0]) != 2:
         return None
     if bias is not None and not broadcasts_to(shapes[2], shapes[-1]):
@@ -37,7 +38,7 @@ def gemm(node: Node, build: Rewriter) -> Value | None:
 @rewrite("MatMul")
 def vector_product(node: Node, build: Rewriter) -> Value | None:
     """A vector is a matrix of one row or column."""
-    (a, b), shapes = node.operands, static_shapes(node)
+    (a, b), shapes = node.operands, bounded_shapes(node)
     if shapes is None or node.output.dtype != np.float32:
         return None
     if b.rank == 1:
@@ -61,7 +62,7 @@ def flattened_product(
     bias: Value | None = None,
 ) -> Value | None:
     """Gemm wants a matrix, so exporters reshape around it. That would end the epilogue."""
-    before, after = static_shape(x.type), static_shape(root.output.type)
+    before, after = bounded_shape(x.type), bounded_shape(root.output.type)
     if not (before and after and flatten.output.rank == 2) or before[:-1] != after[:-1]:
         return None
     if weight.shape != (before[-1], after[-1]) or (bias is not None and bias.shape != after[-1:]):
@@ -74,7 +75,7 @@ def flattened_product(
 @rewrite("Einsum")
 def einsum(node: Node, build: Rewriter) -> Value | None:
     """One that only permutes axes, as FusedMatMul's do, or that is one product."""
-    shapes = [static_shape(value.type) or () for value in node.operands]
+    shapes = [bounded_shape(value.type) or () for value in node.operands]
     terms = _spelt_out(node.attrs["equation"], list(map(len, shapes)))
     if terms is None or not all(shapes) or any(x.dtype != np.float32 for x in node.operands):
         return None
@@ -95,7 +96,7 @@ def _arranged(x: Value, own: str, wanted: str, build: Rewriter) -> Value:
 
 
 def _contraction(
-    node: Node, left: str, right: str, output: str, sizes: Mapping[str, int], build: Rewriter
+    node: Node, left: str, right: str, output: str, sizes: Mapping[str, Dim], build: Rewriter
 ) -> Value:
     shared = [letter for letter in left if letter in right]
     batch = "".join(letter for letter in shared if letter in output)
@@ -103,7 +104,7 @@ def _contraction(
     rows, columns = ("".join(c for c in term if c not in shared) for term in (left, right))
 
     def matrices(x: Value, own: str, down: str, across: str) -> Value:
-        shape = [math.prod(sizes[letter] for letter in run) for run in (*batch, down, across)]
+        shape = [dims.product(sizes[letter] for letter in run) for run in (*batch, down, across)]
         return build("Reshape", _arranged(x, own, batch + down + across, build), shape)
 
     a, b = (

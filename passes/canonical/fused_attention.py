@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.dims import Dim, is_nonnegative
 from onnxjit.compiler.ir.graph import Node, Value
-from onnxjit.compiler.ir.types import static_shape
+from onnxjit.compiler.ir.types import bounded_shape
 from onnxjit.compiler.read.expansions import MICROSOFT
 
 from ..driver import Rewriter, rewrite
@@ -23,8 +24,8 @@ def projected(node: Node, build: Rewriter) -> Value | None:
     is_unusual = any(node.attrs[name] for name in node.attrs.keys() - _UNDERSTOOD)
     if is_unusual or len(node.outputs) > 1 or node.optional(4) or node.optional(6):
         return None
-    match static_shape(x.type), static_shape(weight.type):
-        case (_, _, depth), (rows, columns) if depth == rows and x.dtype == weight.dtype:
+    match bounded_shape(x.type), bounded_shape(weight.type):
+        case (_, _, depth), (rows, int(columns)) if depth == rows and x.dtype == weight.dtype:
             widths = list(node.attrs.get("qkv_hidden_sizes") or [columns // 3] * 3)
         case _:
             return None
@@ -38,7 +39,7 @@ def projected(node: Node, build: Rewriter) -> Value | None:
 @rewrite(MICROSOFT + "MultiHeadAttention")
 def multi_head(node: Node, build: Rewriter) -> Results | None:
     parts, bias = [x for x in node.inputs[:3] if x], node.optional(3)
-    pasts, shapes = (node.optional(6), node.optional(7)), [static_shape(x.type) for x in parts]
+    pasts, shapes = (node.optional(6), node.optional(7)), [bounded_shape(x.type) for x in parts]
     if len(parts) < 3 or len(node.inputs) > 8 or len(node.outputs) > (3 if any(pasts) else 1):
         return None
     if not all(shapes) or parts[0].rank != 3 or any(x and x.rank != 4 for x in pasts):
@@ -62,29 +63,35 @@ def _attend(
         if given.dtype != np.int32 or (given.rank not in (2, 3) and given.shape != (batch,)):
             return None
         if pasts[0] is not None:
-            keys += (static_shape(pasts[0].type) or (0,) * 4)[2]
+            keys += (bounded_shape(pasts[0].type) or (0,) * 4)[2]
         hidden = np.float32(attrs.get("mask_filter_value", -10000))
         biases.append(build("Where", _visible(given, keys, build), np.float32(0), hidden))
-    window = -1, 0 if attrs.get("unidirectional") and queries > 1 else -1
+    # A lone query sees every key, which is the same thing if it stands at the last.
+    is_last = pasts[0] is not None or queries == scores[3]
+    is_causal = attrs.get("unidirectional") and queries != 1
+    if is_causal and not (is_last or is_nonnegative(queries - 2)):
+        return None
+    window = -1, 0 if is_causal else -1
     scale = attrs.get("scale") or None
     return attend(build, parts, pasts, biases, heads, heads, scale=scale, window=window)
 
 
-def _visible(mask: Value, keys: int, build: Rewriter) -> Value:
+def _visible(mask: Value, keys: Dim, build: Rewriter) -> Value:
     """From ones and zeros, or from the length of each row."""
     if mask.rank == 1:
-        visible = build("Less", np.arange(keys, dtype=np.int32), build("Unsqueeze", mask, [1]))
+        positions = build("CastLike", build("Range", 0, build("Squeeze", [keys]), 1), mask)
+        visible = build("Less", positions, build("Unsqueeze", mask, [1]))
     else:
         visible = build("Greater", mask, np.int32(0))
     return build("Unsqueeze", visible, [1, 2] if visible.rank == 2 else [1])
 
 
-def _is_bias(bias: Value | None, size: int) -> bool:
+def _is_bias(bias: Value | None, size: Dim) -> bool:
     return bias is None or (bias.shape == (size,) and bias.dtype == np.float32)
 
 
 def _biased(
-    parts: list[Value], bias: Value | None, widths: list[int], build: Rewriter
+    parts: list[Value], bias: Value | None, widths: Sequence[Dim], build: Rewriter
 ) -> list[Value]:
     if bias is None:
         return parts

@@ -11,14 +11,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxjit.compiler.ir.builder import Operand, Results
-from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
-from onnxjit.compiler.ir.types import NDArray, static_shape
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import INTERNAL, Graph, Node, Value
+from onnxjit.compiler.ir.types import NDArray, bounded_shape
 from onnxjit.lowering.axes import Along
 from onnxjit.lowering.ops import RESHAPES
 from onnxjit.lowering.ops.common import ints
 from onnxjit.lowering.registry import axis_map, operators, rule_of
 
-from ..driver import Rewriter, rewrite
+from ..driver import Rewriter, rebuild, rewrite
 from ..matching import Op, made_by, replaces
 from ..simplify.batch_norm import is_scale_and_shift, scale_and_shift
 from ..simplify.no_ops import permutation
@@ -63,6 +64,28 @@ def _rank_if_movable(node: Node, operands: Sequence[Value]) -> int | None:
         return None
     rank = node.results[0].rank
     return rank if any(last_behind(value) and value.rank == rank for value in operands) else None
+
+
+def mark_layouts(graph: Graph) -> Graph:
+    """Take the model's own transpositions to channels-first as that, so that they move on too."""
+
+    def is_to_first(node: Node) -> bool:
+        perm = (permutation(node) or []) if node.op == "Transpose" else []
+        return len(perm) > 2 and perm == _moved(range(len(perm)), len(perm))
+
+    @rewrite("Transpose")
+    def mark(node: Node, build: Rewriter) -> Value | None:
+        x = node.input(0)
+        return to_first(x, build) if is_to_first(node) and not build.is_fixed(x) else None
+
+    has_images = any(node.op == "Conv" for node in graph.walk())
+    return rebuild(graph, [mark]) if has_images and any(map(is_to_first, graph.walk())) else graph
+
+
+@rewrite(CHANNELS_FIRST)
+def first_of_first(node: Node, build: Rewriter) -> Value | None:
+    """With one spatial axis, the transposition is its own inverse."""
+    return last_behind(node.input(0)) if node.output.rank == 3 else None
 
 
 @rewrite("Transpose")
@@ -138,7 +161,7 @@ def spatial_reshape(node: Node, build: Rewriter) -> Value | None:
     Op("Reshape", Op("Transpose", Op("Reshape", "x", "groups"), name="swap"), "shape", name="root")
 )
 def channel_shuffle(build: Rewriter, x: Value, swap: Node, root: Node) -> Value | None:
-    last, shape, grouped = last_behind(x), static_shape(x.type), static_shape(swap.input(0).type)
+    last, shape, grouped = last_behind(x), bounded_shape(x.type), bounded_shape(swap.input(0).type)
     if not (last and shape and grouped) or 0 in shape or root.output.shape != shape:
         return None
     if (grouped[0], *grouped[3:]) != (shape[0], *shape[2:]):
@@ -149,9 +172,9 @@ def channel_shuffle(build: Rewriter, x: Value, swap: Node, root: Node) -> Value 
     return to_first(build("Reshape", shuffled, build("Shape", last)), build)
 
 
-def _reshaped_last(reshape: Node) -> list[int] | None:
+def _reshaped_last(reshape: Node) -> list[Dim] | None:
     """The channels-last shape of the result, if only the spatial axes change."""
-    match static_shape(reshape.input(0).type), static_shape(reshape.output.type):
+    match bounded_shape(reshape.input(0).type), bounded_shape(reshape.output.type):
         case (batch, channels, _, *_) as old, (_, _, *sizes) as new if old[:2] == new[:2]:
             return [batch, *sizes, channels] if sizes and 0 not in new else None
     return None
@@ -177,6 +200,7 @@ def spatial_reduction(node: Node, build: Rewriter) -> Value | None:
 
 
 LAYOUT = (
+    first_of_first,
     transpose_from_last,
     quantization,
     batch_norm,

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import onnx
 
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import broadcasts_to
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 
 from ..driver import Rewriter, rewrite
 from .layout import last_behind, to_first
-from .shapes import broadcasts_to, static_shapes
+from .shapes import bounded_shapes, image_shapes
 
 
 def _is_single(node: Node) -> bool:
@@ -27,7 +27,7 @@ def _affine(y: Value, scale: Value, bias: Value | None, build: Rewriter) -> Valu
 
 @rewrite("LayerNormalization", "RMSNormalization")
 def layer_norm(node: Node, build: Rewriter) -> Value | None:
-    shapes, axis, x = static_shapes(node), node.attrs["axis"], node.input(0)
+    shapes, axis, x = bounded_shapes(node), node.attrs["axis"], node.input(0)
     if shapes is None or not _is_single(node) or not -len(shapes[0]) <= axis < len(shapes[0]):
         return None
     if not all(broadcasts_to(shape, shapes[0]) for shape in shapes[1:]):
@@ -36,14 +36,14 @@ def layer_norm(node: Node, build: Rewriter) -> Value | None:
     if len(shapes[0][axis:]) == 1:
         y = build(INTERNAL + "Norm", x, **options)
     else:
-        rows = build("Reshape", x, [-1, math.prod(shapes[0][axis:])])
+        rows = build("Reshape", x, [-1, dims.product(shapes[0][axis:])])
         y = build("Reshape", build(INTERNAL + "Norm", rows, **options), build("Shape", x))
     return _affine(y, node.input(1), node.optional(2), build)
 
 
 @rewrite("InstanceNormalization", "GroupNormalization")
 def group_norm(node: Node, build: Rewriter) -> Value | None:
-    (x, scale, bias), shapes, epsilon = node.operands, static_shapes(node), node.attrs["epsilon"]
+    (x, scale, bias), shapes, epsilon = node.operands, image_shapes(node), node.attrs["epsilon"]
     if shapes is None or not _is_single(node) or len(shapes[0]) < 3:
         return None
     _, channels, *sizes = shapes[0]

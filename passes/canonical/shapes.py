@@ -1,18 +1,19 @@
-"""The static shapes that canonical forms are chosen by."""
+"""The shapes that canonical forms are chosen by."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from typing import Any
 
 from onnxjit.compiler.ir.dims import Expr
 from onnxjit.compiler.ir.graph import Node, Value
-from onnxjit.compiler.ir.types import TensorType, static_shape
+from onnxjit.compiler.ir.types import Shape, TensorType, bounded_shape, static_shape
 
-Shapes = list[tuple[int, ...]]
+Shapes = list[Shape]
 
 
-def static_shapes(node: Node) -> Shapes | None:
-    """The shapes of the operands and the one result, if all are static and not empty.
+def bounded_shapes(node: Node) -> Shapes | None:
+    """The shapes of the operands and the one result, if all are bounded and not empty.
 
     A node that inference has found fault with stays, so that its error is about the original.
     """
@@ -22,14 +23,17 @@ def static_shapes(node: Node) -> Shapes | None:
     return known if alike and len(known) == len(shapes) and len(node.outputs) == 1 else None
 
 
-def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(own in (1, size) for own, size in pairs)
+def image_shapes(node: Node) -> list[tuple[Any, ...]] | None:
+    """The same for a layer on images, in which only the batch and the spatial dims may vary."""
+    if (shapes := bounded_shapes(node)) is None:
+        return None
+    fixed = itertools.chain(shapes[0][1:2], *shapes[1:-1])
+    return list(shapes) if all(isinstance(dim, int) for dim in fixed) else None
 
 
-def sizes_of(value: Value) -> tuple[int, ...] | None:
-    """The batch of an export is symbolic, and counts as 1."""
+def sizes_of(value: Value) -> Shape | None:
+    """The batch of an export is symbolic without being bounded, and counts as 1."""
     shape = value.shape
     if value.dtype is not None and shape and isinstance(shape[0], Expr) and shape[0].shape_env:
-        return static_shape(TensorType(value.dtype, (1, *shape[1:])))
-    return static_shape(value.type)
+        return bounded_shape(value.type) or static_shape(TensorType(value.dtype, (1, *shape[1:])))
+    return bounded_shape(value.type)

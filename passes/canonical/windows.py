@@ -7,16 +7,17 @@ from typing import Any
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.halves import in_float32
+from onnxjit.compiler.ir.types import Shape
 from onnxjit.lowering.ops.windows import Window
 
 from ..driver import Rewriter, rewrite
 from .layout import to_first, to_last
-from .shapes import static_shapes
+from .shapes import image_shapes
 
 
 @rewrite("Conv")
 def convolution(node: Node, build: Rewriter) -> Value | None:
-    if (shapes := static_shapes(node)) is None:
+    if (shapes := image_shapes(node)) is None:
         return None
     (_, channels, *sizes), (filters, _, *kernel), *_ = shapes
     rank, group, window = len(sizes) + 2, node.attrs["group"], Window.of(node.attrs, kernel)
@@ -34,7 +35,7 @@ def convolution(node: Node, build: Rewriter) -> Value | None:
 
 @rewrite("ConvTranspose")
 def transposed_convolution(node: Node, build: Rewriter) -> Value | None:
-    if (shapes := static_shapes(node)) is None:
+    if (shapes := image_shapes(node)) is None:
         return None
     (_, channels, *sizes), (_, filters, *kernel), *_ = shapes
     rank, group, window = len(sizes) + 2, node.attrs["group"], Window.of(node.attrs, kernel)
@@ -67,11 +68,23 @@ def _layer(node: Node, build: Rewriter, op: str, x: Value, w: Value, /, **attrs:
 
 @rewrite("MaxPool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "LRN")
 def pooling(node: Node, build: Rewriter) -> Value | None:
-    shapes = static_shapes(node)
+    shapes = image_shapes(node)
     if shapes is None or len(shapes[0]) < 3:
+        return None
+    is_fixed = all(isinstance(size, int) for size in shapes[0][2:])
+    if not is_fixed and (node.op == "LpPool" or _has_partial_windows(node, shapes[0][2:])):
         return None
     x = to_last(node.input(0), len(shapes[0]), build)
     return to_first(build(INTERNAL + node.op, x, **node.attrs), build)
+
+
+def _has_partial_windows(node: Node, sizes: Shape) -> bool:
+    """Whether it is an average whose divisors depend on where the image ends."""
+    if node.op != "AveragePool":
+        return False
+    window = Window.of(node.attrs)
+    counted = window.padding(sizes) if node.attrs["count_include_pad"] else [(0, 0)] * len(sizes)
+    return window.covering(sizes) != counted
 
 
 WINDOWS = (convolution, transposed_convolution, pooling)

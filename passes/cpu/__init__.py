@@ -1,13 +1,15 @@
-"""Rewrites for the CPU. They run once per signature, when shapes are static."""
+"""Rewrites for the CPU. They run once per signature or bucket, when shapes are bounded."""
 
 from __future__ import annotations
 
 from onnxjit.compiler.ir.graph import Graph
 
 from ..canonical import CANONICAL
+from ..canonical.layout import mark_layouts
 from ..driver import rebuild
 from ..folding import FOLDS
 from ..simplify.no_ops import NO_OPS
+from .copies import strided_copies
 from .epilogues import elementwise_kernels, fuse_epilogue
 from .integer_convolutions import INTEGER_CONVOLUTIONS, dequantized_convolution
 from .integers import DEQUANTIZED, INTEGERS
@@ -17,7 +19,7 @@ from .selections import hoist_selections
 
 def tune_for_cpu(graph: Graph) -> Graph:
     """Put the layers in their canonical forms, with the channels last between them."""
-    graph = hoist_selections(graph)
+    graph = mark_layouts(hoist_selections(graph))
     if any(node.op == "DequantizeLinear" for node in graph.walk()):
         graph = rebuild(graph, [*DEQUANTIZED, dequantized_convolution])
     rewrites = [*FOLDS, *NO_OPS, *INTEGER_CONVOLUTIONS, *INTEGERS, *CANONICAL]
@@ -27,4 +29,4 @@ def tune_for_cpu(graph: Graph) -> Graph:
 def use_kernels(graph: Graph, threads: int | None = None) -> Graph:
     """Replace canonical layers with this machine's kernels, and fill their epilogues."""
     graph = rebuild(graph, [*NO_OPS, select_kernels(threads), fuse_epilogue])
-    return rebuild(graph, [fuse_epilogue, elementwise_kernels(threads)])
+    return rebuild(graph, [fuse_epilogue, elementwise_kernels(threads), strided_copies])

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Expr, broadcasts_to, estimate
 from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.schemas import has_mixed_dtypes
-from onnxjit.compiler.ir.types import static_shape
+from onnxjit.compiler.ir.types import bounded_shape
 from onnxjit.lowering.cpu.call import KERNEL
 from onnxjit.lowering.cpu.codegen.isa import host_isa
 from onnxjit.lowering.cpu.epilogue import TYPES, Apply, Epilogue, Number, Operand
 from onnxjit.lowering.cpu.kernel import Kernel
+from onnxjit.lowering.cpu.kernels.copy import COPY
 from onnxjit.lowering.cpu.kernels.rows import Elementwise
-from onnxjit.lowering.ops import BROADCASTING, ELEMENTWISE
+from onnxjit.lowering.ops import BROADCASTING, ELEMENTWISE, RESHAPES
 
 from ..driver import Rewrite, Rewriter, rewrite
 from ..matching import made_by
@@ -81,7 +83,7 @@ def _extended(call: Node, nodes: list[Node], build: Rewriter) -> Value | None:
         for value in (value for value in node.operands if value not in numbers):
             if value.constant is not None and value.constant.size == 1:
                 steps.append(Number(value.constant.dtype, value.constant.tobytes()))
-            elif value.dtype in TYPES and static_shape(value.type) is not None:
+            elif value.dtype in TYPES and _spreads(value, node.output):
                 steps.append(Operand(value.dtype))
                 operands.append(value)
             else:
@@ -100,6 +102,11 @@ def _extended(call: Node, nodes: list[Node], build: Rewriter) -> Value | None:
     return build(KERNEL, *operands, **{**call.attrs, "kernel": replace(kernel, epilogue=epilogue)})
 
 
+def _spreads(value: Value, result: Value) -> bool:
+    shape = bounded_shape(value.type)
+    return shape is not None and broadcasts_to(shape, result.shape or ())
+
+
 def _is_sound(node: Node) -> bool:
     """An epilogue has few types, and would broadcast and promote what the node itself refuses."""
     if node.output.dtype not in (*TYPES, np.dtype(bool)):
@@ -115,10 +122,10 @@ def elementwise_kernels(threads: int | None) -> Rewrite:
 
     @rewrite(*ELEMENTWISE)
     def start(node: Node, build: Rewriter) -> Value | None:
-        shape = static_shape(node.output.type) or ()
-        if len(shape) < 2 or math.prod(shape) < _FEWEST_ELEMENTS or shape[-1] < _FEWEST_COLUMNS:
+        shape = bounded_shape(node.output.type) or ()
+        if len(shape) < 2 or (isinstance(shape[-1], int) and shape[-1] < _FEWEST_COLUMNS):
             return None
-        stored = (x for x in node.operands if x.shape == shape and _is_in_memory(x))
+        stored = (x for x in node.operands if x.shape == shape and is_worth_a_kernel(x))
         x, isa = next(stored, None), host_isa() if node.output.dtype in TYPES else None
         if x is None or x.dtype not in TYPES or isa is None:
             return None
@@ -130,8 +137,19 @@ def elementwise_kernels(threads: int | None) -> Rewrite:
     return start
 
 
-def _is_in_memory(value: Value) -> bool:
-    """Whether it is written in any case, so that XLA has nothing to fuse a reader with."""
-    while reshape := made_by(value, "Reshape"):
+def is_worth_a_kernel(value: Value) -> bool:
+    """Whether one should start at a brief node that reads the value.
+
+    XLA fuses such a node with the one before, unless the value is in memory in any case. In a
+    bucket it would also work through all the padding.
+    """
+    count = dims.product(value.shape or ())
+    while reshape := made_by(value, *RESHAPES):
         value = reshape.input(0)
-    return made_by(value, KERNEL, "Concat") is not None
+    is_in_memory, is_large = (
+        made_by(value, KERNEL, COPY, "Concat"),
+        estimate(count) >= _FEWEST_ELEMENTS,
+    )
+    if isinstance(count, Expr):
+        return bool(is_in_memory or is_large or value.producer is None)
+    return bool(is_in_memory and is_large)

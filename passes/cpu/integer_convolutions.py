@@ -8,6 +8,7 @@ from functools import partial
 import onnx
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
+from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.ops.convolution import MOST_UNROLLED_TAPS
 from onnxjit.lowering.ops.integer_products import MOST_FLOAT_TERMS
 
@@ -24,8 +25,11 @@ _MOST_PATCH_TAPS, _MOST_GROUPS = 25, 8
 
 def _weight_shape(node: Node, x: Value, w: Value, build: Rewriter) -> tuple[int, ...] | None:
     """If these codes are bytes, of static shapes that fit the node."""
-    image, weight, result = sizes_of(x), sizes_of(w), sizes_of(node.output)
+    image, weight, result = sizes_of(x), static_shape(w.type), sizes_of(node.output)
     if not (image and weight and result) or 0 in (*image, *weight, *result):
+        return None
+    # On bytes, only the batch can be padded.
+    if not all(isinstance(size, int) for size in image[1:]):
         return None
     fits = len(image) == len(weight) > 2 and image[1] == weight[1] * node.attrs["group"]
     fits = fits and tuple(node.attrs.get("kernel_shape", weight[2:])) == weight[2:]

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from onnxjit.compiler.ir.builder import Builder, Names
+from onnxjit.compiler.ir.dims import Dim, Expr, is_nonnegative
 from onnxjit.compiler.ir.graph import Graph, Node, Value
-from onnxjit.compiler.ir.types import static_shape
+from onnxjit.compiler.ir.types import bounded_shape
 from onnxjit.lowering.ops.common import ints
-from onnxjit.lowering.ops.slicing import slice_range
+from onnxjit.lowering.ops.slicing import slice_bounds
 from onnxjit.lowering.registry import axis_map
 
 from ..driver import rebuild
@@ -18,8 +19,8 @@ from ..driver import rebuild
 class _Rows(NamedTuple):
     # From the end, so that it is the same for operands that broadcast.
     axis: int
-    start: int
-    stop: int
+    start: Dim
+    stop: Dim
 
 
 def hoist_selections(graph: Graph) -> Graph:
@@ -59,7 +60,7 @@ def _with_fewer_rows(
             for x, follow in zip(node.inputs, follows, strict=True)
         )
         if _selected(node):
-            shape = build.constant(list(static_shape(node.output.type) or ()))
+            shape = build.constant(list(bounded_shape(node.output.type) or ()))
             node = replace(node, op="Reshape", attrs={"allowzero": 0})
             inputs = inputs[0], shape
         build.nodes.append(replace(node, inputs=inputs))
@@ -67,30 +68,33 @@ def _with_fewer_rows(
 
 
 def _selected(node: Node) -> _Rows | None:
-    if node.op not in ("Gather", "Slice") or not all(static_shape(node.output.type) or (0,)):
+    if node.op not in ("Gather", "Slice") or not all(bounded_shape(node.output.type) or (0,)):
         return None
     shape, operands = (
-        static_shape(node.input(0).type),
+        bounded_shape(node.input(0).type),
         [v.constant if v else None for v in node.inputs[1:]],
     )
     if shape is None or any(data is None or data.size != 1 for data in operands):
         return None
     numbers = [ints(data)[0] for data in operands if data is not None]
     if node.op == "Gather":
-        axis = node.attrs["axis"]
-        index = numbers[0] + shape[axis] * (numbers[0] < 0)
-        taken = range(shape[axis])[index : index + 1] if index >= 0 else range(0)
+        axis, start = node.attrs["axis"], numbers[0]
+        if not is_nonnegative(shape[axis] - max(start + 1, -start)):
+            return None
+        end, step = start + 1 or 2**63 - 1, 1
     else:
         start, end, axis, step = *numbers, *(0, 1)[len(numbers) - 2 :]
-        taken = slice_range(shape[axis], start, end, step)
-    whole = taken.step != 1 or len(taken) in (0, shape[axis])
-    return None if whole else _Rows(axis % len(shape) - len(shape), taken.start, taken.stop)
+    bounds = slice_bounds(shape[axis], start, end, step) if step == 1 else None
+    # Where the number of rows varies, it may be nearly all of them.
+    if bounds is None or isinstance(bounds[1], Expr) or bounds[1] in (0, shape[axis]):
+        return None
+    return _Rows(axis % len(shape) - len(shape), bounds[0], sum(bounds))
 
 
 def _following(node: Node, axis: int) -> list[bool] | None:
     """If the node goes row by row along this axis of its result, which inputs have those rows."""
     axes = axis_map(node) if len(node.outputs) == 1 else None
-    if axes is None or any(static_shape(v.type) is None for v in (*node.operands, node.output)):
+    if axes is None or any(bounded_shape(v.type) is None for v in (*node.operands, node.output)):
         return None
     if (label := axes.outputs[0][axis]) is None:
         return None

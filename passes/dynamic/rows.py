@@ -28,7 +28,7 @@ def role_of(node: Node, given: list[Role | None], count: Dim) -> Role | None:
     from_sizes = rule_of(node).shape_only or set(given) <= {None, Role.SIZES}
     if from_sizes and all(value.type.contents is not None for value in node.results):
         return Role.SIZES
-    if not all(_has_rows(value, count) for value in node.results):
+    if not all(has_rows(value, count) for value in node.results):
         return None
     sizing = static_operands(node)
     roles = [role for value, role in zip(node.operands, given, strict=True) if value not in sizing]
@@ -81,11 +81,14 @@ def _is_uniform(node: Node, roles: list[Role | None]) -> bool:
     return node.op == "ConstantOfShape"
 
 
-def _has_rows(value: Value, count: Dim) -> bool:
+def has_rows(value: Value, count: Dim) -> bool:
     shape = value.shape or (None,)
-    return shape[0] == count and not any(
-        isinstance(dim, Expr) and (dim.anonymous or str(count) in str(dim)) for dim in shape[1:]
-    )
+    return shape[0] == count and not any(mentions(dim, count) for dim in shape[1:])
+
+
+def mentions(dim: Dim | None, count: Dim) -> bool:
+    """Whether it may depend on the count."""
+    return isinstance(dim, Expr) and (dim.anonymous or str(count) in str(dim))
 
 
 def _is_last(concat: Node) -> bool:

@@ -99,7 +99,7 @@ def _is_finite(value: Value) -> bool:
     return all(data is not None and np.isfinite(data).all() for data in options)
 
 
-def _before_heads(x: Value) -> Value | None:
+def before_heads(x: Value) -> Value | None:
     """The (batch, length, heads * size) tensor that `x` is split from."""
     transpose = made_by(x, "Transpose")
     reshape = transpose and made_by(transpose.input(0), "Reshape")
@@ -117,7 +117,7 @@ def absorb_heads(
     build: Rewriter, inner: Node, root: Node, q: Value, k: Value, v: Value
 ) -> Value | None:
     """Attention can split and merge the heads by itself."""
-    whole = [_before_heads(x) for x in (q, k, v)]
+    whole = [before_heads(x) for x in (q, k, v)]
     match inner.output.shape, k.shape:
         case (batch, int(heads), length, size), (_, int(shared), _, _):
             if all(whole) and root.output.shape == (batch, length, heads * size):

@@ -9,12 +9,13 @@ import numpy as np
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.types import DType, Shape, is_float
-from onnxjit.lowering.ops import BROADCASTING, RESHAPES
+from onnxjit.lowering.ops import BROADCASTING, ELEMENTWISE, RESHAPES
 from onnxjit.lowering.ops.common import axis_indices, ints
 from onnxjit.lowering.ops.inference import NOT_INFERABLE, broadcast_shapes, shape_of
+from onnxjit.lowering.registry import harmless_operand
 
 from ..driver import Rewriter, rewrite
-from ..matching import made_by
+from ..matching import is_number, made_by
 from .no_ops import permutation
 
 # Merging a longer chain of Concats link by link would take quadratic time.
@@ -206,20 +207,59 @@ def _holds(wide: DType, narrow: DType) -> bool:
     )
 
 
+def _before_repeating(value: Value, build: Rewriter) -> tuple[Value, Value | None]:
+    """What the value repeats, and the shape that it is repeated to, if it is."""
+    if filled := made_by(value, "ConstantOfShape"):
+        fill = filled.attrs.get("value", np.zeros(1, np.float32))
+        return (
+            (build.constant(fill.reshape(())), filled.input(0)) if fill.size == 1 else (value, None)
+        )
+    expand = made_by(value, "Expand")
+    return (expand.input(0), expand.input(1)) if expand else (value, None)
+
+
 @rewrite(*BROADCASTING)
 def needless_expand(node: Node, build: Rewriter) -> Value | None:
     """An operand that the operator would broadcast just as far by itself."""
     for index, value in enumerate(node.operands):
-        expand = made_by(value, "Expand")
-        if expand is None or expand.input(1).type.contents is None or node.op == "PRelu":
+        small, shape = _before_repeating(value, build)
+        if shape is None or shape.type.contents is None or node.op == "PRelu":
             continue
-        operands = [*node.operands[:index], expand.input(0), *node.operands[index + 1 :]]
+        operands = [*node.operands[:index], small, *node.operands[index + 1 :]]
         try:
             if broadcast_shapes(*map(shape_of, operands)) == node.output.shape:
                 return build(node.op, *operands, **node.attrs)
         except NOT_INFERABLE:
             continue
     return None
+
+
+@rewrite(*ELEMENTWISE)
+def late_expand(node: Node, build: Rewriter) -> Value | None:
+    """Work on an operand before it is repeated, as on a mask that is the same for every query."""
+    if node.op == "PRelu" or harmless_operand(node) is not None:
+        return None
+    for index, value in enumerate(node.operands if node.op in BROADCASTING else node.operands[:1]):
+        small, shape = _before_repeating(value, build)
+        if shape is not None and build.has_one_use(value):
+            operands = [*node.inputs[:index], small, *node.inputs[index + 1 :]]
+            y = build(node.op, *operands, **node.attrs)
+            build.begin((value.producer or node).name)
+            return build("Expand", y, shape)
+    return None
+
+
+@rewrite("GreaterOrEqual")
+def nonnegative_positions(node: Node, build: Rewriter) -> Value | None:
+    """How the transformers library writes a mask that hides no query."""
+    positions, bound = node.operands
+    while reshape := made_by(positions, *RESHAPES):
+        positions = reshape.input(0)
+    counting = made_by(positions, "Range")
+    if counting is None or bound.rank != 0 or not is_number(bound, 0):
+        return None
+    from_zero = is_number(counting.input(0), 0) and is_number(counting.input(2), 1)
+    return build("Expand", True, build("Shape", node.input(0))) if from_zero else None
 
 
 CHAINS = (
@@ -231,4 +271,6 @@ CHAINS = (
     merge_concats,
     merge_casts,
     needless_expand,
+    late_expand,
+    nonnegative_positions,
 )

@@ -9,11 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import Graph
 from onnxjit.compiler.ir.types import NDArray
-from onnxjit.lowering.cpu.call import KERNEL, specs_of
+from onnxjit.lowering.cpu.call import is_kernel, kernel_work
 from onnxjit.lowering.cpu.clients import own_device
 from onnxjit.lowering.cpu.pool import MOST_THREADS, usable_cores
+from onnxjit.lowering.registry import rule_of
 from onnxjit.passes.cost import running_cost
 from onnxjit.passes.targets import Tuning
 
@@ -33,9 +35,8 @@ def inline_placement(body: Graph, tuning: Tuning) -> Placement | None:
     if tuning.platform != "cpu" or not tuning.is_local:
         return None
     nodes = list(body.walk())
-    calls = (node for node in nodes if node.op == KERNEL)
-    own = sum(call.attrs["kernel"].total_work(specs_of(call)) for call in calls)
-    rest = running_cost(node for node in nodes if node.op != KERNEL)
+    own = estimate(sum(map(kernel_work, nodes)))
+    rest = running_cost(node for node in nodes if not (is_kernel(node) or rule_of(node).reshapes))
     helpers = min(usable_cores(), tuning.threads or MOST_THREADS) - 1
     if isinstance(rest, int) and (own or rest <= _BRIEF):
         device = own_device(has_threads=rest > _TINY and rest * helpers > own)

@@ -11,12 +11,12 @@ import numpy as np
 from onnxjit.lowering.blocks import block_starts, in_blocks
 from onnxjit.passes.cpu.tiles import Tiling
 
-from ..executable import Executable
 from .inline import viewed
 
 
 class Tiled:
-    def __init__(self, executable: Executable, tiling: Tiling) -> None:
+    def __init__(self, executable: Any, tiling: Tiling) -> None:
+        """`executable` may also be a bucket at the sizes of a tile, which is only ever called."""
         self._executable, self._tiling = executable, tiling
         self._starts = block_starts(tiling.batch, tiling.rows)
 
@@ -27,7 +27,7 @@ class Tiled:
         return [np.concatenate([*parts, last[-batch % rows :]]) for *parts, last in outputs]
 
     def trace(self, inputs: Sequence[Any], run_seed: Any) -> Sequence[Any]:
-        def run(start: jax.Array) -> Sequence[Any]:
+        def run(start: jax.Array) -> Any:
             return self._executable.trace(self._tile(inputs, start), run_seed)
 
         return list(in_blocks(run, self._tiling.batch, self._tiling.rows, axis=0))

@@ -20,7 +20,7 @@ import numpy as np
 from onnxjit.compiler.ir.dag import last_uses
 from onnxjit.compiler.ir.graph import Graph, Value
 from onnxjit.compiler.ir.types import byte_size
-from onnxjit.lowering.cpu.call import KERNEL, uninitialized
+from onnxjit.lowering.cpu.call import is_kernel, uninitialized
 from onnxjit.lowering.cpu.pool import usable_cores
 from onnxjit.lowering.settings import computing_now
 
@@ -39,7 +39,7 @@ class Slabs:
     @staticmethod
     def needed_by(body: Graph) -> Slabs | None:
         """One for each large value that is live at a time. What no kernel touches may be fused."""
-        calls = (node for node in body.nodes if node.op == KERNEL)
+        calls = (node for node in body.nodes if is_kernel(node))
         touched = {value for call in calls for value in (*call.operands, *call.results)}
         inner = {
             value: byte_size(value.type) or 0

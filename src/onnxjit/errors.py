@@ -1,6 +1,7 @@
 """The exceptions that onnxjit raises on purpose."""
 
-from collections.abc import Iterator
+import difflib
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from onnxjit.text import printable
@@ -42,3 +43,9 @@ def malformed(subject: object) -> Iterator[None]:
         raise
     except Exception as error:
         raise ModelError(f"{subject} is malformed: {printable(repr(error))}") from error
+
+
+def unknown_name(kind: str, name: str, known: Collection[str]) -> InputError:
+    nearest = difflib.get_close_matches(str(name), known, n=1)
+    hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+    return InputError(f"the model has no {kind} {name!r}{hint}")

@@ -14,8 +14,8 @@ from onnxjit.lowering.cpu.kernels.convolution import Convolution, Dense
 from onnxjit.lowering.cpu.kernels.images import GlobalPool, GroupNorm
 from onnxjit.lowering.cpu.kernels.matmul import MatMul
 from onnxjit.lowering.cpu.kernels.panels import Panels, pack
-from onnxjit.lowering.cpu.kernels.rows import Elementwise, Norm, Softmax
-from onnxjit.lowering.cpu.kernels.tile import BYTES, FLOATS, HALVES
+from onnxjit.lowering.cpu.kernels.rows import Elementwise, Lookup, Norm, Softmax
+from onnxjit.lowering.cpu.kernels.tile import BYTES, FLOATS, HALVES, WIDENED
 from onnxjit.lowering.cpu.kernels.transforms import transform_weights
 from onnxjit.lowering.cpu.kernels.transpose import Interleave, Transpose
 from onnxjit.lowering.cpu.kernels.winograd import Winograd
@@ -47,7 +47,7 @@ class Draw:
 
     def weights(self, panels):
         matrix = self.noise(panels.depth, panels.groups * panels.columns, dtype=panels.dot.right)
-        return matrix / np.float32(panels.depth**0.5) if panels.dot == FLOATS else matrix
+        return matrix / np.float32(panels.depth**0.5) if panels.dot.left == FLOAT32 else matrix
 
     def geometry(self, *, transposed=False):
         rank = self.pick(1, 2, 2, 3)
@@ -72,7 +72,9 @@ class Draw:
         return self.noise(self.size(3), *(n + self.size(most) - 1 for n in least), channels)
 
     def dense(self):
-        dot = self.pick(*(dot for dot in (FLOATS, FLOATS, BYTES, HALVES) if dot.is_in(self.isa)))
+        dot = self.pick(
+            *(dot for dot in (FLOATS, FLOATS, WIDENED, BYTES, HALVES) if dot.is_in(self.isa))
+        )
         panels = Panels.choose(self.isa, self.size(700) * dot.terms, self.size(400, 3), dot=dot)
         w = pack(np, self.weights(panels), panels=panels)
 
@@ -83,7 +85,13 @@ class Draw:
 
     def convolution(self, *, transposed=False):
         geometry, groups, depth = self.geometry(transposed=transposed), self.size(4), self.size(60)
-        panels = Panels.choose(self.isa, math.prod(geometry.kernel) * depth, self.size(100), groups)
+        panels = Panels.choose(
+            self.isa,
+            math.prod(geometry.kernel) * depth,
+            self.size(100),
+            groups,
+            self.pick(FLOATS, FLOATS, WIDENED),
+        )
         w = pack(np, self.weights(panels), panels=panels)
         kernel = Convolution(isa=self.isa, panels=panels, geometry=geometry)
         return kernel, lambda: (self.image(geometry, groups * depth), w)
@@ -143,6 +151,14 @@ class Draw:
     def elementwise(self):
         return Elementwise(isa=self.isa), self._rows
 
+    def lookup(self):
+        table = self.noise(self.size(50), self.size(300))
+
+        def operands():
+            return self.rng.integers(-2, 52, self.sizes(2, 40), np.int32), table
+
+        return Lookup(isa=self.isa), operands
+
     def transpose(self):
         return Transpose(isa=self.isa), lambda: (self.noise(self.size(3), *self.sizes(2, 400)),)
 
@@ -163,6 +179,7 @@ class Draw:
             softcap=self.pick(0, 0, 2.5),
             window=self.pick((-1, -1), (-1, -1), (-1, 0), (self.size(99), self.size(9) - 2)),
             has_past=self.flip(),
+            is_guarded=self.flip(),
             has_bias=has_bias,
             bias_per_query=has_bias and self.flip(),
         )
@@ -178,6 +195,8 @@ class Draw:
             rows = queries if kernel.bias_per_query else 1
             bias = self.noise(self.pick(1, batch), self.pick(1, kernel.heads), rows, keys)
             bias[self.rng.random(bias.shape) < self.pick(0, 0.5, 0.99)] = self.pick(-np.inf, -3e38)
+            if self.flip():
+                bias[..., self.size(keys) :] = self.pick(-np.inf, -3e38, -1e4, -30)
             return (
                 heads(kernel.heads, queries, kernel.key_size, merged[0]),
                 heads(shared, keys, kernel.key_size, merged[1]),
@@ -217,5 +236,5 @@ class Draw:
 KINDS = [
     *("dense", "convolution", "transposed_convolution", "winograd", "depthwise", "matmul"),
     *("pool", "global_pool", "group_norm", "norm", "softmax", "attention"),
-    *("elementwise", "transpose", "interleave"),
+    *("elementwise", "transpose", "interleave", "lookup"),
 ]

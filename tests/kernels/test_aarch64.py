@@ -80,7 +80,7 @@ def test_it_follows_the_rule(kind, tmp_path, request):
         draw = Draw(NEON, [KINDS.index(kind), seed])
         kernel, operands = draw.case(kind)
         first, *others = operands()
-        arrays = draw.spoil(first) if seed % 2 else first, *others
+        arrays = draw.spoil(first) if seed % 2 and first.dtype.kind == "f" else first, *others
         assert_follows_rule(emulated(kernel, arrays, tmp_path), kernel, arrays)
 
 

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from onnxjit.lowering.cpu.codegen.isa import AVX2, runnable
-from onnxjit.lowering.cpu.epilogue import Apply, Epilogue, Number
+from onnxjit.lowering.cpu.epilogue import Apply, Epilogue, Number, Operand
 from onnxjit.lowering.cpu.kernel import FLOAT32
 from onnxjit.lowering.cpu.kernels.rows import Elementwise
 from tests.kernels.calling import prepared
@@ -58,6 +58,25 @@ def test_rounding_to_bfloat16(isa):
     with np.errstate(invalid="ignore"):
         expected = np.float32(x.astype(jax.numpy.bfloat16))
     np.testing.assert_array_equal(np.float32(prepared(kernel, [x], 1)()), expected)
+
+
+@every_isa
+@pytest.mark.parametrize("op", ["Add", "Mul", "Div", "Max"])
+def test_float16_is_rounded_after_each_node(op, isa):
+    a = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(64, -1)
+    b, function = (
+        np.random.default_rng(0).permuted(a),
+        {"Add": np.add, "Mul": np.multiply, "Div": np.divide, "Max": np.maximum}[op],
+    )
+    steps = (
+        Operand(a.dtype),
+        Apply(op, (0, 1)),
+        Number(a.dtype, np.float16(3).tobytes()),
+        Apply("Mul", (2, 3)),
+    )
+    kernel = Elementwise(isa=isa, dtype=a.dtype, epilogue=Epilogue(steps))
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(prepared(kernel, [a, b], 1)(), function(a, b) * np.float16(3))
 
 
 @every_isa

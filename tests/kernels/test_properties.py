@@ -21,7 +21,7 @@ def test_odd_sizes_and_values_between_guard_pages(kind, isa, request):
         kernel, operands = draw.case(kind)
         finite = list(operands())
         spoilt, index = finite.copy(), draw.size(kernel.data_operands) - 1
-        if finite[index].dtype.kind != "u":
+        if finite[index].dtype.kind not in "iu":
             spoilt[index] = draw.spoil(finite[index])
         for arrays, threads, at_end in ((finite, 1, False), (finite, 5, True), (spoilt, 2, True)):
             assert_follows_rule(prepared(kernel, arrays, threads, at_end)(), kernel, arrays)

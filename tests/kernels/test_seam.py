@@ -14,6 +14,8 @@ from tests.helpers import assert_close, needs_kernels, parse, random
 from tests.kernels.drawing import KINDS, Draw
 
 pytestmark = needs_kernels
+# Only buckets have lookups, and no transformation sees a bucket.
+TRANSFORMED = [kind for kind in KINDS if kind != "lookup"]
 LAYER = parse("g (float[n,8] x) => (y) { m = MatMul(x, w) y = Softmax(m) }", w=random(8, 5))
 
 
@@ -34,7 +36,7 @@ def has_kernel(lowered):
     return "custom_call @onnxjit_" in lowered.as_text()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", TRANSFORMED)
 def test_vmap_folds_its_axis_into_the_rows(kind):
     call, ordinary, (x, *others) = drawn(kind)
     axes, stacked = (1, *[None] * len(others)), np.stack([x, -x, 2 * x], 1)
@@ -55,7 +57,7 @@ def test_vmap_over_any_one_operand(kind):
         assert_close(results[:1], results[1:], atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", TRANSFORMED)
 def test_gradients_and_other_platforms_get_the_rule(kind):
     call, ordinary, arrays = drawn(kind)
     got, wanted = (

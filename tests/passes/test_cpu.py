@@ -5,16 +5,18 @@ import pytest
 import onnxjit
 from onnxjit.lowering.ops import attention
 from onnxjit.passes import infer_shapes, verify
-from onnxjit.passes.cpu import hoist_selections, tiles, tune_for_cpu
+from onnxjit.passes.cpu import halves, hoist_selections, tiles, tune_for_cpu
 from onnxjit.passes.prologue import split_prologue
 from onnxjit.passes.weights import mark_weights
 from tests.helpers import (
     assert_close,
     assert_matches_ort,
     assert_rewrites,
+    needs_kernels,
     parse,
     per_call_ops,
     random,
+    run,
     run_ort,
 )
 
@@ -184,12 +186,25 @@ def test_float16_weights_are_widened_once():
     assert_close([gradient["b"]], [np.full(5, 3, np.float16)])
 
 
+@needs_kernels
+def test_a_large_float16_model_keeps_its_weights_narrow(monkeypatch):
+    monkeypatch.setattr(halves, "_MOST_BYTES", 100)
+    w, k, x = (random(*shape).astype(np.float16) for shape in [(70, 50), (9, 3, 2), (2, 3, 71)])
+    text = "g (float16[2,3,71] x) => (y) { c = Conv(x, k) r = Relu(c) y = MatMul(r, w) }"
+    model = onnxjit.compile(proto := parse(text, w=w, k=k), device="cpu")
+    assert_close([model(x)], run(proto, {"x": x}, optimize=False), 1e-3, 1e-2)
+    assert {"conv", "dense"} <= model.report().kernels.keys()
+    assert {array.dtype for array in model._target.store._arrays.values()} == {w.dtype}
+
+
 def test_the_guard_of_attention_still_finds_what_is_not_finite():
-    text = "g (float[2,2,3,4] v) => (y) { d = Sub(v, v) y = ReduceSum(d, axes) }"
-    model, v = parse(text, axes=np.int64([2])), random(2, 2, 3, 4)
-    v[0, 1, 2, :3] = np.nan, np.inf, -np.inf
-    assert "MatMul" in per_call_ops(model)
-    assert_matches_ort(model, {"v": v})
+    text = """g (float[2,2,3,4] q, float[2,2,3,4] v) => (y) {
+        k = Transpose<perm=[0,1,3,2]>(q) s = MatMul(q, k) w = Softmax(s)
+        bad = IsNaN(w) kept = Where(bad, zero, w) y = MatMul(kept, v) }"""
+    model, q, v = parse(text, zero=np.float32(0)), random(2, 2, 3, 4), random(2, 2, 3, 4, seed=1)
+    q[:, 1, 0, 0], v[0, 1, 2, :3] = np.nan, (np.nan, np.inf, -np.inf)
+    assert per_call_ops(onnxjit.optimize(onnxjit.load(model))) == ["Attention"]
+    assert_close(run(model, {"q": q, "v": v}), run_ort(model, {"q": q, "v": v}))
 
 
 LAYER = """g (float[2,6,8] x, float[6,6] mask) => (y) {{

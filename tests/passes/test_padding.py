@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.runtime import buckets
 from tests.helpers import assert_close, parse, random, run_ort
 
+pytestmark = pytest.mark.usefixtures("garbage_in_padding", "either_path")
+
 # The first size is compiled exactly, and the others share a bucket.
-SIZES = [(9, 6), (12, 8), (14, 10), (18, 12)]
+SIZES = [(9, 6), (12, 8), (14, 10), (18, 12), (4, 4)]
 CONSTANTS = {
     "w": random(4, 4, 3, 3),
     "w1": random(4, 4, 3),
@@ -26,20 +27,10 @@ CONSTANTS = {
     "start": np.int64([-(2**63)]),
     "spatial": np.int64([2, 3]),
     "edges": np.int64([0, 0, 2, 1, 0, 0, 3, 2]),
+    "swapped": np.int64([0, 1, 3, 2]),
     "rows": np.int64([0, 4, -1]),
     "ends": np.int64([0, -1, 2, -3]),
 }
-
-
-@pytest.fixture(autouse=True)
-def garbage(monkeypatch):
-    def padded(array, shape):
-        junk = [np.nan, np.inf, -1e30, 1e30] if array.dtype.kind == "f" else [10**9, -(10**9), 0]
-        result = np.resize(np.array(junk).astype(array.dtype), shape)
-        result[tuple(map(slice, array.shape))] = array
-        return result
-
-    monkeypatch.setattr(buckets, "padded", padded)
 
 
 def run_at_sizes(inputs, nodes, opset=23):
@@ -119,6 +110,11 @@ def test_matrices(nodes):
         "y = GroupNormalization<num_groups=2>(x, four, four)",
         'y = Resize<mode="linear">(x, "", scales)',
         'y = Resize<mode="cubic">(x, "", scales)',
+        'y = Resize(x, "", scales)',
+        'y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, "", scales)',
+        's = Shape(x) t = Gather(s, swapped) y = Resize<mode="cubic">(x, "", "", t)',
+        's = Shape<start=2>(x) y = Resize<mode="linear", axes=[2,3]>(w, "", "", s)',
+        "c = Conv(x, w) r = Relu(c) y = Concat<axis=1>(r, c)",
         *(f'y = Pad<mode="{mode}">(x, edges)' for mode in ("constant", "edge", "reflect", "wrap")),
         "y = DepthToSpace<blocksize=2>(x)",
         "r = Reshape(x, rows) y = Conv<pads=[2,2], dilations=[2]>(r, w1)",
@@ -172,8 +168,7 @@ def test_several_inputs(inputs, nodes):
 @pytest.mark.parametrize(
     "nodes",
     [
-        '[it] y = Resize<mode="linear", coordinate_transformation_mode="align_corners">'
-        '(x, "", scales)',
+        '[it] y = Resize<mode="linear", antialias=1>(x, "", scales)',
         "[it] y = ArgMax<axis=2, select_last_index=1>(x)",
         "[it] p, y = MaxPool<kernel_shape=[2,2]>(x)",
     ],

@@ -69,6 +69,18 @@ LAYERS = [
     "r = Relu(x) m = MatMul(r, $matrix) y = Gather<axis=$index>(m, $bound)",
 ]
 
+IMAGE_LAYERS = [
+    "c = Conv<strides=$window>(x, $kernel) y = Relu(c)",
+    'c = Conv<auto_pad="SAME_UPPER", strides=$window>(x, $kernel) y = Softmax<axis=$index>(c)',
+    "c = Conv(x, $kernel) y = ConvTranspose<strides=$window>(c, $kernel)",
+    "y = MaxPool<kernel_shape=$window, strides=$window, ceil_mode=1>(x)",
+    'y = AveragePool<kernel_shape=$window, auto_pad="SAME_LOWER">(x)',
+    "p = GlobalAveragePool(x) y = Mul(x, p)",
+    "p = Pad(x, $pads, #2) y = Transpose<perm=$perm>(p)",
+    "y = Attention<is_causal=1>(x, x, old)",
+    "a, y = Split<axis=$index, num_outputs=2>(x)",
+]
+
 # A graph of steps goes through these three in turn. Sums of whole numbers are exact in any order.
 WHOLE = [
     "y = Conv(x, $whole_kernel)",
@@ -102,9 +114,9 @@ STEPS = [
 class Maker:
     """A graph that grows by layers. One that onnxruntime refuses is left out."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, sizes=range(5)):
         self.rng, self.serials = rng, itertools.count()
-        shape = rng.choices(range(5), [1, 3, 6, 5, 5], k=self.pick(0, 1, 2, 2, 3, 4, 4, 4))
+        shape = rng.choices(sizes, [1, 3, 6, 5, 5], k=self.pick(0, 1, 2, 2, 3, 4, 4, 4))
         dims = [self.pick(str(size), f"d{axis}") for axis, size in enumerate(shape)]
         self.input = f"float[{','.join(dims)}] t" if dims else "float t"
         self.symbolic = [not dim.isdigit() for dim in dims]
@@ -189,9 +201,9 @@ class Maker:
         text = f"g ({self.input}) => ({', '.join(outputs)}) {{ {self.nodes} {more} }}"
         return parse(text, 23, 11, **{k: v for k, v in self.stored.items() if k in text})
 
-    def other_sizes(self):
+    def other_sizes(self, choices=(0, 1, 2, 5)):
         axes = zip(self.feed.shape, self.symbolic, strict=True)
-        return random(*(self.pick(0, 1, 2, 5) if symbolic else size for size, symbolic in axes))
+        return random(*(self.pick(*choices) if symbolic else size for size, symbolic in axes))
 
 
 @st.composite
@@ -307,6 +319,38 @@ def check_other_sizes(case):
     inner = [value for node in graph.nodes for value in node.results]
     assert_types_hold(graph.pruned(inner), {"t": x}, [tensors[value.name] for value in inner])
     assert_written_agrees(onnxjit.optimize(graph), tensors)
+
+
+@st.composite
+def graphs_of_open_dims(draw):
+    maker = Maker(draw(st.randoms(use_true_random=True)), sizes=(1, 2, 3, 5, 17))
+    assume(any(maker.symbolic))
+    for _ in range(maker.pick(1, 2, 3, 4)):
+        maker.grow(LAYERS + IMAGE_LAYERS)
+    assume(maker.nodes)
+    model = maker.model(dict.fromkeys([maker.tensors[-1], *maker.extras]))
+    note(f"{onnx.printer.to_text(model)}")
+    return model, [maker.feed, *(maker.other_sizes((1, 2, 3, 4, 7, 18)) for _ in range(5))]
+
+
+def check_buckets(case):
+    """Where the exact sizes raise, so must a bucket."""
+    proto, feeds = case
+    bucketed, exact = (onnxjit.compile(proto, bucketing=flag) for flag in (True, False))
+    for x in feeds:
+        note(x.shape)
+        try:
+            expected = exact.run({"t": x})
+        except onnxjit.Error:
+            with pytest.raises(onnxjit.Error):
+                bucketed(x)
+        else:
+            assert_agree(bucketed.run({"t": x}).values(), expected.values())
+
+
+@pytest.mark.usefixtures("garbage_in_padding", "either_path")
+def test_buckets_give_exact_results_whatever_the_padding_holds(pytestconfig):
+    test_random_graphs(graphs_of_open_dims, check_buckets, 15, pytestconfig)
 
 
 @pytest.mark.parametrize(

@@ -254,6 +254,21 @@ CASES = [
         {"(x, e)": "(one, e)"},
     ),
     (
+        chains.late_expand,
+        ROWS,
+        "s = Shape(x) m = ReduceMax(x) e = Expand(m, s) y = Add(e, four)",
+        "Shape ReduceMax Add Expand",
+        {"y = Add(e, four)": "r = Softmax(e) y = Add(e, r)", "Add": "PRelu"},
+    ),
+    (
+        chains.nonnegative_positions,
+        ROWS,
+        "z = Constant<value_int=0>() u = Constant<value_int=1>() n = Size(x) r = Range(z, n, u)"
+        " y = GreaterOrEqual(r, z)",
+        "Size Range Shape Expand",
+        {"(r, z)": "(r, u)", "(z, n, u)": "(n, z, u)"},
+    ),
+    (
         cancel_transposes,
         ROWS,
         "t = Transpose<perm=[0,2,1]>(x) a = Add(t, four) r = Relu(a)"

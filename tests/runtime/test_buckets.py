@@ -19,6 +19,7 @@ def compilations_after(model, lengths):
     for length in lengths:
         x = random(length, 64)
         assert_close([model(x)], run_ort(MODEL, {"x": x}))
+    model._target.background.wait()
     return model.report().compilations
 
 

@@ -42,7 +42,7 @@ class Type:
 
 
 BOOL, I8, I16, I32, I64 = (Type(f"i{bits}") for bits in (1, 8, 16, 32, 64))
-F32, PTR, VOID = Type("float"), Type("ptr"), Type("void")
+F32, _HALF, PTR, VOID = Type("float"), Type("half"), Type("ptr"), Type("void")
 
 
 class Value:
@@ -302,3 +302,12 @@ def unravel(index: Value, sizes: Sequence[Index]) -> list[Value]:
         coordinates.append(index % size)
         index //= size
     return [index, *reversed(coordinates)]
+
+
+def from_float16(bits: Value) -> Value:
+    """Kernels hold 16-bit floats as integers, and compute in float32."""
+    return bits.view(_HALF).cast("fpext", F32[bits.type.lanes])
+
+
+def to_float16(x: Value) -> Value:
+    return x.cast("fptrunc", _HALF[x.type.lanes]).view(I16)

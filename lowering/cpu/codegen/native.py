@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import threading
+from collections import defaultdict
+from concurrent.futures import Future
 from functools import cache
 from typing import Any
 
@@ -12,6 +14,9 @@ from .module import Module
 
 _LINKING = threading.RLock()
 _linked: set[Module] = set()
+_compiling: dict[Module, Future[bytes]] = {}
+# Those that no thread is using. LLVM lets only one at a time use each.
+_machines = defaultdict[tuple[Isa, str | None], list[Any]](list)
 
 
 def link(module: Module, symbol: str) -> int:
@@ -23,10 +28,34 @@ def link(module: Module, symbol: str) -> int:
         return address
 
 
+def compile_ahead(module: Module, turns: threading.Semaphore) -> None:
+    """Start making the machine code on other threads, so that `link` will find it ready."""
+    with _LINKING:
+        for dependency in module.dependencies:
+            compile_ahead(dependency, turns)
+        if module in _linked or module in _compiling:
+            return
+        parsed, future = _optimized(module, None), Future[bytes]()
+
+        def emit() -> None:
+            try:
+                with turns:
+                    future.set_result(_emitted(parsed, module.isa, None))
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=emit, name="onnxjit-llvm", daemon=False).start()
+        _compiling[module] = future
+
+
 def object_code(module: Module, triple: str | None = None) -> bytes:
     """The module as an object file, for this machine unless LLVM's name for another is given."""
-    llvm, machine = _llvm(), _machine(module.isa, triple)
-    parsed = llvm.parse_assembly(str(module))
+    return _emitted(_optimized(module, triple), module.isa, triple)
+
+
+def _optimized(module: Module, triple: str | None) -> Any:
+    llvm, (machine, builder) = _llvm(), _pass_builder(module.isa, triple)
+    parsed = llvm.parse_assembly(str(module), llvm.create_context())
     parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
     parsed.verify()
     # The emitter has unrolled and vectorised. What is left is to put variables in registers.
@@ -34,8 +63,36 @@ def object_code(module: Module, triple: str | None = None) -> bytes:
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
-    passes.run(parsed, _pass_builder(machine))
-    code: bytes = machine.emit_object(parsed)
+    passes.run(parsed, builder)
+    return parsed
+
+
+def _emitted(parsed: Any, isa: Isa, triple: str | None) -> bytes:
+    try:
+        machine = _machines[isa, triple].pop()
+    except IndexError:
+        machine = _machine(isa, triple)
+    code = _emit_unlocked(machine, parsed)
+    _machines[isa, triple].append(machine)
+    return code
+
+
+def _emit_unlocked(machine: Any, parsed: Any) -> bytes:
+    """llvmlite holds one lock around every call, which a module of its own context does not need.
+
+    The way past it is not public. Should that go, modules are compiled one at a time.
+    """
+    ffi = _llvm().ffi
+    emit = getattr(getattr(ffi.lib, "LLVMPY_TargetMachineEmitToMemory", None), "_cfn", None)
+    if emit is None:
+        return bytes(machine.emit_object(parsed))
+    with ffi.OutputString() as error:
+        if not (buffer := emit(machine, parsed, True, error)):
+            raise RuntimeError(str(error))
+    code = ctypes.string_at(
+        ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+    )
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
     return code
 
 
@@ -43,7 +100,9 @@ def _add(module: Module) -> None:
     if module not in _linked:
         for dependency in module.dependencies:
             _add(dependency)
-        _engine().add_object_file(_llvm().ObjectFileRef.from_data(object_code(module)))
+        ahead = _compiling.pop(module, None)
+        code = object_code(module) if ahead is None else ahead.result()
+        _engine().add_object_file(_llvm().ObjectFileRef.from_data(code))
         _linked.add(module)
 
 
@@ -56,7 +115,6 @@ def _llvm() -> Any:
     return binding
 
 
-@cache
 def _machine(isa: Isa, triple: str | None) -> Any:
     target = _llvm().Target.from_triple(triple or _llvm().get_process_triple())
     features = ",".join(f"+{name}" for name in sorted(isa.features))
@@ -64,8 +122,9 @@ def _machine(isa: Isa, triple: str | None) -> Any:
 
 
 @cache
-def _pass_builder(machine: Any) -> Any:
-    return _llvm().create_pass_builder(machine, _llvm().create_pipeline_tuning_options())
+def _pass_builder(isa: Isa, triple: str | None) -> tuple[Any, Any]:
+    machine = _machine(isa, triple)
+    return machine, _llvm().create_pass_builder(machine, _llvm().create_pipeline_tuning_options())
 
 
 @cache

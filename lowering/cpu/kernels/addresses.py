@@ -12,6 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from jax.tree_util import register_dataclass
+
+from onnxjit.compiler.ir.dims import is_nonnegative
+
 from ...ops.windows import Padding, Window
 from ..codegen.emit import (
     BOOL,
@@ -29,7 +33,7 @@ from ..codegen.emit import (
     unravel,
     vector,
 )
-from ..codegen.flow import loop, while_
+from ..codegen.flow import Routine, loop, while_
 from ..codegen.memory import Pointer, Variable, table
 from ..kernel import Buffer, Job, Sizes, require
 from .tile import Matrix
@@ -71,10 +75,11 @@ class Geometry:
     def output_shape(self, image: Sizes, channels: int) -> Sizes:
         require(len(image) == len(self.kernel) + 2)
         window, sizes = Window.of(self.attrs), image[1:-1]
-        found = window.transposed_shape(sizes, {}) if self.transposed else window.counts(sizes)
-        counts = [size for size in found if isinstance(size, int) and size >= 0]
-        require(len(counts) == len(sizes))
-        return image[0], *counts, channels
+        found = (
+            window.transposed_shape(sizes, {}) if self.transposed else window.output_shape(sizes)
+        )
+        require(all(map(is_nonnegative, found)))
+        return image[0], *found, channels
 
     @property
     def is_modest(self) -> bool:
@@ -166,13 +171,17 @@ class Addresses:
 
         A tap outside the image sees `fill`, for `run` pixels on end.
         """
-        self._image, self._steps, self._taps = image, steps, len(reaches)
-        self._pixel_bytes = channels * image.data.element.bytes
-        self._reaches = Matrix(table([*itertools.chain(*reaches)]), len(steps))
         # Addresses are written several at a time, which may pass the end of a row.
-        pitch = most + _AT_ONCE
+        pitch, self._taps = most + _AT_ONCE, len(reaches)
         self.table = Matrix(job.scratch(I64, len(reaches) * pitch), pitch)
-        self._border = job.scratch(F32, run * channels, fill=fill)
+        self._windows = _Windows(
+            image.data.number,
+            image.shape[1:-1],
+            channels * image.data.element.bytes,
+            Matrix(table([*itertools.chain(*reaches)]), len(steps)),
+            steps,
+            job.scratch(F32, run * channels, fill=fill).number,
+        )
 
     def find(
         self,
@@ -182,39 +191,65 @@ class Addresses:
         taps: tuple[Index, Index] | None = None,
     ) -> None:
         """Fill the table for some of a grid of windows, and for all the taps or a range of them."""
-        done, (first_tap, last_tap) = Variable(0), taps or (0, self._taps)
-        with while_(lambda: done.value < count):
-            *outer, column = unravel(first + done.value, grid)
-            length = minimum(grid[-1] - column, count - done.value)
-            for tap in loop(last_tap, first_tap):
-                self._find_along(
-                    self.table[tap] + done.value, self._reaches[tap], outer, column, length
-                )
-            done.value += length
-
-    def _find_along(
-        self, found: Pointer, reach: Pointer, outer: Sequence[Value], column: Value, length: Value
-    ) -> None:
-        """For one tap of some windows in a line."""
-        (line, *coordinates), (*steps, last_step) = outer, self._steps
-        (_, *sizes, width, _), is_inside = self._image.shape, constant(True, BOOL)
-        for axis, (coordinate, step, size) in enumerate(
-            zip(coordinates, steps, sizes, strict=True)
-        ):
-            position = coordinate * step + reach[axis]
-            is_inside &= position.within(size)
-            line = line * size + position
-        start, ahead = (
-            column * last_step + reach[len(sizes)],
-            range(0, _AT_ONCE * last_step, last_step),
+        Routine(_find)(
+            self.table, self._windows, list(grid), first, count, *(taps or (0, self._taps))
         )
-        address = self._image.data.number + (line * width + start) * self._pixel_bytes
-        positions = Variable(vector(ahead, I64) + start)
-        addresses = Variable(vector([n * self._pixel_bytes for n in ahead], I64) + address)
-        limit = broadcast(select(is_inside, width, 0), _AT_ONCE)
-        for index in loop(length, step=_AT_ONCE):
-            found[index] = select(
-                positions.value.within(limit), addresses.value, self._border.number
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class _Windows:
+    image: Value
+    sizes: Sequence[Value]
+    pixel_bytes: Index
+    reaches: Matrix
+    steps: Sequence[Index]
+    border: Value
+
+
+def _find(
+    found: Matrix,
+    windows: _Windows,
+    grid: Sequence[Value],
+    first: Value,
+    count: Value,
+    *taps: Value,
+) -> None:
+    done = Variable(0)
+    with while_(lambda: done.value < count):
+        *outer, column = unravel(first + done.value, grid)
+        length = minimum(grid[-1] - column, count - done.value)
+        for tap in loop(taps[1], taps[0]):
+            _find_along(
+                found[tap] + done.value, windows, windows.reaches[tap], outer, column, length
             )
-            positions.value += ahead.stop
-            addresses.value += ahead.stop * self._pixel_bytes
+        done.value += length
+
+
+def _find_along(
+    found: Pointer,
+    windows: _Windows,
+    reach: Pointer,
+    outer: Sequence[Value],
+    column: Value,
+    length: Value,
+) -> None:
+    """For one tap of some windows in a line."""
+    (line, *coordinates), (*steps, last_step) = outer, windows.steps
+    (*sizes, width), is_inside = windows.sizes, constant(True, BOOL)
+    for axis, (coordinate, step, size) in enumerate(zip(coordinates, steps, sizes, strict=True)):
+        position = coordinate * step + reach[axis]
+        is_inside &= position.within(size)
+        line = line * size + position
+    start, ahead = column * last_step + reach[len(sizes)], vector(range(_AT_ONCE), I64) * last_step
+    address = windows.image + (line * width + start) * windows.pixel_bytes
+    positions, addresses = Variable(ahead + start), Variable(ahead * windows.pixel_bytes + address)
+    limit, advance = (
+        broadcast(select(is_inside, width, 0), _AT_ONCE),
+        as_value(last_step) * _AT_ONCE,
+    )
+    advance_bytes = advance * windows.pixel_bytes
+    for index in loop(length, step=_AT_ONCE):
+        found[index] = select(positions.value.within(limit), addresses.value, windows.border)
+        positions.value += advance
+        addresses.value += advance_bytes

@@ -2,6 +2,8 @@
 
 Scores are held transposed: a vector has those of several queries for one key. So keys and values
 are read where they lie, and the softmax never has to sum across a vector.
+
+Masked keys at the end are skipped, once it is sure that they would change nothing.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ from typing import Any
 
 from jax import Array
 
+from onnxjit.compiler.ir.dims import Dim, are_equal, broadcasts_to
 from onnxjit.compiler.ir.types import DType
 
 from ...ops.attention import canonical_attention
@@ -28,17 +31,23 @@ from ..codegen.emit import (
     constant,
     floats,
     lanes,
+    largest,
+    maximum,
     minimum,
     select,
+    total,
     vector,
 )
-from ..codegen.flow import blocks, loop, when
+from ..codegen.flow import blocks, loop, spans, when, while_
 from ..codegen.memory import Span, Variable
 from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, broadcast_index, require
 from .tile import Matrix, multiply_matrices, widest
 from .transpose import transpose
 
 _KEYS = 96
+# A score this far below the largest has a weight of exactly 0. Masks are lower by far.
+_NEGLIGIBLE, _MASKED = 128, 1000
+_FEWEST_SKIPPED = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +64,7 @@ class Attention(Kernel):
     softcap: float = 0
     window: tuple[int, int] = -1, -1
     has_past: bool = False
+    is_guarded: bool = False
     has_bias: bool = False
     # Whether the bias has a row for each query, and not one for all.
     bias_per_query: bool = False
@@ -76,25 +86,26 @@ class Attention(Kernel):
             softcap=self.softcap,
             window=self.window,
             has_past=self.has_past,
+            is_guarded=self.is_guarded,
         )
 
     def shape(self, q: Sizes, k: Sizes, v: Sizes, bias: Sizes = ()) -> Sizes:
         require(len(q) > 2 and len(k) > 2 and self.heads % self.shared_heads == 0)
         batch, queries, keys = q[0], q[-2], k[-2]
 
-        def layouts(heads: int, length: int, size: int) -> tuple[Sizes, Sizes]:
-            return (batch, length, heads * size), (batch, heads, length, size)
+        def laid_out(x: Sizes, heads: int, length: Dim, size: int) -> Sizes:
+            return (batch, length, heads * size) if len(x) == 3 else (batch, heads, length, size)
 
-        require(q in layouts(self.heads, queries, self.key_size))
-        require(k in layouts(self.shared_heads, keys, self.key_size))
-        require(v in layouts(self.shared_heads, keys, self.value_size))
+        require(are_equal(q, laid_out(q, self.heads, queries, self.key_size)))
+        require(are_equal(k, laid_out(k, self.shared_heads, keys, self.key_size)))
+        require(are_equal(v, laid_out(v, self.shared_heads, keys, self.value_size)))
         if self.has_bias:
-            require(bias[2:] == (queries if self.bias_per_query else 1, keys))
-            require(bias[0] in (1, batch) and bias[1] in (1, self.heads))
-        return layouts(self.heads, queries, self.value_size)[len(q) - 3]
+            require(are_equal(bias[2:], (queries if self.bias_per_query else 1, keys)))
+            require(broadcasts_to(bias[:2], (batch, self.heads)))
+        return laid_out(q, self.heads, queries, self.value_size)
 
-    def work(self, *shapes: Sizes) -> int:
-        return shapes[1][-2] * (self.key_size + self.value_size + 16) // self.value_size
+    def work(self, *shapes: Sizes) -> Any:
+        return shapes[1][-2] * ((self.key_size + self.value_size + 16) // self.value_size)
 
     def emit(self, job: Job, y: Output, q: Buffer, k: Buffer, v: Buffer, *bias: Buffer) -> None:
         batch, queries, keys, most = q.shape[0], q.shape[-2], k.shape[-2], widest(self.isa)
@@ -108,10 +119,9 @@ class Attention(Kernel):
                 sizes = [batch, constant(self.heads)]
                 index = broadcast_index(sample * self.heads + head, sizes, buffer.shape[:2])
                 biases = Matrix(buffer.row(index * buffer.shape[2]), keys)
-            for key, count in blocks(keys, ceil_div(keys, ceil_div(keys, _KEYS))):
-                block.take_keys(_head(k, sample, shared, self.key_size), biases, key, count)
-                block.take_values(_head(v, sample, shared, self.value_size), key, count)
-            block.finish(_head(y.buffer, sample, head, self.value_size))
+            values = _head(v, sample, shared, self.value_size)
+            block.attend(_head(k, sample, shared, self.key_size), values, biases, keys)
+            block.finish(_head(y.buffer, sample, head, self.value_size), values, keys)
 
 
 def _head(x: Buffer, sample: Value, head: Value, size: int) -> Matrix:
@@ -151,7 +161,59 @@ class _QueryBlock:
                 self._queries[row][span] *= self._kernel.scale
             self._peak[span], self._total[span], self._sees[span] = -math.inf, 0, 0
 
-    def take_keys(self, keys: Matrix, biases: Matrix | None, first: Value, count: Value) -> None:
+    def attend(self, keys: Matrix, values: Matrix, biases: Matrix | None, count: Value) -> None:
+        seen, hidden = self._reach(biases, count)
+        start, stop = Variable(0), Variable(seen)
+        with while_(lambda: start.value < stop.value):
+            length = stop.value - start.value
+            size = ceil_div(length, ceil_div(length, _KEYS))
+            for first, taken in blocks(stop.value, size, start.value):
+                self._take_keys(keys, biases, first, taken)
+                self._take_values(values, first, taken)
+            start.value = stop.value
+            if hidden is not None:
+                with when(stop.value < count):
+                    rest = keys.at(seen), values.at(seen), count - seen
+                    stop.value = select(self._can_skip(*rest, hidden), seen, count)
+
+    def _reach(self, biases: Matrix | None, count: Value) -> tuple[Value, Value | None]:
+        """Where the masked keys at the end begin, and a bias that none of those is above."""
+        if biases and not self._kernel.bias_per_query:
+            peaks, last = Variable(floats(-math.inf)), Variable(count)
+            for span in spans(count):
+                peaks.value = at_least(peaks.value, span.only(biases.data[span], -math.inf))
+            limit, hidden = largest(peaks.value) - _MASKED, Variable(constant(-math.inf, F32))
+            with while_(lambda: (last.value > 1) & (biases.data[last.value - 1] <= limit)):
+                last.value -= 1
+                hidden.value = maximum(hidden.value, biases.data[last.value])
+            seen, bias = last.value, hidden.value
+        elif 0 <= (right := self._kernel.window[1]) < 2**31:
+            seen = maximum(self._position + self._first + self._count + right, 1)
+            bias = constant(-math.inf, F32)
+        else:
+            return count, None
+        return select(count - seen < _FEWEST_SKIPPED, count, seen), bias
+
+    def _can_skip(self, keys: Matrix, values: Matrix, count: Value, bias: Value) -> Value:
+        """Whether every query would give these keys weights of 0, and their values are finite."""
+        kernel, extent, spoilt = self._kernel, Variable(floats(0)), Variable(floats(0))
+        for key in loop(count):
+            for span in spans(kernel.key_size):
+                extent.value = at_least(extent.value, abs(entry := keys[key][span]))
+                spoilt.value += entry - entry
+            for span in spans(kernel.value_size):
+                spoilt.value += (entry := values[key][span]) - entry
+        furthest = largest(extent.value)
+        for span in spans(self._count):
+            norm = Variable(floats(0))
+            for row in loop(kernel.key_size):
+                norm.value += abs(self._queries[row][span])
+            # Twice the bound on a score leaves room for every rounding.
+            is_far = norm.value * (furthest * 2) + bias + _NEGLIGIBLE < self._peak[span]
+            spoilt.value += span.only(select(is_far, floats(0), 1), 0)
+        return total(spoilt.value).equals(0)
+
+    def _take_keys(self, keys: Matrix, biases: Matrix | None, first: Value, count: Value) -> None:
         """Make the weights of these keys."""
         sizes: Any = {"rows": count, "width": self._count, "depth": self._kernel.key_size}
         multiply_matrices(self._scores, keys.at(first), self._queries, **sizes)
@@ -185,15 +247,13 @@ class _QueryBlock:
     def _weigh(self, span: Span, peak: Value, first: Value, count: Value) -> None:
         """Turn the scores into weights relative to this peak, and rescale what came before."""
         shift = select(peak.equals(-math.inf), 0, peak)
-        fading, total = (
-            exp_of_nonpositive(self._peak[span] - shift, flushes=True),
-            Variable(floats(0)),
-        )
+        fading = exp_of_nonpositive(self._peak[span] - shift, flushes=True)
+        weights = Variable(floats(0))
         for key in loop(count):
             score = self._scores[key][span] - shift
             self._scores[key][span] = weight = exp_of_nonpositive(score, flushes=True)
-            total.value += weight
-        self._total[span], self._peak[span] = self._total[span] * fading + total.value, peak
+            weights.value += weight
+        self._total[span], self._peak[span] = self._total[span] * fading + weights.value, peak
         with when(first > 0):
             for row in loop(self._kernel.value_size):
                 self._results[row][span] *= fading
@@ -212,7 +272,7 @@ class _QueryBlock:
         is_near = (ahead >= -left) & (ahead <= right)
         return select(is_near, floats(0) if bias is None else bias, -math.inf)
 
-    def take_values(self, values: Matrix, first: Value, count: Value) -> None:
+    def _take_values(self, values: Matrix, first: Value, count: Value) -> None:
         multiply_matrices(
             self._results,
             Matrix(values[first], 1),
@@ -224,7 +284,7 @@ class _QueryBlock:
             add=first > 0,
         )
 
-    def finish(self, target: Matrix) -> None:
+    def finish(self, target: Matrix, values: Matrix, count: Value) -> None:
         """A query that sees no key at all gives zeros."""
         kernel = self._kernel
         may_hide = kernel.has_bias or max(kernel.window) >= 0
@@ -233,4 +293,21 @@ class _QueryBlock:
             for row in loop(kernel.value_size):
                 result = self._results[row][span] * factor
                 self._results[row][span] = select(is_blind, 0, result) if may_hide else result
+        if kernel.is_guarded:
+            self._replace_nan(values, count)
         transpose(target.at(self._first), self._results, kernel.value_size, self._count)
+
+    def _replace_nan(self, values: Matrix, count: Value) -> None:
+        """By what weights of 0 make of the values: 0, or NaN from one that is not finite."""
+        found = Variable(floats(0))
+        for row in loop(self._kernel.value_size):
+            for span in spans(self._count):
+                found.value += (result := self._results[row][span]) - result
+        with when(~total(found.value).equals(0)):
+            for row in loop(self._kernel.value_size):
+                spoilt = Variable(constant(0, F32))
+                for key in loop(count):
+                    spoilt.value += (entry := values[key][row]) - entry
+                for span in self._spans():
+                    result = self._results[row][span]
+                    self._results[row][span] = select(result.equals(result), result, spoilt.value)

@@ -11,6 +11,7 @@ from jax import Array
 from onnxjit.compiler.ir.graph import INTERNAL
 from onnxjit.compiler.ir.types import DType
 
+from ...ops.common import widened
 from ...ops.convolution import conv_channels_last, conv_transpose_channels_last
 from ...ops.inference import like_first_operand
 from ...ops.integer_products import byte_matmul
@@ -21,7 +22,7 @@ from ..kernel import Buffer, Job, Kernel, Output, Sizes, require
 from .addresses import Geometry
 from .panels import Panels
 from .product import Product
-from .tile import BYTES, FLOATS
+from .tile import BYTES, FLOATS, WIDENED
 
 TAPS_BY_PHASE = INTERNAL + "TapsByPhase"
 
@@ -51,7 +52,9 @@ class Dense(_PackedProduct):
         matrix = self.panels.unpack(weights)
         if self.panels.dot == BYTES:
             return byte_matmul(x, matrix)
-        return matmul(x.astype(self.own_dtype), matrix)
+        return matmul(
+            x.astype(self.own_dtype), widened(matrix) if self.panels.dot == WIDENED else matrix
+        )
 
     def shape(self, x: Sizes, weights: Sizes) -> Sizes:
         require(x[-1:] == (self.panels.depth,) and weights == self.panels.shape)
@@ -77,7 +80,7 @@ class Convolution(_PackedProduct):
         return self.panels.depth // math.prod(self.geometry.kernel) * self.panels.groups
 
     def rule(self, x: Array, weights: Array) -> Array:
-        geometry, matrix = self.geometry, self.panels.unpack(weights)
+        geometry, matrix = self.geometry, widened(self.panels.unpack(weights))
         taps = matrix.reshape(math.prod(geometry.kernel), -1, matrix.shape[1])
         if geometry.transposed:
             taps = taps[np.argsort(_tap_order(geometry))]
@@ -87,7 +90,7 @@ class Convolution(_PackedProduct):
 
     def shape(self, x: Sizes, weights: Sizes) -> Sizes:
         require(x[-1:] == (self.channels,) and weights == self.panels.shape)
-        require(self.panels.dot == FLOATS)
+        require(self.panels.dot in (FLOATS, WIDENED))
         return self.geometry.output_shape(x, self.panels.groups * self.panels.columns)
 
     def work(self, *shapes: Sizes) -> int:

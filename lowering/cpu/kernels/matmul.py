@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 from jax import Array
 
+from onnxjit.compiler.ir.dims import broadcasts_to, is_equal
 from onnxjit.compiler.ir.types import DType
 
 from ...ops.linalg import matmul, matmul_transposed
@@ -43,10 +45,13 @@ class MatMul(Kernel):
     def shape(self, a: Sizes, b: Sizes) -> Sizes:
         require(len(a) == len(b) > 2 if self.is_batched else len(a) >= len(b) == 2)
         depth, columns = b[:-3:-1] if self.transposed else b[-2:]
-        require(a[-1] == depth)
-        return *np.broadcast_shapes(a[:-2], b[:-2]), a[-2], columns
+        require(is_equal(a[-1], depth))
+        pairs = itertools.zip_longest(a[:-2], b[:-2], fillvalue=1)
+        batch = [right if left == 1 else left for left, right in pairs]
+        require(broadcasts_to(b[:-2], batch))
+        return *batch, a[-2], columns
 
-    def work(self, *shapes: Sizes) -> int:
+    def work(self, *shapes: Sizes) -> Any:
         return shapes[0][-1]
 
     def emit(self, job: Job, y: Output, a: Buffer, b: Buffer) -> None:

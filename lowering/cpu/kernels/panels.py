@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.ir.graph import INTERNAL
+from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.types import TensorType, Type, aligned_bytes
 
 from ...registry import Namespace, Tensor, op
 from ..codegen.emit import Value, ceil_div, minimum
@@ -78,14 +79,24 @@ class Panels:
         return groups[..., : self.columns].reshape(self.depth, -1)
 
 
-@op(PACK, shape=lambda node: node.attrs["panels"].shape)
+def _packed_type(node: Node) -> list[Type]:
+    panels = node.attrs["panels"]
+    return [TensorType(panels.dot.right, panels.shape)]
+
+
+@op(PACK, types=_packed_type)
 def pack(xp: Namespace, matrix: Tensor, *, panels: Panels) -> Tensor:
-    groups = matrix.reshape(panels.depth, panels.groups, panels.columns)
+    groups = matrix.astype(panels.dot.right, copy=False).reshape(panels.depth, panels.groups, -1)
     if missing := -panels.columns % panels.width:
         groups = xp.pad(groups, [(0, 0), (0, 0), (0, missing)])
     words = groups.reshape(panels.words, panels.dot.terms, panels.count, panels.width)
-    packed = words.transpose(2, 0, 3, 1).copy().reshape(panels.shape)
-    # Training decays unused weights to denormals, which some CPUs multiply very slowly.
-    for panel in packed if xp is np and packed.dtype == np.float32 else ():
-        panel[np.abs(panel) < np.finfo(np.float32).tiny] = 0
-    return packed
+    ordered = words.transpose(2, 0, 3, 1)
+    if xp is not np:
+        return ordered.reshape(panels.shape)
+    packed = aligned_bytes(ordered.nbytes).view(ordered.dtype).reshape(ordered.shape)
+    for panel, source in zip(packed, ordered, strict=True):
+        panel[...] = source
+        # Training decays unused weights to denormals, which some CPUs multiply very slowly.
+        if packed.dtype == np.float32:
+            panel[np.abs(panel) < np.finfo(np.float32).tiny] = 0
+    return packed.reshape(panels.shape)

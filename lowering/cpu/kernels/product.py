@@ -29,7 +29,7 @@ class Product:
 
     def __init__(self, panels: Panels, geometry: Geometry, y: Output, weights: Buffer) -> None:
         self._panels, self._geometry, self._y = panels, geometry, y
-        self._weights = Matrix(weights.data.to(panels.dot.word), panels.width)
+        self._weights = Matrix(weights.data.to(panels.dot.stored_word), panels.width)
         self._height = height_for(current().isa, panels.width)
         self._tap_words = panels.words // len(geometry.reaches)
         self._is_cached = panels.count * panels.size <= _MOST_CACHED

@@ -1,11 +1,13 @@
-"""Kernels that take a tensor row by row: normalisation, softmax, and an epilogue by itself."""
+"""Kernels that take a tensor row by row: normalisation, softmax, lookups, and a bare epilogue."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 from jax import Array
 
 from onnxjit.compiler.ir.types import DType
@@ -13,10 +15,20 @@ from onnxjit.compiler.ir.types import DType
 from ...ops.activations import softmax
 from ...ops.normalization import norm
 from ..codegen.elementary import exp_of_nonpositive, sqrt, square
-from ..codegen.emit import F32, Value, at_least, ceil_div, floats, largest
+from ..codegen.emit import F32, I64, Value, at_least, ceil_div, floats, largest, maximum, minimum
 from ..codegen.flow import loop, spans
 from ..codegen.memory import Pointer, Span, Variable
-from ..kernel import FLOAT32, WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, OutputRow, Sizes
+from ..kernel import (
+    FLOAT32,
+    WORK_PER_ELEMENT,
+    Buffer,
+    Job,
+    Kernel,
+    Output,
+    OutputRow,
+    Sizes,
+    require,
+)
 from .sums import sum_along
 
 _TASK_ELEMENTS = 2**12
@@ -113,4 +125,32 @@ class Elementwise(_Rowwise):
         for index in _own_rows(job, x):
             row, target = x.row(index), y.row(index)
             for span in spans(x.columns):
+                target[span] = row[span]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lookup(Kernel):
+    """Rows of a table. An index that is out of range gets the nearest."""
+
+    kind = "lookup"
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return np.dtype(np.int32), FLOAT32
+
+    def rule(self, indices: Array, table: Array) -> Array:
+        return table[indices.clip(0, len(table) - 1)]
+
+    def shape(self, indices: Sizes, table: Sizes) -> Sizes:
+        require(len(table) == 2 and table[0] > 0)
+        return *indices, table[1]
+
+    def total_work(self, operands: Sequence[Any]) -> Any:
+        return 2 * WORK_PER_ELEMENT * math.prod(self.result(operands)[0])
+
+    def emit(self, job: Job, y: Output, indices: Buffer, table: Buffer) -> None:
+        for index in _own_rows(job, y.buffer):
+            number = minimum(maximum(indices.data[index].cast("sext", I64), 0), table.rows - 1)
+            row, target = table.row(number), y.row(index)
+            for span in spans(table.columns):
                 target[span] = row[span]

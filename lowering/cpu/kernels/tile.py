@@ -8,7 +8,7 @@ may be a matrix's, or the pixels under a window.
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from jax.tree_util import register_dataclass
@@ -19,6 +19,7 @@ from ..codegen.emit import (
     BOOL,
     F32,
     I8,
+    I16,
     I32,
     I64,
     Index,
@@ -29,6 +30,7 @@ from ..codegen.emit import (
     ceil_div,
     constant,
     fma,
+    from_float16,
     intrinsic,
     lanes,
     minimum,
@@ -39,7 +41,7 @@ from ..codegen.flow import Routine, blocks, cases, loop, when
 from ..codegen.isa import Isa
 from ..codegen.memory import CACHE_LINE, Pointer, Span, Variable, on_stack
 from ..codegen.module import current
-from ..epilogue import BFLOAT16
+from ..epilogue import BFLOAT16, FLOAT16
 
 TALLEST = 8
 # The cache lines that a step may prefetch, and the words of one.
@@ -63,14 +65,19 @@ class Dot:
     def word(self) -> Type:
         return F32 if self.sums == np.float32 else I32
 
+    @property
+    def stored_word(self) -> Type:
+        """As the right operand holds one."""
+        return I16 if self.right == FLOAT16 else self.word
+
     def is_in(self, isa: Isa) -> bool:
         """Whether it has an instruction for this. Where there is AMX, bfloat16 is left to XLA."""
         if self == HALVES:
             return "avx512bf16" in isa.features and "amx-bf16" not in isa.features
-        return self == FLOATS or not isa.features.isdisjoint({"avx512vnni", "avxvnni"})
+        return self.left == np.float32 or not isa.features.isdisjoint({"avx512vnni", "avxvnni"})
 
     def added(self, sums: Value, left: Value, right: Value) -> Value:
-        if self == FLOATS:
+        if self.left == np.float32:
             return fma(left, right, sums)
         name, term = (
             ("avx512.vpdpbusd", I8) if self == BYTES else ("avx512bf16.dpbf16ps", Type("bfloat"))
@@ -83,6 +90,7 @@ class Dot:
 
 
 FLOATS = Dot(*[np.dtype(np.float32)] * 3)
+WIDENED = replace(FLOATS, right=FLOAT16)
 HALVES = Dot(BFLOAT16, BFLOAT16, np.dtype(np.float32))
 BYTES = Dot(np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int32))
 
@@ -181,6 +189,8 @@ def tile_of(terms: Terms, height: int, width: int) -> list[list[Variable]]:
         for k in loop(terms.depth):
             index = tap * terms.depth + k
             factors = [terms.right[index][span] for span in columns]
+            if dot.right == FLOAT16:
+                factors = list(map(from_float16, factors))
             if ahead is not None:
                 for line in range(_PREFETCHES):
                     (ahead.data + (index * ahead.step + line * LINE_WORDS)).prefetch()

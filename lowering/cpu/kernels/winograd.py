@@ -36,7 +36,7 @@ from ..kernel import FLOAT32, Buffer, Job, Output, Sizes, require
 from .addresses import Addresses, Geometry
 from .convolution import Convolution
 from .panels import Panels
-from .tile import LINE_WORDS, Ahead, Left, Matrix, Terms, height_for, multiply
+from .tile import FLOATS, LINE_WORDS, Ahead, Left, Matrix, Terms, height_for, multiply
 from .transforms import transform_input, transform_output
 
 # How many times larger than every input of some window an input of its tile may be.
@@ -70,7 +70,9 @@ class Winograd(Convolution):
 
     def shape(self, x: Sizes, weights: Sizes, *transformed: Sizes) -> Sizes:
         require(transformed == (self.transformed_panels.shape,))
-        require(self.panels.groups == 1 and suits_winograd(self.geometry))
+        require(
+            self.panels.dot == FLOATS and self.panels.groups == 1 and suits_winograd(self.geometry)
+        )
         return super().shape(x, weights)
 
     def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer, *transformed: Buffer) -> None:

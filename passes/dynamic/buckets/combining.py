@@ -41,8 +41,8 @@ def elementwise(node: Node, pad: Padder) -> Results:
     return [result]
 
 
-@padding_rule("Identity", "Transpose", "CastLike", "Dropout", "Trilu", "EyeLike")
-@padding_rule("Bernoulli", "RandomNormalLike", "RandomUniformLike", INTERNAL + "Materialize")
+@padding_rule("Identity", "Transpose", "CastLike", "Trilu", "EyeLike")
+@padding_rule(INTERNAL + "Materialize")
 def unaffected(node: Node, pad: Padder) -> Results:
     return pad.again(node)
 
@@ -80,12 +80,14 @@ def top_k(node: Node, pad: Padder) -> Results:
     return pad.again(node, pad.masked(x, [axis], fill), [min(pad.limit(count), pad.limit(size))])
 
 
-@padding_rule("MatMul", "MatMulInteger")
+@padding_rule("MatMul", "MatMulInteger", INTERNAL + "MatMul")
 def matmul(node: Node, pad: Padder) -> Results:
     a, b = node.input(0), node.input(1)
     left, right, result = true_shape(a), true_shape(b), true_shape(node.output)
     depth, batch = left[-1], result[: max(len(left), len(right), 2) - 2]
-    plain = node.op == "MatMul" or (isinstance(depth, int) and _are_static(node.operands[2:]))
+    plain = node.op != "MatMulInteger" or (
+        isinstance(depth, int) and _are_static(node.operands[2:])
+    )
     demand(plain and dims.is_equal(depth, right[-2:][0]), "its inner size varies")
 
     def operand(value: Value, matrix: Shape, inner: int) -> Value:

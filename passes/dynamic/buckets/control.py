@@ -30,6 +30,6 @@ def scan(node: Node, pad: Padder) -> Results:
 def _padded(graph: Graph, outer: Padder) -> Graph:
     demand(not any(map(has_varying_contents, graph.inputs)), "it carries a size that varies")
     (pad := outer.for_subgraph()).receive(graph.inputs)
-    pairs = zip(pad_nodes(graph, pad), graph.outputs, strict=True)
-    outputs = tuple(pad.conformed(padded, true_shape(value)) for padded, value in pairs)
+    pad_nodes(graph, pad)
+    outputs = tuple(pad.conformed(pad[value], true_shape(value)) for value in graph.outputs)
     return Graph(graph.name, tuple(pad[v] for v in graph.inputs), outputs, tuple(pad.nodes))

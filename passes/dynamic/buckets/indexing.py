@@ -117,3 +117,8 @@ def unpool(node: Node, pad: Padder) -> Results:
     return pad.again(
         node, x, pad(INTERNAL + "CheckedIndex", indices, pad.size(dims.product(shape)))
     )
+
+
+@padding_rule(INTERNAL + "CheckedIndex")
+def checked_index(node: Node, pad: Padder) -> Results:
+    return pad.again(node, pad.masked(node.input(0)))

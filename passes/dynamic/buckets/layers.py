@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,21 +11,20 @@ import onnx
 
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.builder import Results
-from onnxjit.compiler.ir.dims import Expr
-from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.dims import evaluated
+from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.halves import in_float32
-from onnxjit.compiler.ir.types import Shape
+from onnxjit.compiler.ir.types import NDArray, Shape
 from onnxjit.compiler.read.expansions import MICROSOFT
-from onnxjit.lowering.ops.common import axis_index, axis_indices, lowest
+from onnxjit.lowering.axes import Along
+from onnxjit.lowering.ops.common import axis_index, lowest
 from onnxjit.lowering.ops.inference import replaced
+from onnxjit.lowering.ops.resize_taps import ResizedAxis
 from onnxjit.lowering.ops.windows import Window
 
 from .combining import mean
 from .padder import Padder, demand, known_shape, padding_rule, true_shape, varying_axes
 from .reshaping import true_contents
-
-# In these, where a sample lies does not depend on the size of the image.
-_SIZE_FREE_COORDINATES = ("asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
 
 
 def _image(node: Node) -> tuple[Value, list[int]]:
@@ -136,27 +137,31 @@ def layer_norm(node: Node, pad: Padder) -> Value | Results:
 
 
 @padding_rule("Resize")
-def resize(node: Node, pad: Padder) -> Results:
-    """With the last true sample repeated through the padding, the edge is read as it would be."""
+def resize(node: Node, pad: Padder) -> Value:
+    """The host works out the taps for each call's sizes, as the operator's own rule does."""
     attrs, old, new = node.attrs, true_shape(node.input(0)), true_shape(node.output)
-    x, by_sizes = pad[node.input(0)], node.optional(3) is not None
     demand(attrs["coordinate_transformation_mode"] != "tf_crop_and_resize", "it crops")
-    demand(attrs["keep_aspect_ratio_policy"] == "stretch", "its scale depends on the size")
-    for axis, (before, after) in enumerate(zip(old, new, strict=True)):
-        if isinstance(before, Expr) or isinstance(after, Expr):
-            factor = pad.sample(after) // max(pad.sample(before), 1)
-            demand(not by_sizes or after == before * factor, "its scale depends on the size")
-        if isinstance(before, Expr) and before != after:
-            local = attrs["coordinate_transformation_mode"] in _SIZE_FREE_COORDINATES
-            plain = not (attrs["antialias"] or attrs["exclude_outside"])
-            demand(
-                local and plain and dims.is_nonnegative(after - 2), "its samples depend on the size"
-            )
-            x = pad.repeated(x, replaced((1,) * len(old), axis, before))
-    if not by_sizes:
-        return pad.again(node, x)
-    axes = axis_indices(attrs.get("axes", range(len(old))), len(old))
-    return pad.again(node, x, None, None, [pad.limit(new[axis]) for axis in axes])
+    is_plain = attrs["keep_aspect_ratio_policy"] == "stretch" and not attrs["antialias"]
+    demand(is_plain, "its filter depends on the size")
+    named, scales = Along("axes").named(node) or [], node.optional(2)
+    factors = (
+        {}
+        if scales is None or scales.constant is None
+        else dict(zip(named, scales.constant, strict=False))
+    )
+
+    def taps(axis: int, which: int, sizes: Mapping[str, int]) -> NDArray:
+        before, after = (evaluated(shape[axis], sizes) for shape in (old, new))
+        scale = np.float32(factors.get(axis, np.float32(after) / np.float32(before)))
+        plan = ResizedAxis(before, after, scale, np.float32(0), np.float32(1))
+        table = plan.taps(attrs, by_size=not factors)[which]
+        return np.pad(table, [(0, pad.limit(new[axis]) - after), (0, 0)])
+
+    axes = [axis for axis in named if old[axis] != new[axis] or factors.get(axis, 1) != 1]
+    for dim in (*old, *new):
+        pad.demand_room(dim, pad.limit(dim))
+    tables = (pad.table(partial(taps, axis, which)) for axis in axes for which in (0, 1))
+    return pad(INTERNAL + "Resample", pad[node.input(0)], *tables, axes=axes)
 
 
 @padding_rule("STFT")

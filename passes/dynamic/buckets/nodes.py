@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 from onnxjit.compiler.ir.graph import Graph, Node, Value
-from onnxjit.compiler.ir.types import static_shape
 
 from .carried import along_carried_axes
-from .padder import PADDING_RULES, Padder, Unpaddable, has_varying_contents, true_shape
+from .padder import PADDING_RULES, Padder, Unpaddable, has_varying_contents, true_shape, varies
 
 
-def pad_nodes(graph: Graph, pad: Padder) -> tuple[Value, ...]:
-    """Emit the padded nodes, and return the padded outputs."""
+def pad_nodes(graph: Graph, pad: Padder) -> None:
     for node in _computing_nodes(graph):
         pad.begin(node.name)
         try:
             _pad_node(node, pad)
         except Unpaddable as error:
             raise Unpaddable(f"node {node.name!r}: {error}") from None
-    return tuple(pad[value] for value in graph.outputs)
-
-
-def varies(value: Value) -> bool:
-    return has_varying_contents(value) or static_shape(value.type) is None
 
 
 def _computing_nodes(graph: Graph) -> list[Node]:
@@ -38,13 +31,10 @@ def _pad_node(node: Node, pad: Padder) -> None:
     if not any(map(varies, (*node.operands, *node.results))):
         pad.nodes.append(node)
         return
+    if pad.takes(node):
+        return
     replacement = PADDING_RULES.get(node.op, along_carried_axes)(node, pad)
     results = [replacement] if isinstance(replacement, Value) else replacement
     for value, result in zip(node.outputs, results, strict=False):
         if value is not None and result is not None:
-            result = pad.conformed(result, true_shape(value))
-            if varies(value):
-                pad.padded[value] = result
-            else:
-                # The nodes that are kept as they are still read the old value.
-                pad.nodes.append(Node("Identity", node.name, (result,), (value,), {}))
+            pad.define(value, pad.conformed(result, true_shape(value)))

@@ -17,9 +17,11 @@ from onnxjit.compiler.ir.builder import Builder, Names, Operand, Results
 from onnxjit.compiler.ir.dims import Dim, Expr
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.protos import write_dtype
-from onnxjit.compiler.ir.types import Shape, TensorType, Type, is_float, static_shape
+from onnxjit.compiler.ir.types import NDArray, Shape, TensorType, Type, is_float, static_shape
 
 from ...inference import infer_node
+
+Table: TypeAlias = Callable[[Mapping[str, int]], NDArray]
 
 
 class Unpaddable(Exception):
@@ -59,8 +61,17 @@ def varying_axes(value: Value, among: Iterable[int] | None = None) -> list[int]:
     return [axis for axis in axes if isinstance(shape[axis], Expr)]
 
 
+def is_dense(axes: Shape) -> bool:
+    """Whether, flattened, these axes still have all their padding at the end."""
+    return not any(isinstance(dim, Expr) for dim in [dim for dim in axes if dim != 1][1:])
+
+
 def has_varying_contents(value: Value) -> bool:
     return any(isinstance(item, Expr) for item in value.type.contents or ())
+
+
+def varies(value: Value) -> bool:
+    return has_varying_contents(value) or static_shape(value.type) is None
 
 
 class Padder(Builder):
@@ -69,12 +80,16 @@ class Padder(Builder):
     def __init__(self, names: Names, shape_env: dims.ShapeEnv, limits: Mapping[str, int]) -> None:
         super().__init__(names)
         self.shape_env, self._limits = shape_env, limits
+        self._known_limits: dict[Dim, int] = {}
+        self._fitting: set[tuple[Dim, int]] = set()
         self.padded: dict[Value, Value] = {}
         # The input that brings the true sizes, and where each lies in it.
         self.sizes_input = Value(
             names.claim("sizes"), TensorType(np.dtype(np.int64), (dims.fresh(),))
         )
-        self.sizes: dict[Expr, int] = {}
+        self.sizes: dict[Dim, int] = {}
+        # Further inputs, each with the function that makes it from the values of the symbols.
+        self.tables: dict[Value, Table] = {}
         self._read_sizes: dict[Expr, Value] = {}
         # Padded tensors that are known to hold zeros from this size on, along this axis.
         self.zeros_from: dict[Value, tuple[Dim, int]] = {}
@@ -103,6 +118,17 @@ class Padder(Builder):
                 type = TensorType(value.dtype, tuple(self.limits(true_shape(value))))
                 self.padded[value] = Value(value.name, type)
 
+    def define(self, value: Value, padded: Value) -> None:
+        if varies(value):
+            self.padded[value] = padded
+        else:
+            # The nodes that are kept as they are still read the old value.
+            self.nodes.append(Node("Identity", self.origin, (padded,), (value,), {}))
+
+    def takes(self, node: Node) -> bool:
+        """Whether it has dealt with the node by itself, in place of a rule."""
+        return False
+
     def again(self, node: Node, *operands: Operand, **attrs: Any) -> list[Value]:
         """The node on these first operands, and on the padded forms of its others."""
         others = (value and self[value] for value in node.inputs[len(operands) :])
@@ -119,8 +145,10 @@ class Padder(Builder):
 
     def limit(self, dim: Dim) -> int:
         """The size that a dim is padded to."""
-        sample, largest = self.sample(dim), dims.substitute(dim, self._limits)
-        return max(sample, largest) if isinstance(largest, int) else sample
+        if dim not in self._known_limits:
+            sample, largest = self.sample(dim), dims.substitute(dim, self._limits)
+            self._known_limits[dim] = max(sample, largest) if isinstance(largest, int) else sample
+        return self._known_limits[dim]
 
     def limits(self, shape: Shape) -> list[int]:
         return list(map(self.limit, shape))
@@ -130,10 +158,21 @@ class Padder(Builder):
         if isinstance(dim, int):
             return self.constant(dim)
         if dim not in self._read_sizes:
-            self.sample(dim)
-            position = self.sizes.setdefault(dim, len(self.sizes))
-            self._read_sizes[dim] = self("Gather", self.sizes_input, position)
+            self._read_sizes[dim] = self("Gather", self.sizes_input, self.position(dim))
         return self._read_sizes[dim]
+
+    def position(self, dim: Dim) -> int:
+        """Where it lies among the true sizes."""
+        if dim not in self.sizes:
+            self.sample(dim)
+        return self.sizes.setdefault(dim, len(self.sizes))
+
+    def table(self, make: Table) -> Value:
+        """A tensor that the host makes for each signature."""
+        like = make(self.shape_env.sample)
+        value = Value(self.names.claim("table"), TensorType(like.dtype, like.shape))
+        self.tables[value] = make
+        return value
 
     def vector(self, shape: Sequence[Dim]) -> Value:
         return self("Concat", *(self("Unsqueeze", self.size(dim), [0]) for dim in shape), axis=0)
@@ -170,20 +209,21 @@ class Padder(Builder):
 
     def resized(self, x: Value, sizes: Sequence[int], fill: Value | None = None) -> Value:
         """With more or less padding."""
-        extra = [new - old for new, old in zip(sizes, self._stored_shape(x), strict=True)]
+        extra = [new - old for new, old in zip(sizes, self.stored_shape(x), strict=True)]
         return self("Pad", x, [0] * len(extra) + extra, fill) if any(extra) else x
 
     def conformed(self, x: Value, shape: Shape) -> Value:
         """Padded as every tensor of this true shape is, for the sizes at which `x` holds it."""
-        for dim, stored in zip(shape, self._stored_shape(x), strict=True):
-            self.sample(dim)
-            nonempty = isinstance(dim, int) or dims.is_nonnegative(dim - 1)
-            demand(nonempty, "a size that varies is 0")
-            demand(
-                dims.is_nonnegative(min(stored, self.limit(dim)) - dim),
-                "a result outgrows its padding",
-            )
+        for dim, stored in zip(shape, self.stored_shape(x), strict=True):
+            self.demand_room(dim, min(stored, self.limit(dim)))
         return self.resized(x, self.limits(shape))
+
+    def demand_room(self, dim: Dim, room: int) -> None:
+        if (dim, room) not in self._fitting:
+            self.sample(dim)
+            demand(isinstance(dim, int) or dims.is_nonnegative(dim - 1), "a size that varies is 0")
+            demand(dims.is_nonnegative(room - dim), "a result outgrows its padding")
+            self._fitting.add((dim, room))
 
     def aligned(self, value: Value, shape: Shape, *, broadcasts: bool = True) -> Value:
         """The operand, padded to go with a tensor of this shape. Axes pair up from the last."""
@@ -197,7 +237,7 @@ class Padder(Builder):
                 agreed.append(1)
         return self[value] if tuple(agreed) == own else self.conformed(self[value], tuple(agreed))
 
-    def _stored_shape(self, x: Value) -> tuple[int, ...]:
+    def stored_shape(self, x: Value) -> tuple[int, ...]:
         if (shape := static_shape(x.type)) is None:
             raise Unpaddable("a padded shape is not known")
         return shape

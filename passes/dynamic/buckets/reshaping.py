@@ -11,6 +11,7 @@ from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.dims import Dim, Expr
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.types import Shape
+from onnxjit.lowering.ops import RESHAPES
 from onnxjit.lowering.ops.common import axis_index, axis_indices
 from onnxjit.lowering.ops.inference import replaced
 from onnxjit.lowering.ops.slicing import slice_bounds
@@ -19,6 +20,7 @@ from .padder import (
     Padder,
     Unpaddable,
     demand,
+    is_dense,
     known_ints,
     known_shape,
     padding_rule,
@@ -33,19 +35,30 @@ def true_contents(value: Value) -> Shape:
     return value.type.contents
 
 
-@padding_rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+@padding_rule(*RESHAPES)
 def reshape(node: Node, pad: Padder) -> Value:
-    old, new = true_shape(node.input(0)), true_shape(node.output)
+    return _reshaped(pad, pad[node.input(0)], true_shape(node.input(0)), true_shape(node.output))
+
+
+@padding_rule("Bernoulli", "Dropout", "RandomNormalLike", "RandomUniformLike")
+def draw(node: Node, pad: Padder) -> Results:
+    """A draw depends on its element's flat position, so it is made on a vector."""
+    shape = true_shape(node.input(0))
+    flat = _reshaped(pad, pad[node.input(0)], shape, vector := (dims.product(shape),))
+    return [_reshaped(pad, y, vector, shape) for y in pad.again(node, flat)]
+
+
+def _reshaped(pad: Padder, x: Value, old: Shape, new: Shape) -> Value:
     count = dims.product(old)
     demand(dims.is_equal(count, dims.product(new)) and pad.sample(count) > 0, "it is empty")
-    x, groups = pad[node.input(0)], list(_groups(old, new))
+    groups = list(_groups(old, new))
     sizes = [math.prod(pad.limits(after)) for _, after in groups]
     if sizes != [math.prod(pad.limits(before)) for before, _ in groups] or not all(
-        map(_is_dense, itertools.chain(*groups))
+        map(is_dense, itertools.chain(*groups))
     ):
         x = pad("Reshape", x, [math.prod(pad.limits(before)) for before, _ in groups])
         for axis, (before, after) in enumerate(groups):
-            if not (_is_dense(before) and _is_dense(after)):
+            if not (is_dense(before) and is_dense(after)):
                 x = pad.take(x, _sources(pad, before, after), axis)
         x = pad.resized(x, sizes)
     return pad("Reshape", x, pad.limits(new))
@@ -61,11 +74,6 @@ def _groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
             yield old[start:end], new[new_start:new_end]
             start, new_start = end, new_end
     yield old[start:], new[new_start:]
-
-
-def _is_dense(axes: Shape) -> bool:
-    """Whether, flattened, these axes still have all their padding at the end."""
-    return not any(isinstance(dim, Expr) for dim in [dim for dim in axes if dim != 1][1:])
 
 
 def _sources(pad: Padder, old: Shape, new: Shape) -> Value:

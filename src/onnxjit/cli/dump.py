@@ -21,10 +21,9 @@ from onnxjit.compiler.write.views.description import describe_graph
 from onnxjit.compiler.write.views.origins import Origins, find_origins, summary
 from onnxjit.compiler.write.views.page import to_page
 from onnxjit.compiler.write.views.picture import draw, to_dot
-from onnxjit.errors import InputError
+from onnxjit.errors import InputError, unknown_name
 from onnxjit.passes import PASSES, infer_shapes, optimize
 from onnxjit.passes.pipeline import stages
-from onnxjit.runtime.arguments import unknown_name
 from onnxjit.runtime.entry import compile, narrow
 from onnxjit.text import printable
 

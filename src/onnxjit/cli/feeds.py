@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from onnxjit.compiler.ir.graph import Graph, Value
+from onnxjit.compiler.ir.open_dims import size_combinations
 from onnxjit.compiler.ir.types import STRING, TensorType
-from onnxjit.errors import InputError
-from onnxjit.runtime.arguments import check_dims, convert_feeds, unknown_name
+from onnxjit.errors import InputError, unknown_name
+from onnxjit.runtime.arguments import convert_feeds
 from onnxjit.tools.samples import seeded_feeds
 from onnxjit.tools.tensor_files import read_arrays, read_data_set
 
@@ -43,7 +44,7 @@ class Request:
     ) -> dict[str, Any]:
         """With `as_given`, arrays from files keep their types."""
         inputs = {value.name: value for value in (*graph.inputs, *graph.defaults)}
-        check_dims(graph.inputs, self.sizes.items())
+        size_combinations(graph.inputs, self.sizes)
         given = dict(known or {})
         for argument in self.arguments:
             given |= _read(argument, graph, inputs)

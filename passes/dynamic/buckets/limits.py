@@ -1,0 +1,125 @@
+"""What a bucket costs, and so how wide it should be."""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter, deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from onnxjit.compiler.ir import dims
+from onnxjit.compiler.ir.dims import Dim, Expr, evaluated
+from onnxjit.compiler.ir.graph import Graph
+from onnxjit.lowering.cpu.call import KERNEL, kernel_work
+from onnxjit.lowering.cpu.kernel import WORK_PER_ELEMENT
+from onnxjit.lowering.cpu.kernels.copy import COPY
+from onnxjit.lowering.registry import rule_of
+
+from ...cost import WORK_PER_CALL, compiling_cost, running_cost
+from ...prologue import split_prologue
+from .padder import demand, has_varying_contents
+
+Sample: TypeAlias = Mapping[str, int]
+
+# Room that is never touched still costs a little to map, and is no use past a point.
+_BYTES_PER_WORK, _MOST_BYTES = 2, 2**26
+# Between kernels, XLA has little to fuse a node with and one thread to run it on.
+_PER_LONE_ELEMENT = 80
+# How many times its sample a size may be padded to, if kernels skip the padding and if none does.
+_WIDEST_REACH, _MASKED_REACH = 256, 8
+# The share of a call's work that a bucket may waste without anyone minding, or noticing.
+SLACK, _UNNOTICED = 0.1, 0.03
+# A compilation is spared if this many calls waste no more than it takes.
+_CALLS_PER_COMPILATION = 256
+
+
+class Purpose(enum.Enum):
+    # Nothing has been seen to vary yet.
+    IN_CASE = enum.auto()
+    # A call is waiting, since no executable can serve its sizes.
+    COVER = enum.auto()
+    # Calls have wasted much in a bucket that is too large for them.
+    TIGHTEN = enum.auto()
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In multiply-adds, by the symbols of a graph that is yet to be padded."""
+
+    # That of the kernels, which skip the padding, and that of the nodes which do not.
+    skipping: Dim
+    padding: Dim
+    # The bytes of the tensors that vary.
+    tensors: tuple[Dim, ...]
+    compiling: int
+
+    @staticmethod
+    def of(graph: Graph) -> Costs:
+        _, body = split_prologue(graph)
+        nodes = [node for node in body.walk() if not any(map(has_varying_contents, node.results))]
+        work = Counter(map(kernel_work, nodes))
+        others = (n for n in nodes if n.op not in (KERNEL, COPY) and not rule_of(n).reshapes)
+        values = (*graph.inputs, *(value for node in nodes for value in node.results))
+        types = {(v.dtype.itemsize, v.shape) for v in values if v.dtype is not None and v.shape}
+        tensors = {size * dims.product(shape) for size, shape in types}
+        varying = tuple(size for size in tensors if isinstance(size, Expr))
+        skipping = sum(each * count for each, count in work.items())
+        padding = running_cost(others, WORK_PER_ELEMENT if skipping == 0 else _PER_LONE_ELEMENT)
+        return Costs(skipping, padding, varying, compiling_cost(graph))
+
+    def of_call(self, sizes: Sample, limits: Sample) -> int:
+        return evaluated(self.skipping, sizes) + evaluated(self.padding, limits)
+
+    def room(self, limits: Sample) -> int:
+        return max((evaluated(size, limits) for size in self.tensors), default=0)
+
+
+def snug_limits(sizes: Sample) -> dict[str, int]:
+    return {name: _step_up(size) for name, size in sizes.items()}
+
+
+def choose_limits(costs: Costs, sample: Sample, seen: Sample, purpose: Purpose) -> dict[str, int]:
+    """The next step up for each size, and further ones while they cost little.
+
+    The largest sizes that have been `seen` come first, so that buckets do not multiply.
+    """
+    limits = snug_limits(sample)
+    work = costs.of_call(sample, limits)
+    if purpose is Purpose.IN_CASE:
+        demand(work <= (1 + SLACK) * costs.of_call(sample, sample), "its padding would cost time")
+    allowance = work * (_UNNOTICED if purpose is Purpose.IN_CASE else SLACK)
+    if purpose is Purpose.COVER:
+        spared = costs.compiling / _CALLS_PER_COMPILATION
+        allowance = max(allowance, min(spared, work - WORK_PER_CALL))
+
+    def cost(limits: Sample) -> int:
+        return costs.of_call(sample, limits) + costs.room(limits) // _BYTES_PER_WORK
+
+    budget, most_bytes = cost(limits) + allowance, max(_MOST_BYTES, 2 * costs.room(limits))
+    reach = _MASKED_REACH if costs.skipping == 0 else _WIDEST_REACH
+
+    def widen(goals: Sample) -> None:
+        """Each size takes a step in turn."""
+        growing = deque(goals)
+        while growing:
+            name = growing.popleft()
+            wider = limits | {name: _step_up(limits[name] + 1)}
+            if (
+                limits[name] < goals[name]
+                and cost(wider) <= budget
+                and costs.room(wider) <= most_bytes
+            ):
+                limits.update(wider)
+                growing.append(name)
+
+    if purpose is Purpose.COVER:
+        widen(seen)
+    widen({name: size * reach for name, size in sample.items()})
+    return limits
+
+
+def _step_up(size: int) -> int:
+    """The first of 2, 3, 4, 6, 8, 12, 16, 24 and so on that holds the size."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power
