@@ -79,6 +79,8 @@ class Rule:
     # It is written for NumPy alone, because it is about text or files.
     host: bool = False
     random: bool = False
+    # It can fail on the elements of its first operand.
+    checks_first: bool = False
     # It can fail on integers in its second operand, but not on this one.
     harmless: int | None = None
     # The last bit of its operands, or of some, can change the result by a step or make it NaN.

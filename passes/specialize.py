@@ -90,11 +90,12 @@ def specialize_bucket(
     assumptions = tuple(shape_env.guards)
     if batch and rows and (tiling := rows.tiling(sample[batch], sample)):
         # The bucket is made for one tile.
-        sample[batch], seen = max(tiling.rows, 2), {**seen, batch: 0}
+        sample[batch] = max(tiling.rows, 2)
+        seen = {name: size for name, size in seen.items() if name != batch}
         demand(all(evaluated(each, sample) >= 0 for each in assumptions), "a tile is too small")
 
     def padded(graph: Graph) -> BucketGraph:
-        limits = choose_limits(costs := Costs.of(graph), sample, seen, purpose)
+        limits = choose_limits(costs := Costs.of(graph), shape_env, seen, purpose)
         result = pad_graph(graph, shape_env, limits, tuning.threads)
         guards = tuple(shape_env.guards)
         return BucketGraph(result, limits, costs, assumptions, guards, batch or "", rows)

@@ -69,12 +69,8 @@ class Bucket:
         ):
             return None
         work = runs * graph.costs.of_call(sample, graph.limits)
-        return Fit(
-            sample,
-            tiling,
-            work,
-            *(graph.costs.of_call(whole, n) for n in (snug_limits(whole), whole)),
-        )
+        snug = graph.costs.of_call(whole, snug_limits(whole))
+        return Fit(sample, tiling, work, snug, graph.costs.of_exact_call(whole))
 
     def plan(self, fit: Fit) -> Padded | Tiled:
         padded = Padded(self.executable, self.graph.padded, fit.sample)

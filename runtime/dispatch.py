@@ -34,9 +34,9 @@ _MOST_ROUTES = 4096
 # What a signature has wasted fades over this many calls of the segment.
 _MEMORY = 256
 # One that wastes this share of each call earns an exact executable within about 32 calls.
-_NOTICEABLE, _LEAST_WASTE = 0.05, 1 / 32
+_NOTICEABLE, _LEAST_WASTE = 0.02, 1 / 32
 # What padding and cutting add to a call.
-_BUCKET_WORK = WORK_PER_CALL // 10
+_BUCKET_WORK = WORK_PER_CALL // 2
 # `warm` leaves no call to do more than this many times the work that it would in a snug bucket.
 _COARSEST_WARMED = 2
 

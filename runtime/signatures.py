@@ -121,7 +121,8 @@ class History:
         return sizes, shape_env
 
     def largest(self, symbols: Iterable[str]) -> dict[str, int]:
-        return {name: self._largest[int(name)] for name in symbols}
+        """Of those that have changed."""
+        return {name: self._largest[int(name)] for name in symbols if self._changes[int(name)]}
 
 
 def _next(supply: Iterator[Dim], count: int) -> tuple[Dim, ...]:

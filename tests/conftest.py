@@ -58,7 +58,7 @@ def garbage_in_padding(monkeypatch):
     monkeypatch.setattr(CompactPadder, "_spread", spoilt)
 
 
-@pytest.fixture(params=["kernels", "masks"])
+@pytest.fixture(params=["kernels", pytest.param("masks", marks=pytest.mark.thorough)])
 def either_path(request, monkeypatch):
     """Without kernels, buckets are made as for a GPU."""
     if request.param == "masks":

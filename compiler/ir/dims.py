@@ -140,6 +140,11 @@ class ShapeEnv:
         self.sample[name] = size
         return _from_atom(Atom(f"#{name}", name=name, shape_env=self))
 
+    def upper_bounds(self, name: str) -> list[int]:
+        """Those that the guards put on a symbol, as the length of a table of positions does."""
+        sums = (guard + self.symbol(name, self.sample[name]) for guard in self.guards)
+        return [bound for bound in sums if isinstance(bound, int)]
+
     def assume_nonnegative(self, *dims: Dim) -> bool:
         """Whether all are 0 or more in the sample. If so, they become guards."""
         values = [substitute(dim, self.sample) for dim in dims]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -41,7 +42,14 @@ def _signed(x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
     return x, offset
 
 
-@op("MatMulInteger", shape=matmul_shape, work=matmul_work)
+def _rows_of_codes(zero_point: int, node: Node) -> str | None:
+    """Where the left operand has one zero point, at this index, and the right one is a matrix."""
+    zero = node.optional(zero_point)
+    is_plain = are_matrices(node.input(0)) and (zero is None or zero.shape in ((), (1,)))
+    return "...m_->...m_" if is_plain and node.input(1).rank == 2 else None
+
+
+@op("MatMulInteger", shape=matmul_shape, work=matmul_work, axes=partial(_rows_of_codes, 2))
 def integer_matmul(
     a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None
 ) -> Array:
@@ -70,13 +78,7 @@ def _sum_types(node: Node) -> list[Type]:
     return [TensorType(np.dtype(np.int32), matmul_shape(node))]
 
 
-def _rows_of_codes(node: Node) -> str | None:
-    zero = node.optional(3)
-    is_plain = are_matrices(node.input(0)) and (zero is None or zero.shape in ((), (1,)))
-    return "...m_->...m_" if is_plain else None
-
-
-@op(INTERNAL + "SignedMatMul", types=_sum_types, axes=_rows_of_codes, work=matmul_work)
+@op(INTERNAL + "SignedMatMul", types=_sum_types, axes=partial(_rows_of_codes, 3), work=matmul_work)
 def signed_matmul(
     a: Array,
     b: Array,

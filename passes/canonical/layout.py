@@ -17,6 +17,7 @@ from onnxjit.compiler.ir.types import NDArray, bounded_shape
 from onnxjit.lowering.axes import Along
 from onnxjit.lowering.ops import RESHAPES
 from onnxjit.lowering.ops.common import ints
+from onnxjit.lowering.ops.inference import shape_of
 from onnxjit.lowering.registry import axis_map, operators, rule_of
 
 from ..driver import Rewriter, rebuild, rewrite
@@ -25,6 +26,8 @@ from ..simplify.batch_norm import is_scale_and_shift, scale_and_shift
 from ..simplify.no_ops import permutation
 
 CHANNELS_FIRST = INTERNAL + "ChannelsFirst"
+# To combine fewer channels than this, a vector had better run along the pixels.
+_FEWEST_COMBINED = 16
 
 
 def to_last(value: Value, rank: int, build: Rewriter) -> Value:
@@ -103,6 +106,9 @@ def by_axis_map(node: Node, build: Rewriter) -> Results | None:
     count = along.operands if isinstance(along, Along) else None
     rank = _rank_if_movable(node, node.operands[:count])
     if axes is None or rank is None or any(value.rank != rank for value in node.results):
+        return None
+    combines = rule_of(node).identity is not None and axes.inputs[0][1] is None
+    if combines and shape_of(node.input(0))[1] in range(_FEWEST_COMBINED):
         return None
     inputs: list[Operand] = [x and to_last(x, rank, build) for x in node.inputs[:count]]
     inputs += node.inputs[len(inputs) :]

@@ -55,7 +55,8 @@ class Slabs:
             live.difference_update(dying)
         if most_bytes < _FEWEST_BYTES:
             return None
-        return Slabs(min(most_values, _MOST_SLABS), 1 << (largest - 1).bit_length())
+        # XLA does not pack them perfectly, so it gets one to spare.
+        return Slabs(min(most_values + 1, _MOST_SLABS), 1 << (largest - 1).bit_length())
 
     @property
     def specs(self) -> list[jax.ShapeDtypeStruct]:

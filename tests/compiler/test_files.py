@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 import onnxjit
+from onnxjit.compiler.ir.types import is_aligned
 from tests.helpers import assert_close, parse, random
 
 W, X = random(3, 400), random(2, 3)
@@ -141,3 +142,19 @@ def test_external_data_needs_no_length(dtype, tmp_path):
         tensor.external_data.extend(onnx.StringStringEntryProto(key=k, value=v) for k, v in kept)
     path.write_bytes(proto.SerializeToString())
     assert onnxjit.compile(path)().tolist() == [2] * 4099
+
+
+def test_large_weights_are_read_from_where_they_lie(tmp_path):
+    w, b = random(200, 100), np.int8(random(300, 300) * 9)
+    proto = parse("g (float[1,200] x) => (y, z) { y = MatMul(x, w) z = Neg(b) }", w=w, b=b)
+    proto.graph.doc_string = "after the weights"
+    onnx.save(proto, path := tmp_path / "model.onnx")
+    graph = onnxjit.load(path)
+    assert graph.to_onnx() == onnxjit.load(proto).to_onnx()
+    assert all(is_aligned(data) for data in graph.stored_data())
+    # Nothing stays mapped, so the file may be written over.
+    model, x = onnxjit.compile(path), random(1, 200)
+    path.write_bytes(path.read_bytes()[:-50_000])
+    assert_close(model(x), [x @ w, -b], atol=1e-4)
+    with pytest.raises(onnxjit.ModelError, match="truncated"):
+        onnxjit.load(path)

@@ -30,6 +30,7 @@ FITTING = {
     "Gather": ([random(2, 4, 3), IDS], {"axis": 1}),
     "GatherND": ([W, np.int64(IDS)[..., None]], {}),
     "GatherElements": ([W[:2], IDS], {"axis": 1}),
+    "ai.onnx.ml::OneHotEncoder": ([np.int64(IDS)], {"cats_int64s": [3, 2, 1, 0], "zeros": 0}),
     "LogCumSumExp": ([X], {"axis": 1}),
     "Pack": ([codes(3, 8) % 4], {"bits": 2, "axis": 1}),
     "Unpack": ([codes(3, 2), np.int64(8)], {"bits": 2, "axis": 1}),
@@ -111,6 +112,8 @@ def test_the_identity_changes_nothing_along_the_other_axes(op):
     assert_close([result[tuple(map(slice, expected.shape))]], [expected])
 
 
+@pytest.mark.thorough
+@pytest.mark.usefixtures("garbage_in_padding")
 @pytest.mark.parametrize(
     "op", [op for op in MAPPED if op not in PADDING_RULES and not op.startswith(INTERNAL)]
 )

@@ -30,6 +30,7 @@ def check(op, function, groups):
 
 
 @pytest.mark.parametrize("part", range(9))
+@pytest.mark.thorough
 def test_all_pairs_of_shapes(part):
     assert len(SHAPES) == 1 + 62
     check("Sub", np.subtract, list(itertools.product(SHAPES[part::9], SHAPES)))

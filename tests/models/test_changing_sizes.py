@@ -7,7 +7,7 @@ from onnx import numpy_helper
 
 import onnxjit
 from benchmarks import networks, runtimes
-from benchmarks.workloads import decode, listen, phonemes, tokens
+from benchmarks.workloads import decode, images, listen, phonemes, tokens
 from onnxjit.compiler.ir.dims import Expr
 from onnxjit.compiler.read.files import open_model
 from onnxjit.compiler.write.views.neighbourhood import part
@@ -41,8 +41,27 @@ def test_every_rank_is_known(network):
 
 @pytest.mark.models
 def test_minilm():
-    report = report_after(networks.minilm(), *calls(tokens(1, n) for n in (9, 50, 64, 53, 61)))
-    assert (report.compilations, report.obstacles) == (2, ())
+    report = report_after(networks.minilm(), *calls(tokens(1, n) for n in (9, 50, 1, 253, 61)))
+    assert (report.compilations, report.obstacles) == (1, ())
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("network", "inputs"),
+    [
+        (networks.fused_minilm, lambda batch: tokens(batch, 12)),
+        (networks.quantized_minilm, lambda batch: tokens(batch, 12)),
+        (lambda: networks.quantized(networks.mobilenet_v2(), images(1), "QOperator"), images),
+    ],
+    ids=["fused", "dynamically quantised", "QOperator"],
+)
+def test_forty_batch_sizes_share_few_executables(network, inputs):
+    model = onnxjit.compile(proto := network())
+    for batch in range(1, 41):
+        outputs = model.run(feeds := inputs(batch))
+    assert (model.report().obstacles, model.report().compilations <= 8) == ((), True)
+    exact = onnxjit.compile(proto, bucketing=False).run(feeds)
+    assert Tolerance().compare([*outputs.values()], [*exact.values()]).share < 1e-5
 
 
 @pytest.mark.models
@@ -56,7 +75,7 @@ def test_minilm_exports_with_both_dims_symbolic():
 def test_piper():
     report = report_after(networks.piper(), *calls(map(phonemes, (10, 20, 21))), tolerance=2e-3)
     assert (len(report.segments), report.obstacles) == (2, ())
-    assert report.compilations <= 5
+    assert report.compilations <= 4
 
 
 @pytest.mark.models
@@ -64,7 +83,7 @@ def test_piper():
     not (networks.EXPORT_FOLDER / "distilgpt2.onnx").exists(), reason="needs tasks.py export-models"
 )
 def test_distilgpt2():
-    assert report_after(networks.exported("distilgpt2"), decode).compilations <= 12
+    assert report_after(networks.exported("distilgpt2"), decode).compilations <= 3
 
 
 @pytest.mark.models

@@ -26,6 +26,8 @@ from onnxjit.passes.weights import mark_weights
 from onnxjit.runtime.entry import narrow
 from tests.helpers import REFUSALS, assert_types_hold, parse, random, run, run_ort
 
+pytestmark = pytest.mark.thorough
+
 CENTRE = "m = ReduceMean(x, $axis) c = Sub(x, m)"
 DEVIATE = "v = ReduceMean(q, $axis) e = Add(v, #0.01) d = Sqrt(e)"
 SHIFT = "m = ReduceMax(x, $axis) c = Sub(x, m) e = Exp(c) s = ReduceSum(e, $axis)"

@@ -159,7 +159,7 @@ def _one_hot_shape(node: Node) -> Shape:
     return *shape_of(node.input(0)), len(listed(node.attrs, "cats"))
 
 
-@ml_op("OneHotEncoder", axes="...->..._", shape=_one_hot_shape)
+@ml_op("OneHotEncoder", axes="...->..._", shape=_one_hot_shape, checks_first=True)
 def one_hot_encoder(xp: Namespace, x: Tensor, *, zeros: int, **attrs: Any) -> Tensor:
     categories = listed(attrs, "cats")
     positions = positions_among(

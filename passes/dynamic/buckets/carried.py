@@ -9,7 +9,7 @@ from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.lowering.axes import Labels
 from onnxjit.lowering.registry import axis_map, rule_of
 
-from .padder import Padder, Unpaddable, demand, holds_floats, padding_rule, true_shape, varying_axes
+from .padder import Padder, Unpaddable, demand, padding_rule, true_shape, varying_axes
 
 _MIXES = "it mixes the positions along an axis that varies"
 
@@ -30,7 +30,7 @@ def along_carried_axes(node: Node, pad: Padder) -> Results:
         x, mixed = pad.aligned(value, shape), _mixed(value, labels)
         if identity is None or value.dtype is None:
             demand(not mixed, _MIXES)
-            is_inert = value is node.inputs[0] and holds_floats(value) and not rule_of(node).steps
+            is_inert = value is node.inputs[0] and not rule_of(node).checks_first
             return x if is_inert else pad.repeated(x, shape)
         return pad.mask(x, shape, mixed, identity(value.dtype) if callable(identity) else identity)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from onnxjit.compiler.ir import dims
-from onnxjit.compiler.ir.dims import Dim, Expr, evaluated
+from onnxjit.compiler.ir.dims import Dim, Expr, ShapeEnv, evaluated
 from onnxjit.compiler.ir.graph import Graph
 from onnxjit.lowering.cpu.call import KERNEL, kernel_work
 from onnxjit.lowering.cpu.kernel import WORK_PER_ELEMENT
@@ -26,12 +26,13 @@ Sample: TypeAlias = Mapping[str, int]
 _BYTES_PER_WORK, _MOST_BYTES = 2, 2**26
 # Between kernels, XLA has little to fuse a node with and one thread to run it on.
 _PER_LONE_ELEMENT = 80
+_SHARE_OF_MASKS = 0.25
 # How many times its sample a size may be padded to, if kernels skip the padding and if none does.
 _WIDEST_REACH, _MASKED_REACH = 256, 8
 # The share of a call's work that a bucket may waste without anyone minding, or noticing.
 SLACK, _UNNOTICED = 0.1, 0.03
 # A compilation is spared if this many calls waste no more than it takes.
-_CALLS_PER_COMPILATION = 256
+_CALLS_PER_COMPILATION = 32
 
 
 class Purpose(enum.Enum):
@@ -71,6 +72,9 @@ class Costs:
     def of_call(self, sizes: Sample, limits: Sample) -> int:
         return evaluated(self.skipping, sizes) + evaluated(self.padding, limits)
 
+    def of_exact_call(self, sizes: Sample) -> int:
+        return self.of_call(sizes, sizes) - int(evaluated(self.padding, sizes) * _SHARE_OF_MASKS)
+
     def room(self, limits: Sample) -> int:
         return max((evaluated(size, limits) for size in self.tensors), default=0)
 
@@ -79,43 +83,43 @@ def snug_limits(sizes: Sample) -> dict[str, int]:
     return {name: _step_up(size) for name, size in sizes.items()}
 
 
-def choose_limits(costs: Costs, sample: Sample, seen: Sample, purpose: Purpose) -> dict[str, int]:
+def choose_limits(
+    costs: Costs, shape_env: ShapeEnv, seen: Sample, purpose: Purpose
+) -> dict[str, int]:
     """The next step up for each size, and further ones while they cost little.
 
-    The largest sizes that have been `seen` come first, so that buckets do not multiply.
+    `seen` has the largest of each size that has changed. Those come first, so that buckets do not
+    multiply.
     """
-    limits = snug_limits(sample)
+    sample, limits = shape_env.sample, snug_limits(shape_env.sample)
     work = costs.of_call(sample, limits)
     if purpose is Purpose.IN_CASE:
         demand(work <= (1 + SLACK) * costs.of_call(sample, sample), "its padding would cost time")
-    allowance = work * (_UNNOTICED if purpose is Purpose.IN_CASE else SLACK)
-    if purpose is Purpose.COVER:
-        spared = costs.compiling / _CALLS_PER_COMPILATION
-        allowance = max(allowance, min(spared, work - WORK_PER_CALL))
 
     def cost(limits: Sample) -> int:
         return costs.of_call(sample, limits) + costs.room(limits) // _BYTES_PER_WORK
 
-    budget, most_bytes = cost(limits) + allowance, max(_MOST_BYTES, 2 * costs.room(limits))
-    reach = _MASKED_REACH if costs.skipping == 0 else _WIDEST_REACH
+    least, most_bytes = cost(limits), max(_MOST_BYTES, 2 * costs.room(limits))
 
-    def widen(goals: Sample) -> None:
+    def widen(goals: Sample, allowance: float) -> None:
         """Each size takes a step in turn."""
         growing = deque(goals)
         while growing:
             name = growing.popleft()
             wider = limits | {name: _step_up(limits[name] + 1)}
-            if (
-                limits[name] < goals[name]
-                and cost(wider) <= budget
-                and costs.room(wider) <= most_bytes
-            ):
+            is_cheap = cost(wider) <= least + allowance and costs.room(wider) <= most_bytes
+            if limits[name] < goals[name] and is_cheap:
                 limits.update(wider)
                 growing.append(name)
 
+    reach = _MASKED_REACH if costs.skipping == 0 else _WIDEST_REACH
+    widest = {name: min([n * reach, *shape_env.upper_bounds(name)]) for name, n in sample.items()}
+    generous = SLACK * work
     if purpose is Purpose.COVER:
-        widen(seen)
-    widen({name: size * reach for name, size in sample.items()})
+        spared = costs.compiling / _CALLS_PER_COMPILATION
+        widen(seen, generous := max(generous, min(spared, work - WORK_PER_CALL)))
+    widen(widest, _UNNOTICED * work)
+    widen({name: widest[name] for name in seen}, generous)
     return limits
 
 
