@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,9 @@ import onnx
 
 import onnxjit
 
+from . import networks
 from .runtimes import header, megabytes, row
+from .workloads import tokens
 
 _SIDE, _LAYERS = 4096, 48
 _COMMAND = """if True:
@@ -82,6 +85,12 @@ def long_service() -> None:
     row("a call of a one-node model", f"{min(times) * 100:.0f} µs")
     row("growth over 100,000 calls", f"{resident() - before:.1f} MB")
 
+    model = onnxjit.compile(parse("g (float[n] x) => (y) { y = Relu(x) }"))
+    # No size comes often enough to earn an executable of its own.
+    inputs = itertools.cycle([np.ones(size, "f") for size in range(20, 60)])
+    times = timeit.repeat(lambda: model(next(inputs)), number=10_000, repeat=10)
+    row("the same in a bucket", f"{min(times) * 100:.0f} µs")
+
     proto = parse("g (float[n,m] x) => (y) { y = Softmax(x) }")
     model, rng, sizes = onnxjit.compile(proto, bucketing=False), np.random.default_rng(0), []
     for calls in (300, 2000):
@@ -91,6 +100,24 @@ def long_service() -> None:
     (before, first), (after, last) = sizes
     subject = f"growth over 2,000 calls of random sizes with a full cache, {last - first} compiled"
     row(subject, f"{after - before:.0f} MB, from {before:.0f}")
+
+
+def warmed_service() -> None:
+    model, rng = onnxjit.compile(networks.minilm()), np.random.default_rng(0)
+    start = time.perf_counter()
+    model.warm({"batch_size": range(1, 33), "sequence_length": range(1, 257)})
+    ready, seconds = model.report().compilations, time.perf_counter() - start
+    row("`warm` MiniLM for 32 batch sizes by 256 lengths", f"{seconds:.1f} s, {ready} compiled")
+    model.run(tokens(32, 256))
+    sizes = []
+    for calls in (1000, 10_000):
+        # Mostly small, so that this takes minutes.
+        for batch, length in np.int64(np.power((32, 256), rng.random((calls, 2)) ** 2)):
+            model.run(tokens(batch, length))
+        sizes.append(resident())
+    compiled = model.report().compilations - ready
+    subject = f"growth over 10,000 calls of random sizes after that, {compiled} compiled"
+    row(subject, f"{sizes[1] - sizes[0]:.0f} MB, from {sizes[0]:.0f}")
 
 
 def refusal() -> None:
@@ -107,5 +134,6 @@ if __name__ == "__main__":
     header("what", "figure")
     refusal()
     long_service()
+    warmed_service()
     long_graphs()
     large_model()

@@ -50,27 +50,33 @@ class Bucket:
         """None unless the bucket is right at these sizes."""
         if form != self.form:
             return None
-        graph, tiling, runs = self.graph, None, 1
-        sample = whole = {name: numbers[int(name)] for name in graph.limits}
-        if min(sample.values()) < 1 or _values(self.sizes, sample) != numbers:
+        graph = self.graph
+        whole = {name: numbers[int(name)] for name in graph.limits}
+        if min(whole.values()) < 1 or _values(self.sizes, whole) != numbers:
             return None
-        if graph.rows is not None:
-            tiling = graph.rows.tiling(sample[graph.batch], sample, graph.limits[graph.batch])
-        if tiling is not None:
-            sample, runs = sample | {graph.batch: tiling.rows}, -(-tiling.batch // tiling.rows)
+        tiling, sample, runs = self._tiled(whole, graph.limits.get(graph.batch, 0))
         if any(sample[name] > most for name, most in graph.limits.items()):
             return None
-        if (
-            min(
-                _values(graph.guards, sample) + _values(graph.assumptions * (runs > 1), whole),
-                default=0,
-            )
-            < 0
-        ):
+        slack = _values(graph.guards, sample) + (
+            _values(graph.assumptions, whole) if tiling else ()
+        )
+        if min(slack, default=0) < 0:
             return None
-        work = runs * graph.costs.of_call(sample, graph.limits)
-        snug = graph.costs.of_call(whole, snug_limits(whole))
-        return Fit(sample, tiling, work, snug, graph.costs.of_exact_call(whole))
+        _, best, fewest = self._tiled(whole, math.inf)
+        return Fit(
+            sample,
+            tiling,
+            work=runs * graph.costs.of_call(sample, graph.limits),
+            snug_work=fewest * graph.costs.of_call(best, snug_limits(best)),
+            exact_work=fewest * graph.costs.of_exact_call(best),
+        )
+
+    def _tiled(self, sizes: Sample, most_rows: float) -> tuple[Tiling | None, Sample, int]:
+        """How the batch is cut, the sizes of each run, and the number of runs."""
+        rows, batch = self.graph.rows, self.graph.batch
+        if rows is None or (tiling := rows.tiling(sizes[batch], sizes, most_rows)) is None:
+            return None, sizes, 1
+        return tiling, {**sizes, batch: tiling.rows}, -(-tiling.batch // tiling.rows)
 
     def plan(self, fit: Fit) -> Padded | Tiled:
         padded = Padded(self.executable, self.graph.padded, fit.sample)
@@ -87,15 +93,15 @@ class Padded:
         self._shapes = [layout and _values(layout.shape, sample) for layout in graph.outputs]
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        graph = self._graph
-        given = zip(inputs, graph.graph.inputs, graph.inputs, strict=False)
-        arguments = [
-            padded(_near(x), room.shape, how.is_compact) if how else x for x, room, how in given
+        graph, arguments = self._graph, []
+        for x, room, layout in zip(inputs, graph.graph.inputs, graph.inputs, strict=False):
+            arguments.append(padded(_near(x), room.shape, layout.is_compact) if layout else x)
+        outputs = self._executable([*arguments, *self._further])
+        fetch = _near if any(isinstance(x, jax.Array) for x in inputs) else to_host
+        return [
+            _cut(fetch(y), shape, layout.is_compact) if layout else y
+            for y, shape, layout in zip(outputs, self._shapes, graph.outputs, strict=True)
         ]
-        results = zip(
-            self._executable([*arguments, *self._further]), self._shapes, graph.outputs, strict=True
-        )
-        return [_cut(_near(y), shape, how.is_compact) if how else y for y, shape, how in results]
 
 
 def _values(sizes: Iterable[Dim], sample: Sample) -> Numbers:

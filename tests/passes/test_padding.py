@@ -185,3 +185,9 @@ def test_an_index_into_the_padding_is_out_of_range():
     with pytest.raises(onnxjit.InputError, match=r"'it'.*out of range"):
         model(random(10), 10)
     assert model.report().compilations == 2
+
+
+def test_a_convolution_without_a_whole_window_is_empty_in_a_bucket_too():
+    proto = parse("g (float[1,4,n] x) => (y) { y = Conv<strides=[2]>(x, w1) }", **CONSTANTS)
+    model = onnxjit.compile(proto)
+    assert [model(random(1, 4, n)).shape[2] for n in (9, 2, 7, 2)] == [4, 0, 3, 0]

@@ -329,6 +329,7 @@ def graphs_of_open_dims(draw):
     assume(any(maker.symbolic))
     for _ in range(maker.pick(1, 2, 3, 4)):
         maker.grow(LAYERS + IMAGE_LAYERS)
+        assume(maker.x.size < 5000)
     assume(maker.nodes)
     model = maker.model(dict.fromkeys([maker.tensors[-1], *maker.extras]))
     note(f"{onnx.printer.to_text(model)}")

@@ -33,7 +33,8 @@ def compile_ahead(module: Module, turns: threading.Semaphore) -> None:
     with _LINKING:
         for dependency in module.dependencies:
             compile_ahead(dependency, turns)
-        if module in _linked or module in _compiling:
+        # No thread can start once the interpreter is exiting.
+        if module in _linked or module in _compiling or not threading.main_thread().is_alive():
             return
         parsed, future = _optimized(module, None), Future[bytes]()
 

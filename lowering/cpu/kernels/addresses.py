@@ -74,7 +74,7 @@ class Geometry:
 
     def output_shape(self, image: Sizes, channels: int) -> Sizes:
         require(len(image) == len(self.kernel) + 2)
-        window, sizes = Window.of(self.attrs), image[1:-1]
+        window, sizes = Window.of(self.attrs, self.kernel), image[1:-1]
         found = (
             window.transposed_shape(sizes, {}) if self.transposed else window.output_shape(sizes)
         )
