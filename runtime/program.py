@@ -24,8 +24,8 @@ from .control.host import run_on_host
 from .control.switches import Switches, is_whole_number
 from .devices import to_host
 from .dispatch import Dispatcher, Tracing
+from .dispatch.signatures import Call
 from .recent import Recent
-from .signatures import Call
 from .target import Target
 
 # By name, which is all that a value has in common with what a pass makes of it.

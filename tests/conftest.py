@@ -9,7 +9,7 @@ import pytest
 from onnxjit.lowering.cpu.codegen import isa
 from onnxjit.passes.dynamic.buckets.compact import CompactPadder
 from onnxjit.passes.targets import Tuning
-from onnxjit.runtime import buckets
+from onnxjit.runtime.dispatch import buckets
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("tests.helpers")

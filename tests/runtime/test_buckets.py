@@ -12,7 +12,7 @@ import pytest
 
 import onnxjit
 from onnxjit.passes import cost
-from onnxjit.runtime import dispatch
+from onnxjit.runtime.dispatch import cache
 from tests.helpers import assert_close, needs_kernels, parse, random, run_ort
 
 TEXT = "g (float[length,64] x) => (y) { m = MatMul(x, w) y = Softmax<axis=0>(m) }"
@@ -66,7 +66,7 @@ def test_jax_arrays_come_back_cut_to_size():
 
 
 def test_the_cache_is_bounded_and_holds_one_copy_of_the_weights(monkeypatch):
-    monkeypatch.setattr(dispatch, "MOST_EXECUTABLES", 3)
+    monkeypatch.setattr(cache, "MOST_EXECUTABLES", 3)
     gc.collect()
     before = sum(array.shape == (64, 77) for array in jax.live_arrays())
     model = onnxjit.compile(MODEL, bucketing=False)
@@ -214,7 +214,7 @@ def test_a_bucket_that_is_far_too_large_gives_way(monkeypatch):
 
 @pytest.mark.usefixtures("either_path")
 def test_warm_covers_two_dims_for_good(monkeypatch):
-    monkeypatch.setattr(dispatch, "MOST_EXECUTABLES", 1)
+    monkeypatch.setattr(cache, "MOST_EXECUTABLES", 1)
     model = onnxjit.compile(WIDE)
     model.warm({"batch": range(1, 9), "length": range(1, 33)})
     ready = model.report().compilations

@@ -18,9 +18,9 @@ from onnxjit.passes.dynamic.buckets import PaddedGraph
 from onnxjit.passes.dynamic.buckets.limits import Sample, snug_limits
 from onnxjit.passes.specialize import BucketGraph
 
-from .cpu.tiled import Tiled
-from .devices import to_host
-from .executable import Executable
+from ..cpu.tiled import Tiled
+from ..devices import to_host
+from ..executable import Executable
 from .signatures import Numbers
 
 # XLA copies an argument that is not aligned, which for less takes no longer than aligning it.

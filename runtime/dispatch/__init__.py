@@ -6,12 +6,11 @@ compiled in the background, once calls have wasted as much work as that takes.
 
 from __future__ import annotations
 
-import itertools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from onnxjit.compiler.ir.graph import Graph
 from onnxjit.errors import Error
@@ -21,16 +20,15 @@ from onnxjit.passes.dynamic.buckets.padder import Unpaddable
 from onnxjit.passes.dynamic.segments import Kind, Segment
 from onnxjit.passes.specialize import specialize, specialize_bucket
 
+from ..cpu.heap import without_collections
+from ..cpu.tiled import Tiled
+from ..executable import Executable
+from ..recent import Recent
+from ..target import Target
 from .buckets import Bucket
-from .cpu.heap import without_collections
-from .cpu.tiled import Tiled
-from .executable import Executable
-from .recent import Recent
+from .cache import MOST_EXECUTABLES, Entry, Plan, PlanCache, Route
 from .signatures import Call, History
-from .target import Target
 
-MOST_EXECUTABLES = 48
-_MOST_ROUTES = 4096
 # What a signature has wasted fades over this many calls of the segment.
 _MEMORY = 256
 # One that wastes this share of each call earns an exact executable within about 32 calls.
@@ -50,47 +48,12 @@ class Tracing:
     run_seed: Any = None
 
 
-# From the inputs of a call to its outputs.
-Plan: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
-
-
-@dataclass(eq=False)
-class _Entry:
-    """One executable. None stands for a control-flow node that cannot be traced at its shapes."""
-
-    compiled: Executable | Tiled | Bucket | None
-    # The weights that it takes after its inputs, in place of a prologue.
-    weights: Sequence[str] = ()
-    # That of its route, if it is exact.
-    key: Hashable = None
-    last_call: int = 0
-    # Then it is never dropped, and never replaced.
-    is_warmed: bool = False
-    # By the calls that it is too large for, in compilations.
-    wasted: float = 0
-
-
-@dataclass(eq=False)
-class _Route:
-    """The way of one signature. Through a bucket, each of its calls wastes some work."""
-
-    entry: _Entry
-    plan: Plan | None
-    call: Call | None = None
-    # In compilations: beside an exact executable, and beside a snug bucket.
-    waste: float = 0
-    excess: float = 0
-    wasted: float = 0
-    last_call: int = 0
-
-
 class Dispatcher:
     def __init__(self, segment: Segment, target: Target) -> None:
         self._segment, self._target = segment, target
         self._pads = target.bucketing and segment.kind is Kind.COMPILED
-        self._routes, self._entries = Recent[_Route](_MOST_ROUTES), list[_Entry]()
-        self._histories = Recent[History](MOST_EXECUTABLES)
-        self._calls, self._run_seeds = itertools.count(), target.run_seeds()
+        self._cache, self._histories = PlanCache(), Recent[History](MOST_EXECUTABLES)
+        self._run_seeds = target.run_seeds()
         # The first is held for moments, and the second while something is built that a call needs.
         self._lock, self._building = threading.Lock(), threading.RLock()
         # Why the last attempt at a bucket failed.
@@ -98,12 +61,12 @@ class Dispatcher:
 
     def known_plan(self, signature: Hashable) -> Plan | None:
         """What serves a call of this signature, if there has been one."""
-        route = self._routes.get(signature)
+        route = self._cache.routes.get(signature)
         return None if route is None else self._follow(route)
 
     def plan(self, call: Call) -> Plan | None:
         """None if the segment needs host control flow."""
-        return self._follow(self._routes.get(call.signature) or self._route(call, math.inf))
+        return self._follow(self._cache.routes.get(call.signature) or self._route(call, math.inf))
 
     def warm(self, call: Call, *, is_range: bool) -> None:
         """Compile what serves such calls well enough, and keep it for good."""
@@ -114,33 +77,34 @@ class Dispatcher:
 
     def trace(self, call: Call, tracing: Tracing) -> Sequence[Any] | None:
         """The caller compiles for each shape in any case, so buckets would gain nothing."""
-        key = "traced" if tracing.params is None else "tunable", call.signature
-        with self._building:
-            route = self._routes.get(key) or self._add_exact(key, self._exact(call, key[0]))
+        tunable = tracing.params is not None
+        key = Tracing, tunable, call.signature
+        if (route := self._cache.routes.get(key)) is None:
+            with self._building:
+                route = self._cache.exact(key) or self._cache.add_exact(
+                    key, self._exact(call, tunable=tunable)
+                )
         self._follow(route)
         if not isinstance(compiled := route.entry.compiled, Executable | Tiled):
             return None
         weights = map((tracing.params or {}).get, route.entry.weights)
         return compiled.trace([*call.dynamic.values(), *weights], tracing.run_seed)
 
-    def _follow(self, route: _Route) -> Plan | None:
+    def _follow(self, route: Route) -> Plan | None:
         entry = route.entry
-        entry.last_call = now = next(self._calls)
-        if route.call is not None and not entry.is_warmed:
+        entry.last_call = now = next(self._cache.clock)
+        if (call := route.call) is not None and not entry.is_warmed:
             route.wasted = route.wasted * math.exp((route.last_call - now) / _MEMORY) + route.waste
             route.last_call = now
             entry.wasted += route.excess
-            if route.wasted >= 1 and self._target.background.start(self._promote, route.call):
+            start = self._target.background.start
+            if route.wasted >= 1 and start(self._promote, call):
                 route.call = None
-            elif (
-                entry.wasted >= 1
-                and route.excess
-                and self._target.background.start(self._tighten, route.call)
-            ):
+            elif entry.wasted >= 1 and route.excess and start(self._tighten, call):
                 entry.wasted = 0
         return route.plan
 
-    def _route(self, call: Call, coarseness: float) -> _Route:
+    def _route(self, call: Call, coarseness: float) -> Route:
         """A bucket will do if its work is at most this many times that of a snug one."""
         if route := self._existing(call, coarseness):
             return route
@@ -151,7 +115,7 @@ class Dispatcher:
                 if self._add_bucket(call, purpose, all_open=all_open):
                     coarseness = math.inf
             route = self._existing(call, coarseness)
-            return route or self._add_exact(call.signature, self._exact(call))
+            return route or self._cache.add_exact(call.signature, self._exact(call))
 
     def _attempts(self, call: Call, *, is_warming: bool) -> Iterator[tuple[Purpose, bool]]:
         """The buckets to try, each with whether it opens the dims that have not changed too."""
@@ -177,15 +141,14 @@ class Dispatcher:
             history.record(numbers)
         return history
 
-    def _existing(self, call: Call, coarseness: float) -> _Route | None:
+    def _existing(self, call: Call, coarseness: float) -> Route | None:
         """Through the best executable that there is for the call."""
-        for entry in self._entries:
-            if entry.key == call.signature and not isinstance(entry.compiled, Bucket):
-                return self._routes.put(entry.key, _Route(entry, entry.compiled))
+        if route := self._cache.exact(call.signature):
+            return route
         self._history(call)
         fits = [
             (fit, entry, entry.compiled)
-            for entry in self._entries
+            for entry in self._cache.entries
             if isinstance(entry.compiled, Bucket) and (fit := entry.compiled.fit(*call.split()))
         ]
         if not fits:
@@ -197,8 +160,8 @@ class Dispatcher:
         if fit.work > coarseness * fit.snug_work or (excess > 1 and not entry.is_warmed):
             return None
         waste = max(wasted / compiling, _LEAST_WASTE * (wasted > _NOTICEABLE * fit.exact_work))
-        route = _Route(entry, bucket.plan(fit), call.without_data(), waste, excess)
-        return self._routes.put(call.signature, route)
+        route = Route(entry, bucket.plan(fit), call.without_data(), waste, excess)
+        return self._cache.routes.put(call.signature, route)
 
     def _add_bucket(self, call: Call, purpose: Purpose, *, all_open: bool) -> bool:
         (form, numbers), history = call.split(), self._history(call)
@@ -221,40 +184,22 @@ class Dispatcher:
             else:
                 self.obstacle = str(error)
             return False
-        self._add(_Entry(bucket), drops=lambda route: isinstance(route.entry.compiled, Bucket))
+        self._cache.add_bucket(bucket)
         return True
 
-    def _exact(self, call: Call, use: str = "called") -> _Entry:
+    def _exact(self, call: Call, *, tunable: bool = False) -> Entry:
         tuning = self._target.tuning
-        found = specialize(self._segment, call.substitutes(), tuning, tunable=use == "tunable")
+        found = specialize(self._segment, call.substitutes(), tuning, tunable=tunable)
         if found is None:
-            return _Entry(None)
+            return Entry(None)
         executable = self._executable(found.graph)
-        return _Entry(
-            Tiled(executable, found.tiling) if found.tiling else executable, found.weights
-        )
-
-    def _add_exact(self, key: Hashable, entry: _Entry) -> _Route:
-        assert not isinstance(entry.compiled, Bucket)
-        entry.key = key
-        self._add(entry)
-        return self._routes.put(key, _Route(entry, entry.compiled))
-
-    def _add(self, entry: _Entry, drops: Callable[[_Route], bool] = lambda route: False) -> None:
-        """It pushes out the entry that was used longest ago. `drops` picks routes to find anew."""
-        with self._lock:
-            entry.last_call = next(self._calls)
-            entries = [*self._entries, entry]
-            loose = sorted((e for e in entries if not e.is_warmed), key=lambda e: -e.last_call)
-            old = loose[MOST_EXECUTABLES:]
-            self._entries = [each for each in entries if each not in old]
-            self._routes.discard(lambda route: route.entry in old or drops(route))
+        return Entry(Tiled(executable, found.tiling) if found.tiling else executable, found.weights)
 
     def _promote(self, call: Call) -> None:
         entry = self._exact(call)
         assert isinstance(entry.compiled, Executable | Tiled)
         entry.compiled.prepare(list(call.dynamic.values()))
-        self._add_exact(call.signature, entry)
+        self._cache.add_exact(call.signature, entry)
 
     def _tighten(self, call: Call) -> None:
         self._add_bucket(call, Purpose.TIGHTEN, all_open=False)
