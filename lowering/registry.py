@@ -72,6 +72,8 @@ class Rule:
     commutes: bool = False
     # It reads only some rows of its first operand.
     looks_up: bool = False
+    # For an output, the operand that it begins with along its last axis but one, if it is longer.
+    extends: Mapping[int, int] | None = None
     # It rearranges a list, and touches no tensor.
     edits_list: bool = False
     # Its result depends on the operand's shape alone.

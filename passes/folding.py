@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.dims import Expr, is_bounded
 from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import byte_size, static_shape
 from onnxjit.errors import Error
@@ -37,6 +38,19 @@ def fold_known_contents(node: Node, build: Rewriter) -> Value | None:
     if contents is None or shape is None or not all(isinstance(item, int) for item in contents):
         return None
     return build.constant(np.array(contents, node.output.dtype).reshape(shape))
+
+
+@rewrite()
+def forget_sources(node: Node, build: Rewriter) -> Value | None:
+    """In a bucket, sizes come from the host, and keep no tensor alive that they were read from."""
+    if (
+        len(node.outputs) != 1
+        or not is_pure(node)
+        or (contents := node.output.type.contents) is None
+    ):
+        return None
+    varies = any(isinstance(item, Expr) for item in contents) and all(map(is_bounded, contents))
+    return Value(build.names.claim(node.output.name), node.output.type) if varies else None
 
 
 @rewrite()

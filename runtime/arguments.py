@@ -166,3 +166,7 @@ def find_clash(inputs: Mapping[str, Value], feeds: Mapping[str, Any]) -> InputEr
             if first != size:
                 return _mismatch(name, type, array, f", and {dim} is {first} in input {owner!r}")
     return None
+
+
+def returned(outputs: list[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 
 from onnxjit.compiler.ir.dag import closed, upstream
 from onnxjit.compiler.ir.graph import Graph, Node, Value
@@ -19,9 +19,11 @@ from onnxjit.passes import rebuild
 from onnxjit.passes.dynamic.masks import mask_selections
 from onnxjit.passes.dynamic.segments import Kind, Segment, split_segments
 from onnxjit.passes.dynamic.sizes import expose_sizes
+from onnxjit.passes.state.group_query import expose_caches
 
 from .control.host import run_on_host
 from .control.switches import Switches, is_whole_number
+from .cpu.results import own_copy
 from .devices import to_host
 from .dispatch import Dispatcher, Tracing
 from .dispatch.signatures import Call
@@ -42,7 +44,9 @@ class Program:
     def __init__(self, graph: Graph, target: Target, *, in_loop: bool = False) -> None:
         self.graph, self._target = graph, target
         self.masked = mask_selections(graph) if target.options.optimize else graph
-        self.segments = split_segments(expose_sizes(self.masked), in_loop=in_loop)
+        self.exposed = expose_caches(self.masked) if target.options.optimize else self.masked
+        self.segments = split_segments(expose_sizes(self.exposed), in_loop=in_loop)
+        self.has_cuts = any(segment.waiting for segment in self.segments)
         self._dispatchers = {
             segment.graph: Dispatcher(segment, target)
             for segment in self.segments
@@ -65,7 +69,7 @@ class Program:
             case [only] if only.graph in self._dispatchers and not only.static_inputs:
                 plain = all(isinstance(value.type, TensorType) for value in only.graph.outputs)
                 local = not self._target.placement.is_mesh
-                if plain and local and only.graph.outputs == self.masked.outputs:
+                if plain and local and only.graph.outputs == self.exposed.outputs:
                     return self._dispatchers[only.graph], [v.name for v in only.graph.inputs]
         return None
 
@@ -82,7 +86,7 @@ class Program:
         if plan is None:
             return None
         with jax.enable_x64(True):
-            return [np.array(output) for output in plan(inputs)]
+            return list(map(own_copy, plan(inputs)))
 
     def variant(self, feeds: Mapping[str, Any]) -> Program:
         """The program without the branches that these inputs rule out."""
@@ -165,6 +169,19 @@ class Program:
             return run_on_host(
                 node, operands, **{k: partial(run, v) for k, v in node.subgraphs.items()}
             )
+
+
+def warm_all(calls: Iterable[tuple[Program, Mapping[str, Any]]]) -> None:
+    """A made-up input may be out of range. That is an error only if no call could be made."""
+    errors, programs = list[InputError](), list(calls)
+    counts = Counter(program for program, _ in programs)
+    for program, feeds in programs:
+        try:
+            program.warm(feeds, is_range=counts[program] > 1)
+        except InputError as error:
+            errors.append(error)
+    if errors and len(errors) == len(programs):
+        raise errors[0]
 
 
 def _closed(subgraph: Graph) -> Graph:

@@ -30,6 +30,7 @@ _TYPED_LIKE = {
     "com.microsoft::Attention": 0,
     "com.microsoft::DynamicQuantizeLSTM": 0,
     "com.microsoft::GroupQueryAttention": 0,
+    "com.microsoft::MatMulNBits": 0,
     "com.microsoft::MultiHeadAttention": 0,
     "com.microsoft::QAttention": 2,
     "com.microsoft::RotaryEmbedding": 0,

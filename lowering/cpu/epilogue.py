@@ -34,6 +34,7 @@ from .codegen.emit import (
     Type,
     Value,
     constant,
+    from_bfloat16,
     from_float16,
     intrinsic,
     lanes,
@@ -224,10 +225,16 @@ def _primitive(equation: Any, inputs: list[Value]) -> list[Value]:
     return [function(*inputs)]
 
 
+def as_float32(x: Value, dtype: DType) -> Value:
+    """A vector that was loaded from a tensor of this type."""
+    return _converted(x, dtype, np.dtype(np.float32))
+
+
 def _converted(x: Value, source: DType, target: DType) -> Value:
     type, signed = _type(target)[lanes()], source.kind == "i"
-    if source == FLOAT16 != target:
-        return _converted(from_float16(x), np.dtype(np.float32), target)
+    if source in HALVES and source != target:
+        widen = from_float16 if source == FLOAT16 else from_bfloat16
+        return _converted(widen(x), np.dtype(np.float32), target)
     if target == FLOAT16 != source:
         return to_float16(_converted(x, source, np.dtype(np.float32)))
     if x.type == type:

@@ -222,10 +222,15 @@ class Job(Team):
     def __init__(self, seat: Value, workspace: Buffer, numbers: Numbers | None) -> None:
         """`numbers` are what a call in a bucket is given beside its shapes."""
         super().__init__(seat)
-        self.numbers = numbers
-        start = workspace.row(self.seat).number
-        self._own = Pointer.at((start + (CACHE_LINE - 1)) & -CACHE_LINE, I8)
-        self._taken = 0
+        self.numbers, self._workspace = numbers, workspace
+        self._own, self._taken = Pointer.at(self._start(self.seat), I8), 0
+
+    def _start(self, seat: Value) -> Value:
+        return (self._workspace.row(seat).number + (CACHE_LINE - 1)) & -CACHE_LINE
+
+    def of_seat(self, seat: Value, scratch: Pointer) -> Pointer:
+        """The same place in the memory of another seat, whether or not a thread has taken that."""
+        return Pointer.at(scratch.number - self._own.number + self._start(seat), scratch.element)
 
     def scratch(self, element: Type, count: int, *, fill: float | None = None) -> Pointer:
         """Memory of this thread's own, which lasts from one of its tasks to the next."""

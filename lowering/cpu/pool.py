@@ -53,7 +53,7 @@ _WORKERS, _CALLERS, _ACQUIRE, _RELEASE = range(4)
 # A worker's record: its mailbox, the lock that it sleeps on, and the one that a caller waits on.
 _MAILBOX, _WAKE, _DONE = range(3)
 # A seat's record, on the caller's stack.
-_NEXT_TASK, _NUMBER, _SEATS, _BODY, _FRAME, _FLOAT_MODE, _WORKER = range(7)
+_NEXT_TASK, _NUMBER, _SEATS, _BODY, _FRAME, _FLOAT_MODE, _WORKER, _FINISHED = range(8)
 # A mailbox holds one of these, or the address of a seat plus how far the worker is with it.
 _IDLE, _ASLEEP = 0, 1
 _OFFERED, _RUNNING, _AWAITED = 0, 1, 2
@@ -127,6 +127,10 @@ class Team:
             ):
                 yield unravel(task, counts)
 
+    def is_last(self, count: Index) -> Value:
+        """Count a task as done. Whether all of this many are, so that their results can be read."""
+        return (fetch_and_add(self._first_seat + _FINISHED, 1) + 1).equals(count)
+
     def pieces(self, count: Index, most: Index) -> Iterator[tuple[Value, Value]]:
         """This thread's part of so many items: the first of each of its runs, and the length."""
         for (task,) in self.tasks(ceil_div(count, most)):
@@ -164,6 +168,7 @@ def _pool() -> Pointer:
 def _run(body: Value, frame: Value, count: Value) -> None:
     # Workers treat denormals as the caller does.
     seats, mode = on_stack(I64, MOST_THREADS * _RECORD), float_mode()
+    seats[_FINISHED] = 0
     for number in loop(count):
         seat = seats + number * _RECORD
         seat[_NEXT_TASK], seat[_NUMBER], seat[_SEATS], seat[_FLOAT_MODE] = 0, number, count, mode

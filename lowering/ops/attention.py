@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -60,19 +63,30 @@ def masked_softmax(scores: Array) -> Array:
     return terms / jnp.where(sums == 0, 1, sums)
 
 
-def within_window(scores: Array, offset: Array | int, left: int, right: int) -> Array:
+def within_window(
+    scores: Array, offset: Array | int, left: int, right: int, positions: Array | None = None
+) -> Array:
     """The scores of keys that are near enough to their query, which is at `offset` and on."""
     queries, keys = scores.shape[-2:]
-    ahead = jnp.arange(keys) - jnp.arange(queries)[:, None] - offset
+    ahead = (
+        (jnp.arange(keys) if positions is None else positions)
+        - jnp.arange(queries)[:, None]
+        - offset
+    )
     near = (left < 0 or -ahead <= left) & (right < 0 or ahead <= right)
     return jnp.where(near, scores, -np.inf)
 
 
-def _as_bias(mask: Array, keys: int, dtype: DType) -> Array:
-    """A mask that is short of keys leaves the later ones out."""
-    bias = jnp.where(mask, 0, -np.inf) if mask.dtype == bool else mask
-    missing = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
-    return jnp.pad(bias.astype(dtype), missing, constant_values=-np.inf)
+def _as_bias(mask: Array | None, keys: int, positions: Array | None, dtype: DType) -> Array:
+    """A mask goes by position, and one that is short of keys leaves the later ones out."""
+    bias = jnp.zeros(keys, dtype)
+    if mask is not None:
+        bias = (jnp.where(mask, 0, -np.inf) if mask.dtype == bool else mask).astype(dtype)
+        missing = keys - mask.shape[-1] if positions is None else 1
+        bias = jnp.pad(bias, [*[(0, 0)] * (mask.ndim - 1), (0, missing)], constant_values=-np.inf)
+        if positions is not None:
+            bias = jnp.take_along_axis(jnp.array(bias, ndmin=4), positions, -1, mode="clip")
+    return bias if positions is None else jnp.where(positions < 0, -np.inf, bias)
 
 
 def past_length(past: Value | None) -> Dim:
@@ -115,7 +129,14 @@ def _attention_axes(node: Node) -> str | None:
     return f"b*{query}_,b*,b*,...b_{query}_->b*{query}_"
 
 
-@op("Attention", axes=_attention_axes, shape=_attention_shapes, work=_attention_work, sums=True)
+@op(
+    "Attention",
+    axes=_attention_axes,
+    shape=_attention_shapes,
+    work=_attention_work,
+    sums=True,
+    extends={1: 4, 2: 5},
+)
 def attention(
     q: Array,
     k: Array,
@@ -150,14 +171,17 @@ def attention(
     elif past_key is not None or past_value is not None:
         raise ValueError("past_key and past_value go together")
 
-    if lengths is not None and past_key is None:
-        offset = lengths.reshape(-1, 1, 1, 1) - q.shape[2]
+    positions = None
+    if lengths is not None:
+        rows, lengths = jnp.arange(k.shape[2]), lengths.reshape(-1, 1, 1, 1)
+        positions = jnp.where(rows < lengths, rows, -1)
+        offset = lengths - q.shape[2] if past_key is None else offset
     y, shown = _attention(
         q,
-        k,
-        v,
+        [k],
+        [v],
         mask,
-        lengths=lengths,
+        positions=positions,
         offset=offset,
         window=(left_window_size, 0 if is_causal else right_window_size),
         scale=scale,
@@ -169,7 +193,7 @@ def attention(
 
 
 def _canonical_shape(node: Node) -> Shape:
-    (*leading, _), values = shape_of(node.input(0)), shape_of(node.input(2))
+    (*leading, _), values = shape_of(node.input(0)), shape_of(node.optional(2) or node.input(5))
     size = values[-1] // node.attrs["shared_heads"] if len(values) == 3 else values[-1]
     return *leading, size * node.attrs["heads"] if len(leading) == 2 else size
 
@@ -177,9 +201,13 @@ def _canonical_shape(node: Node) -> Shape:
 @op(INTERNAL + "Attention", shape=_canonical_shape, work=_attention_work)
 def canonical_attention(
     q: Array,
-    k: Array,
-    v: Array,
+    k: Array | None,
+    v: Array | None,
     bias: Array | None = None,
+    past_k: Array | None = None,
+    past_v: Array | None = None,
+    starts: Array | None = None,
+    sinks: Array | None = None,
     *,
     heads: int,
     shared_heads: int,
@@ -193,35 +221,68 @@ def canonical_attention(
 
     `window` is how far a query sees to each side, or -1. The first query stands at the first key,
     or with `has_past` the last at the last. If it `is_guarded`, weights of NaN count as 0.
+
+    `k` and `v` follow the first `starts` rows of a cache, for each sample. Its other rows are not
+    read, nor are those before every query's window. A sink is a head's score without a value.
     """
-    operands = zip((q, k, v), (heads, shared_heads, shared_heads), strict=True)
-    queries, keys, values = [split_heads(x, count) if x.ndim == 3 else x for x, count in operands]
-    offset = k.shape[-2] - q.shape[-2] if has_past else 0
+    queries = split_heads(q, heads) if q.ndim == 3 else q
+    keys, values = (
+        [] if x is None else [split_heads(x, shared_heads) if x.ndim == 3 else x] for x in (k, v)
+    )
+    count = keys[0].shape[2] if keys else 0
+    offset: Array | int = count - queries.shape[2] if has_past else 0
+    positions = None
+    if past_k is not None and past_v is not None and starts is not None:
+        rows, boundary = jnp.arange(past_k.shape[2]), starts.reshape(-1, 1, 1, 1)
+        offset += boundary
+        is_read = (rows < boundary) & (window[0] < 0 or rows >= offset - window[0])
+        keys, values = (
+            [jnp.where(is_read.mT, past, 0), *new]
+            for past, new in ((past_k, keys), (past_v, values))
+        )
+        positions = jnp.concatenate(
+            [jnp.where(is_read, rows, -1), boundary + jnp.arange(count)], -1
+        )
     y, _ = _attention(
-        queries, keys, values, bias, offset=offset, window=window, scale=scale, softcap=softcap
+        queries,
+        keys,
+        values,
+        bias,
+        offset=offset,
+        window=window,
+        scale=scale,
+        softcap=softcap,
+        positions=positions,
+        sinks=sinks,
     )
     if is_guarded:
-        spoilt = (values - values).sum(2, keepdims=True).repeat(heads // shared_heads, 1)
-        y = jnp.where(jnp.isnan(y), spoilt, y)
+        spoilt: Any = sum((x - x).sum(2, keepdims=True) for x in values)
+        y = jnp.where(jnp.isnan(y), spoilt.repeat(heads // shared_heads, 1), y)
     return merge_heads(y) if q.ndim == 3 else y
 
 
 def _attention(
     q: Array,
-    k: Array,
-    v: Array,
+    k: Sequence[Array],
+    v: Sequence[Array],
     mask: Array | None,
     *,
     offset: Array | int,
     window: tuple[int, int],
     scale: float | None,
     softcap: float,
-    lengths: Array | None = None,
+    positions: Array | None = None,
+    sinks: Array | None = None,
     double: bool = False,
     shows: int | None = None,
 ) -> tuple[Array, Array]:
-    """The result, and the stage of the scores that `shows` names."""
-    queries, keys = q.shape[2], k.shape[2]
+    """The result, and the stage of the scores that `shows` names.
+
+    The keys and values come in runs, which are never joined. `positions` says where each key
+    stands, or has -1 for one that is hidden.
+    """
+    ends = list(itertools.accumulate(run.shape[2] for run in k))
+    queries, keys = q.shape[2], ends[-1]
 
     def block(start: Array | int, count: int) -> tuple[Array, Array]:
         """The result and the tensor to show, for this run of queries."""
@@ -230,20 +291,23 @@ def _attention(
             whole = isinstance(start, int) or x.ndim < 2 or x.shape[-2] == 1
             return x if whole else lax.dynamic_slice_in_dim(x, start, count, -2)
 
-        raw = attention_scores(own(q), k, scale)
+        raw = jnp.concatenate([attention_scores(own(q), run, scale) for run in k], -1)
         capped = softcap * jnp.tanh(raw / softcap) if softcap > 0 else raw
-        bias = jnp.zeros(keys, raw.dtype) if mask is None else _as_bias(own(mask), keys, raw.dtype)
-        if lengths is not None:
-            bias = jnp.where(jnp.arange(keys) < lengths.reshape(-1, 1, 1, 1), bias, -np.inf)
+        bias = _as_bias(None if mask is None else own(mask), keys, positions, raw.dtype)
         if max(window) >= 0:
-            bias = within_window(bias + jnp.zeros((count, 1), raw.dtype), offset + start, *window)
+            rows = bias + jnp.zeros((count, 1), raw.dtype)
+            bias = within_window(rows, offset + start, *window, positions)
         # With nothing else between the two products and the softmax, XLA makes one kernel of them.
         hidden = (bias == -np.inf).all(-1, keepdims=True)
-        unmasked = mask is None and lengths is None and max(window) < 0
+        unmasked = mask is None and positions is None and max(window) < 0
         scores = capped if unmasked else capped + materialize(jnp.where(hidden, 0, bias))
+        if sinks is not None:
+            column = jnp.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))
+            scores = jnp.concatenate([scores, column.astype(scores.dtype)], -1)
         weights = jax.nn.softmax(scores.astype(np.float64 if double else raw.dtype))
         shown = raw, capped, capped + bias, jnp.where(hidden, 0, weights)
-        y = jnp.where(hidden, 0, attend(weights.astype(raw.dtype), v))
+        shares = (weights[..., a:b].astype(raw.dtype) for a, b in itertools.pairwise([0, *ends]))
+        y = jnp.where(hidden, 0, reduce(jnp.add, map(attend, shares, v)))
         return y.astype(q.dtype), shown[shows or 0].astype(q.dtype)
 
     count = _block_length(q, keys) if shows is None else None

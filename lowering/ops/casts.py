@@ -151,6 +151,6 @@ def _widened_type(node: Node) -> list[Type]:
 
 
 @op(INTERNAL + "Widen", types=_widened_type)
-def widen(xp: Namespace, weight: Tensor, *, is_large: bool) -> Tensor:
+def widen(xp: Namespace, weight: Tensor) -> Tensor:
     """A Cast to float32 that the prologue runs. In a large model, kernels keep the 16 bits."""
     return weight.astype(np.float32)

@@ -104,6 +104,7 @@ def _projected_shapes(node: Node, past: Value | None) -> list[Shape]:
     MICROSOFT + "Attention",
     axes="n__,,,n*,_n___,n___->n__,_n___",
     shape=lambda node: _projected_shapes(node, node.optional(4)),
+    extends={1: 4},
 )
 def projected_attention(
     x: Array,
@@ -127,6 +128,7 @@ def projected_attention(
     MICROSOFT + "QAttention",
     axes="n__,,,,,n*,,,_n___->n__,_n___",
     shape=lambda node: _projected_shapes(node, node.optional(8)),
+    extends={1: 8},
 )
 def quantized_attention(
     x: Array,
@@ -159,6 +161,7 @@ def _multi_head_shapes(node: Node) -> list[Shape]:
     MICROSOFT + "MultiHeadAttention",
     axes="n*,n*,n*,,n*,n___,n___,n___->n__,n___,n___",
     shape=_multi_head_shapes,
+    extends={1: 6, 2: 7},
 )
 def multi_head_attention(
     q: Array,

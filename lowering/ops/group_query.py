@@ -1,39 +1,165 @@
-"""onnxruntime's GroupQueryAttention."""
+"""onnxruntime's GroupQueryAttention, as the canonical attention and an append to a cache."""
 
 from __future__ import annotations
 
+from collections import ChainMap
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import max_dim
+from onnx import TensorProto
 
 from onnxjit.compiler.ir import dims
-from onnxjit.compiler.ir.graph import Node
-from onnxjit.compiler.ir.types import Shape
+from onnxjit.compiler.ir.builder import Builder, Names
+from onnxjit.compiler.ir.graph import INTERNAL, Graph, Node, Value
+from onnxjit.compiler.ir.types import Shape, TensorType
 from onnxjit.compiler.read.expansions import MICROSOFT
 
 from ..faults import require
-from ..registry import op
-from .attention import (
-    attend,
-    attention_scores,
-    masked_softmax,
-    merge_heads,
-    past_length,
-    split_heads,
-    within_window,
-)
+from ..interpreter import Interpreter
+from ..registry import RULES, op
+from .attention import past_length
 from .common import refuse
-from .inference import shape_of
-from .normalization import rms_norm
-from .positions import at_positions, rotate
+from .inference import like_first_operand, shape_of
+from .positions import APPEND
+
+GROUP_QUERY, FIRST_POSITIONS = MICROSOFT + "GroupQueryAttention", INTERNAL + "FirstPositions"
 
 
-def _normalized(heads: Array, scale: Array | None, epsilon: float) -> Array:
-    return (
-        heads if scale is None else rms_norm(heads, scale, axis=-1, epsilon=epsilon, stash_type=1)
+@op(FIRST_POSITIONS, shape=like_first_operand, axes="n->n", checks_first=True)
+def first_positions(last: Array, total: Array, length: Array, room: Array) -> Array:
+    """Those of each sample's queries, which must lie within `room`.
+
+    A first prompt starts at 0 and may be padded at its end. Later tokens end at `last`.
+    """
+    first = jnp.where(total == length, 0, last + 1 - length)
+    require((first >= 0) & (first <= room) & (last < total), "a sequence length is out of range")
+    return first.astype(np.int32)
+
+
+def spell_out(
+    build: Builder,
+    slots: Value,
+    q: Value,
+    k: Value | None,
+    v: Value | None,
+    past_k: Value | None,
+    past_v: Value | None,
+    last: Value,
+    total: Value,
+    cos: Value | None = None,
+    sin: Value | None = None,
+    position_ids: Value | None = None,
+    bias: Value | None = None,
+    sinks: Value | None = None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    q_norm: Value | None = None,
+    k_norm: Value | None = None,
+    query_lengths: Value | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    local_window_size: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = -1,
+    causal: int = 1,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
+    **others: Any,
+) -> tuple[Value, Value, Value]:
+    """`last` is the last position of each row, and `total` the longest row's length.
+
+    `slots` counts the rows of the present. Without new keys, the past already has the queries' own.
+    """
+    refuse(k_scale=k_scale, v_scale=v_scale, query_seqlens=query_lengths, **others)
+    refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
+    size = shape_of(q)[2] // (num_heads if k else num_heads + 2 * kv_num_heads)
+    length, has_new_keys = _size(build, q, 1), k is None or shape_of(k)[1] != 0
+    if k is None or v is None:
+        widths = [size * heads for heads in (num_heads, kv_num_heads, kv_num_heads)]
+        q, k, v = build.several(3, "Split", q, widths, axis=2)
+
+    def in_heads(x: Value, heads: int) -> Value:
+        return build("Reshape", x, [0, 0, heads, size])
+
+    def heads_first(x: Value) -> Value:
+        return build("Transpose", in_heads(x, kv_num_heads), perm=[0, 2, 1, 3])
+
+    if past_k is None or past_v is None:
+        past_k, past_v = (build("Slice", heads_first(x), [0], [0], [2]) for x in (k, v))
+    room = _size(build, past_k, 2)
+    last, total = build("Reshape", last, [-1]), build("Reshape", total, [])
+    first = build(
+        FIRST_POSITIONS, last, total, length, room if has_new_keys else build("Sub", room, length)
     )
+    angles = []
+    if do_rotary and cos and sin:
+        positions = _positions(build, first, length, total, position_ids)
+        angles = [build("Gather", table, positions) for table in (cos, sin)]
+
+    def prepared(x: Value, heads: int, gain: Value | None, epsilon: float | None) -> Value:
+        if gain is not None:
+            x = build(
+                "RMSNormalization", in_heads(x, heads), gain, epsilon=epsilon or qk_norm_epsilon
+            )
+            x = build("Reshape", x, [0, 0, heads * size])
+        if not (angles and cos):
+            return x
+        options = {"interleaved": rotary_interleaved, "rotary_embedding_dim": 2 * shape_of(cos)[1]}
+        return build("RotaryEmbedding", x, *angles, num_heads=heads, **options)
+
+    q, starts, presents = prepared(q, num_heads, q_norm, q_norm_epsilon), first, [past_k, past_v]
+    if has_new_keys:
+        k = prepared(k, kv_num_heads, k_norm, k_norm_epsilon)
+        pairs = zip(presents, (k, v), strict=True)
+        presents = [build(APPEND, past, heads_first(new), starts, slots) for past, new in pairs]
+    else:
+        starts, k, v = build("Add", first, build("Cast", length, to=TensorProto.INT32)), None, None
+    if not causal:
+        is_held = build("LessOrEqual", slots, build("Reshape", last, [-1, 1, 1, 1]))
+        bias = build(
+            "Where", is_held, bias or build.constant_like(0, q), build.constant_like(-np.inf, q)
+        )
+    if sinks is None and smooth_softmax == 1:
+        sinks = build.constant(np.zeros(num_heads, np.float32))
+    y = build(
+        INTERNAL + "Attention",
+        *(q, k, v, bias, past_k, past_v, starts, sinks),
+        heads=num_heads,
+        shared_heads=kv_num_heads,
+        scale=scale or dims.estimate(size) ** -0.5,
+        softcap=softcap,
+        window=(max(local_window_size - 1, -1), 0) if causal else (-1, -1),
+        has_past=True,
+    )
+    return y, presents[0], presents[1]
+
+
+def _size(build: Builder, x: Value, axis: int) -> Value:
+    return build("Squeeze", build("Shape", x, start=axis, end=axis + 1), [0])
+
+
+def _positions(
+    build: Builder, first: Value, length: Value, total: Value, given: Value | None
+) -> Value:
+    """Of those that are given for a first prompt, only the very first is read."""
+    starts = build("Unsqueeze", build("Cast", first, to=TensorProto.INT64), [1])
+    positions = build("Add", starts, build("Range", 0, length, 1))
+    if given is None:
+        return positions
+    shifted = build("Add", positions, build("Slice", given, [0, 0], [1, 1]))
+    is_first = build("Equal", build("Cast", total, to=TensorProto.INT64), length)
+    return build("Where", is_first, shifted, given)
 
 
 def _grouped_shapes(node: Node) -> list[Shape]:
@@ -50,110 +176,24 @@ def _batch_axes(node: Node) -> str | None:
     return None if node.optional(9) else "n__,n__,n__,n___,n___,n*,,,,,n___->n__,n___,n___"
 
 
-@op(
-    MICROSOFT + "GroupQueryAttention",
-    static="total",
-    shape=_grouped_shapes,
-    axes=_batch_axes,
-)
+@op(GROUP_QUERY, static="total", shape=_grouped_shapes, axes=_batch_axes)
 def group_query_attention(
     q: Array,
     k: Array | None,
     v: Array | None,
-    past_key: Array | None,
-    past_value: Array | None,
+    past_k: Array | None,
+    past_v: Array | None,
     last: Array,
     total: Any,
-    cos: Array | None = None,
-    sin: Array | None = None,
-    position_ids: Array | None = None,
-    score_bias: Array | None = None,
-    sinks: Array | None = None,
-    k_scale: Array | None = None,
-    v_scale: Array | None = None,
-    q_norm: Array | None = None,
-    k_norm: Array | None = None,
-    query_lengths: Array | None = None,
-    *,
-    num_heads: int,
-    kv_num_heads: int,
-    scale: float = 0.0,
-    softcap: float = 0.0,
-    local_window_size: int = -1,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-    smooth_softmax: int = -1,
-    causal: int = 1,
-    qk_output: int = 0,
-    sliding_window_cache: int = 0,
-    k_quant_type: str = "NONE",
-    v_quant_type: str = "NONE",
-    kv_cache_bit_width: int = 0,
-    qk_norm_epsilon: float = 1e-6,
-    q_norm_epsilon: float | None = None,
-    k_norm_epsilon: float | None = None,
-) -> tuple[Array, Array, Array]:
-    """`last` is the last position of each row, and `total` the longest row's length."""
-    refuse(
-        k_scale=k_scale,
-        v_scale=v_scale,
-        query_seqlens=query_lengths,
-        qk_output=qk_output,
-        sliding_window_cache=sliding_window_cache,
-        k_quant_type=k_quant_type != "NONE",
-        v_quant_type=v_quant_type != "NONE",
-    )
-    if k is None or v is None:
-        heads = split_heads(q, num_heads + 2 * kv_num_heads)
-        q, k, v = jnp.split(heads, [num_heads, num_heads + kv_num_heads], 1)
-    else:
-        q, k, v = (
-            split_heads(q, num_heads),
-            split_heads(k, kv_num_heads),
-            split_heads(v, kv_num_heads),
-        )
-    q = _normalized(q, q_norm, q_norm_epsilon or qk_norm_epsilon)
-    k = _normalized(k, k_norm, k_norm_epsilon or qk_norm_epsilon)
-    batch, _, length, _ = q.shape
-    is_first = total.item() == length
-    ends = last.reshape(batch, 1) + 1
-    # A first prompt starts at 0 and may be padded at its end. Later tokens end at `last`.
-    starts = jnp.zeros_like(ends) if is_first else ends - length
-    require((starts >= 0) & (ends <= total.item()), "a sequence length is out of range")
-    positions = starts + jnp.arange(length)
-    if do_rotary and cos is not None and sin is not None:
-        at = positions
-        if position_ids is not None:
-            # Of a first prompt's, only the very first is read.
-            at = position_ids.ravel()[0] + positions if is_first else position_ids
-        q, k = (
-            rotate(x, at_positions(cos, at), at_positions(sin, at), rotary_interleaved)
-            for x in (q, k)
-        )
-
-    def cached(past: Array | None, new: Array) -> Array:
-        past = new[:, :, :0] if past is None else past
-        room = max(total.item() - past.shape[2], 0)
-        cache = jnp.pad(past, [(0, 0), (0, 0), (0, room), (0, 0)])
-        cache = jnp.where(jnp.arange(cache.shape[2])[:, None] < starts[..., None, None], cache, 0)
-        return cache.at[jnp.arange(batch)[:, None], :, positions].set(new.swapaxes(1, 2))
-
-    k, v = cached(past_key, k), cached(past_value, v)
-    scores = attention_scores(q, k, scale or None)
-    if softcap:
-        scores = softcap * jnp.tanh(scores / softcap)
-    if score_bias is not None:
-        scores = scores.at[..., : score_bias.shape[-1]].add(score_bias)
-    reach = local_window_size - 1 if local_window_size > 0 else -1
-    if causal:
-        scores = within_window(scores, starts[..., None, None], reach, 0)
-    else:
-        scores = jnp.where(jnp.arange(k.shape[2]) < ends[..., None, None], scores, -np.inf)
-    if sinks is not None or smooth_softmax == 1:
-        # A further score that takes a share of the attention and has no value.
-        sink = jnp.broadcast_to(
-            0.0 if sinks is None else sinks[:, None, None], (*scores.shape[:3], 1)
-        )
-        scores = jnp.concatenate([scores, sink.astype(scores.dtype)], -1)
-    weights = masked_softmax(scores)[..., : k.shape[2]]
-    return merge_heads(attend(weights, v)).astype(q.dtype), k, v
+    *further: Array | None,
+    node: Node,
+    **attrs: Any,
+) -> tuple[Array, ...]:
+    rows = max_dim(total.item(), 0 if past_k is None else past_k.shape[2])
+    counts = jnp.arange(rows, dtype=np.int32), jnp.asarray(total.item(), np.int32)
+    arrays = counts[0], q, k, v, past_k, past_v, last, counts[1], *further
+    values: Any = [None if x is None else Value("", TensorType(x.dtype, x.shape)) for x in arrays]
+    (build := Builder(Names())).begin(node.name)
+    env = {value: x for value, x in zip(values, arrays, strict=True) if value}
+    body = Graph("", tuple(env), spell_out(build, *values, **attrs), tuple(build.nodes))
+    return Interpreter(body, RULES).run(body, ChainMap(env))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
+from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.types import Shape
 from onnxjit.compiler.read.expansions import MICROSOFT
 
 from ..faults import require
@@ -12,7 +14,9 @@ from ..registry import op
 from .attention import merge_heads, split_heads
 from .common import axis_index, refuse, widened
 from .indexing import checked, read_at, write_at
-from .inference import like_first_operand
+from .inference import like_first_operand, replaced, shape_of
+
+APPEND = INTERNAL + "Append"
 
 
 def rotate(x: Array, cos: Array, sin: Array, interleaved: int) -> Array:
@@ -90,3 +94,20 @@ def offset_rotary_embedding(
         rotary_embedding_dim=rotary_embedding_dim,
         num_heads=num_heads or x.shape[-1] // (2 * cos.shape[1]),
     )
+
+
+def _appended_shape(node: Node) -> Shape:
+    return replaced(shape_of(node.input(1)), 2, shape_of(node.input(3))[0])
+
+
+@op(APPEND, shape=_appended_shape)
+def append(past: Array, new: Array, starts: Array, slots: Array) -> Array:
+    """For each sample, the first `starts` rows of each head's past, the new ones, and zeros.
+
+    `slots` counts the rows of the result from 0.
+    """
+    rows = len(slots)
+    kept = jnp.pad(past, [(0, 0), (0, 0), (0, rows), (0, 0)])[:, :, :rows]
+    offsets = slots[:, None] - starts.reshape(-1, 1, 1, 1)
+    ended = jnp.pad(new, [(0, 0), (0, 0), (0, 1), (0, 0)])
+    return jnp.where(offsets < 0, kept, jnp.take_along_axis(ended, offsets, 2, mode="clip"))

@@ -63,7 +63,7 @@ def saturated(scaled: Array, zero: Array | None, dtype: DType, saturate: int = 1
 def _scaled_axes(node: Node) -> str | None:
     if all(value.shape in ((), (1,)) for value in node.operands[1:]):
         return "...->..."
-    return None if node.attrs["block_size"] else Along()(node)
+    return Along(operands=None if node.attrs["block_size"] else 1)(node)
 
 
 @op(

@@ -5,12 +5,16 @@ from __future__ import annotations
 from onnxjit.compiler.ir.graph import Graph
 
 from ..canonical import CANONICAL
+from ..canonical.caches import CACHES
 from ..canonical.layout import mark_layouts
 from ..driver import rebuild
-from ..folding import FOLDS
+from ..folding import FOLDS, forget_sources
+from ..patterns.attention import attention
+from ..redundancy import merge_common_subexpressions
 from ..simplify.no_ops import NO_OPS
 from .copies import strided_copies
 from .epilogues import elementwise_kernels, fuse_epilogue
+from .halves import is_large
 from .integer_convolutions import INTEGER_CONVOLUTIONS, dequantized_convolution
 from .integers import DEQUANTIZED, INTEGERS
 from .kernels import select_kernels
@@ -20,6 +24,9 @@ from .selections import hoist_selections
 def tune_for_cpu(graph: Graph) -> Graph:
     """Put the layers in their canonical forms, with the channels last between them."""
     graph = mark_layouts(hoist_selections(graph))
+    if any(node.op == "Softmax" and node.output.rank == 4 for node in graph.walk()):
+        # A decoder's shapes may agree only now that its sizes are known not to be 0.
+        graph = merge_common_subexpressions(rebuild(graph, [forget_sources, *NO_OPS, attention]))
     if any(node.op == "DequantizeLinear" for node in graph.walk()):
         graph = rebuild(graph, [*DEQUANTIZED, dequantized_convolution])
     rewrites = [*FOLDS, *NO_OPS, *INTEGER_CONVOLUTIONS, *INTEGERS, *CANONICAL]
@@ -28,5 +35,6 @@ def tune_for_cpu(graph: Graph) -> Graph:
 
 def use_kernels(graph: Graph, threads: int | None = None) -> Graph:
     """Replace canonical layers with this machine's kernels, and fill their epilogues."""
-    graph = rebuild(graph, [*NO_OPS, select_kernels(threads), fuse_epilogue])
+    select = select_kernels(threads, is_large=is_large(graph))
+    graph = rebuild(graph, [*NO_OPS, *CACHES, select, fuse_epilogue])
     return rebuild(graph, [fuse_epilogue, elementwise_kernels(threads), strided_copies])

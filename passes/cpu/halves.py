@@ -1,48 +1,87 @@
-"""float16 layers in float32. XLA computes them so, but converts the weights in every call."""
+"""Layers of 16 bits in float32. XLA computes them so, but converts the weights in every call."""
 
 from __future__ import annotations
+
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
 
 from onnxjit.compiler.ir.graph import INTERNAL, Graph, Node, Value
+from onnxjit.compiler.ir.protos import write_dtype
+from onnxjit.compiler.ir.types import HALVES, DType, NDArray, is_float
 from onnxjit.lowering.cpu.kernels.convolution import TAPS_BY_PHASE
 from onnxjit.lowering.ops import RESHAPES
+from onnxjit.lowering.ops.block_products import N_BITS
 from onnxjit.lowering.registry import operators
 
 from ..driver import Rewriter, rebuild, rewrite
 from ..matching import made_by
 
-# A model with more is better served by the memory that float16 saves.
+# A model with more is better served by the memory that 16 bits save.
 _MOST_BYTES = 2**26
+_PIECE = 2**15
+_WIDEN = INTERNAL + "Widen"
+_READ_AS_STORED = {INTERNAL + "Attention": (4, 5, 7), N_BITS: (2, 3)}
+
+_narrowest: WeakKeyDictionary[Value, DType | None] = WeakKeyDictionary()
 
 
 def widen_halves(graph: Graph, *, has_kernels: bool = False) -> Graph:
     """Without kernels, which can widen a weight as they read it, a large model stays as it is."""
-    size = sum(data.nbytes for data in graph.stored_data() if data.dtype == np.float16)
-
-    @rewrite("Cast")
-    def widened_weight(node: Node, build: Rewriter) -> Value | None:
-        x = node.input(0)
-        if x.dtype != np.float16 or node.output.dtype != np.float32 or not build.is_fixed(x):
-            return None
-        return build(INTERNAL + "Widen", x, is_large=size > _MOST_BYTES)
-
-    widens = size > 0 and (has_kernels or size <= _MOST_BYTES)
-    return rebuild(graph, [_widened_layer, widened_weight]) if widens else graph
+    has_halves = any(data.dtype in HALVES for data in graph.stored_data())
+    widens = has_halves and (has_kernels or not is_large(graph))
+    return rebuild(graph, [_widened_layer, _widened_weight]) if widens else graph
 
 
-@rewrite(*operators(lambda rule: rule.sums))
+@rewrite("Cast")
+def _widened_weight(node: Node, build: Rewriter) -> Value | None:
+    x = node.input(0)
+    widens = x.dtype in HALVES and node.output.dtype == np.float32 and build.is_fixed(x)
+    return build(_WIDEN, x) if widens else None
+
+
+@rewrite(*operators(lambda rule: rule.sums), INTERNAL + "Attention", "RotaryEmbedding")
 def _widened_layer(node: Node, build: Rewriter) -> Value | None:
-    if len(node.outputs) > 1 or any(value.dtype != np.float16 for value in node.operands):
+    """A cache stays as it is stored, and so do scales."""
+    half, stored = node.input(0).dtype, _READ_AS_STORED.get(node.op, ())
+    floats = [
+        x
+        for i, x in enumerate(node.inputs)
+        if x and i not in stored and x.dtype is not None and is_float(x.dtype)
+    ]
+    if (
+        len(node.outputs) > 1
+        or half is None
+        or half not in HALVES
+        or any(x.dtype != half for x in floats)
+    ):
         return None
-    operands = (x and build("Cast", x, to=onnx.TensorProto.FLOAT) for x in node.inputs)
-    return build("Cast", build(node.op, *operands, **node.attrs), to=onnx.TensorProto.FLOAT16)
+    operands = (
+        build("Cast", x, to=onnx.TensorProto.FLOAT) if x in floats else x for x in node.inputs
+    )
+    return build("Cast", build(node.op, *operands, **node.attrs), to=write_dtype(half))
 
 
-def stays_narrow(weight: Value) -> bool:
-    """Whether it has the elements of a float16 weight of a large model."""
-    while moved := made_by(weight, *RESHAPES, "Transpose", TAPS_BY_PHASE):
+def narrowest(weight: Value) -> DType | None:
+    """The type of 16 bits that holds it exactly, as it does for any checkpoint saved in that."""
+    while moved := made_by(weight, *RESHAPES, "Transpose", "Split", TAPS_BY_PHASE, _WIDEN):
         weight = moved.input(0)
-    widening = made_by(weight, INTERNAL + "Widen")
-    return widening is not None and bool(widening.attrs["is_large"])
+    if weight.data is None or weight.data.dtype in HALVES:
+        return None if weight.data is None else weight.data.dtype
+    if weight not in _narrowest:
+        _narrowest[weight] = next(
+            (half for half in HALVES[::-1] if _holds(half, weight.data)), None
+        )
+    return _narrowest[weight]
+
+
+def _holds(half: DType, data: NDArray) -> bool:
+    elements = data.ravel()
+    pieces = (elements[start : start + _PIECE] for start in range(0, data.size, _PIECE))
+    with np.errstate(all="ignore"):
+        return all((piece.astype(half).astype(data.dtype) == piece).all() for piece in pieces)
+
+
+def is_large(graph: Graph) -> bool:
+    return sum(data.nbytes for data in graph.stored_data()) > _MOST_BYTES

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -20,6 +20,7 @@ from onnxjit.passes.cost import running_cost
 from onnxjit.passes.targets import Tuning
 
 from ..devices import Device, Placement
+from .results import fresh_view
 
 # About two milliseconds, and a third of that, below which a second core only costs time.
 _BRIEF, _TINY = 3 * 10**8, 10**8
@@ -70,11 +71,11 @@ class _InlinePlacement(Placement):
         return viewed(arrays)
 
     def release(self, arrays: Any) -> Any:
-        return viewed(arrays)
+        return viewed(arrays, fresh_view)
 
 
-def viewed(item: Any) -> Any:
+def viewed(item: Any, view: Callable[[Any], NDArray] = np.asarray) -> Any:
     """With NumPy views in place of the arrays. This is faster than jax.tree.map."""
     if isinstance(item, list | tuple):
-        return [viewed(part) for part in item]
-    return item if item is None else np.asarray(item)
+        return [viewed(part, view) for part in item]
+    return item if item is None else view(item)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeAlias
@@ -105,14 +106,18 @@ class History:
     def generalize(self, numbers: Numbers, *, all_open: bool) -> tuple[list[Dim], ShapeEnv]:
         """Each group's sizes as one symbol plus offsets. A symbol's name is its position.
 
-        A size of 0 stays a number, and so does one of 1 that has never changed.
+        A size of 0 stays a number. So does one of 1, such as a decoder's one token, unless it has
+        changed and no other size is open.
         """
         shape_env, leaders = ShapeEnv({}, is_bounded=True), dict[Hashable, int]()
         sizes: list[Dim] = list(numbers)
-        for position, size in enumerate(numbers):
-            change = self._changes[position]
-            is_open = all_open and size > 1 and not isinstance(self._declared[position], int)
-            if is_open or (change and size):
+        are_open = [
+            size > 1 and (bool(change) or (all_open and not isinstance(dim, int)))
+            for size, change, dim in zip(numbers, self._changes, self._declared, strict=True)
+        ]
+        has_changing = any(itertools.compress(self._changes, are_open))
+        for position, (size, change) in enumerate(zip(numbers, self._changes, strict=True)):
+            if are_open[position] or (change and size and not has_changing):
                 group = change, self._groups[position] if all_open else None
                 leader = leaders.setdefault(group, position)
                 # An axis of 1 broadcasts and reshapes unlike any other, so it is a poor sample.

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from onnxjit.passes import optimize
     from onnxjit.runtime.entry import compile, load
     from onnxjit.runtime.model import Model
+    from onnxjit.runtime.state import Stateful
 
 __all__ = [
     "DeviceError",
@@ -22,6 +23,7 @@ __all__ = [
     "Model",
     "ModelError",
     "Node",
+    "Stateful",
     "UnsupportedError",
     "Value",
     "backend",
@@ -36,6 +38,7 @@ _HOMES = {
     **dict.fromkeys(("compile", "load"), "runtime.entry"),
     "optimize": "passes",
     "Model": "runtime.model",
+    "Stateful": "runtime.state",
 }
 
 

@@ -11,11 +11,11 @@ from onnxjit.lowering.cpu.kernels.addresses import Geometry
 from onnxjit.lowering.cpu.kernels.attention import Attention
 from onnxjit.lowering.cpu.kernels.channelwise import Depthwise, Pool
 from onnxjit.lowering.cpu.kernels.convolution import Convolution, Dense
+from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES, WIDENED, byte_dot
 from onnxjit.lowering.cpu.kernels.images import GlobalPool, GroupNorm
 from onnxjit.lowering.cpu.kernels.matmul import MatMul
 from onnxjit.lowering.cpu.kernels.panels import Panels, pack
 from onnxjit.lowering.cpu.kernels.rows import Elementwise, Lookup, Norm, Softmax
-from onnxjit.lowering.cpu.kernels.tile import BYTES, FLOATS, HALVES, WIDENED
 from onnxjit.lowering.cpu.kernels.transforms import transform_weights
 from onnxjit.lowering.cpu.kernels.transpose import Interleave, Transpose
 from onnxjit.lowering.cpu.kernels.winograd import Winograd
@@ -73,7 +73,11 @@ class Draw:
 
     def dense(self):
         dot = self.pick(
-            *(dot for dot in (FLOATS, FLOATS, WIDENED, BYTES, HALVES) if dot.is_in(self.isa))
+            *(
+                dot
+                for dot in (FLOATS, FLOATS, *WIDENED.values(), byte_dot(self.isa), HALVES)
+                if dot.is_in(self.isa)
+            )
         )
         panels = Panels.choose(self.isa, self.size(700) * dot.terms, self.size(400, 3), dot=dot)
         w = pack(np, self.weights(panels), panels=panels)
@@ -90,7 +94,7 @@ class Draw:
             math.prod(geometry.kernel) * depth,
             self.size(100),
             groups,
-            self.pick(FLOATS, FLOATS, WIDENED),
+            self.pick(FLOATS, FLOATS, *WIDENED.values()),
         )
         w = pack(np, self.weights(panels), panels=panels)
         kernel = Convolution(isa=self.isa, panels=panels, geometry=geometry)

@@ -8,7 +8,7 @@ import pytest
 
 import onnxjit
 from onnxjit.lowering.cpu.codegen import isa
-from onnxjit.lowering.cpu.kernels.tile import BYTES
+from onnxjit.lowering.cpu.kernels.dots import byte_dot
 from tests.helpers import (
     assert_close,
     assert_matches_ort,
@@ -138,7 +138,9 @@ def test_a_quantised_weight_is_never_transposed_in_a_call(operand, attrs, scales
     assert_matches_ort(model)
 
 
-@pytest.mark.skipif(not any(map(BYTES.is_in, isa.runnable())), reason="needs VNNI")
+@pytest.mark.skipif(
+    not any(byte_dot(each).is_in(each) for each in isa.runnable()), reason="needs VNNI"
+)
 @pytest.mark.parametrize(
     ("nodes", "last"),
     [

@@ -158,68 +158,15 @@ def embed_layer_norm(
     return y, mask_lengths(build, ids, mask)
 
 
-def _codes(build: Builder, packed: Value, axis: int, bits: int) -> Value:
-    """The codes in each byte, lowest first, along a new axis that is counted from the end."""
+def _unpacked(build: Builder, packed: Value, bits: int) -> Value:
+    """The codes in the bytes along the last axis, the lowest bits first."""
     if bits not in (2, 4, 8):
         raise NotImplementedError(f"codes have {bits} bits")
-    shifts = np.arange(0, 8, bits, dtype=np.uint8).reshape(-1, *[1] * (-1 - axis))
-    shifted = build("BitShift", build("Unsqueeze", packed, [axis]), shifts, direction="RIGHT")
-    return build("BitwiseAnd", shifted, np.uint8(2**bits - 1))
-
-
-def _unpacked(build: Builder, packed: Value, bits: int) -> Value:
-    shape = build("Concat", build("Shape", packed, end=-1), [-1], axis=0)
-    return build("Reshape", _codes(build, packed, -1, bits), shape)
-
-
-@expansion(MICROSOFT + "MatMulNBits")
-def matmul_n_bits(
-    build: Builder,
-    a: Value,
-    packed: Value,
-    scales: Value,
-    zeros: Operand = None,
-    groups: Operand = None,
-    bias: Operand = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
-) -> Value:
-    """`accuracy_level` permits a coarser product, and does not demand it."""
-    if weight_prepacked:
-        raise NotImplementedError("its weight is packed for one kind of GPU")
-    blocks = -(-K // block_size)
-
-    def rows(x: Value, count: int, in_bytes: bool) -> Value:
-        # Transposed while it is packed, which is done once. The rest is done in each call.
-        x = build("Transpose", build("Reshape", x, [N, -1]), perm=[1, 0])
-        x = build("Reshape", _codes(build, x, -2, bits), [-1, N]) if in_bytes else x
-        return build("Slice", x, [0], [count], [0])
-
-    def per_weight(x: Value) -> Value:
-        owners = groups or np.arange(K) // block_size
-        return build("Gather", build("CastLike", x, scales), owners, axis=0)
-
-    codes, scales = rows(packed, K, True), rows(scales, blocks, False)
-    if zeros is None:
-        zeros = build("Expand", np.uint8(2 ** (bits - 1)), [blocks, N])
-    else:
-        zeros = rows(zeros, blocks, zeros.dtype == np.uint8)
-    if groups is None and zeros.dtype == np.uint8:
-        weight = build("DequantizeLinear", codes, scales, zeros, axis=0, block_size=block_size)
-    else:
-        centred = build("Sub", build("CastLike", codes, scales), per_weight(zeros))
-        weight = build("Mul", centred, per_weight(scales))
-    return _biased_product(build, a, weight, bias) if bias else build("MatMul", a, weight)
-
-
-@in_float32
-def _biased_product(build: Builder, a: Value, b: Value, bias: Value) -> Value:
-    return build("Add", build("MatMul", a, b), bias)
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    shifted = build("BitShift", build("Unsqueeze", packed, [-1]), shifts, direction="RIGHT")
+    count = build("Mul", build("Shape", packed, start=-1), len(shifts))
+    shape = build("Concat", build("Shape", packed, end=-1), count, axis=0)
+    return build("Reshape", build("BitwiseAnd", shifted, np.uint8(2**bits - 1)), shape, allowzero=1)
 
 
 @expansion(MICROSOFT + "GatherBlockQuantized")
@@ -235,13 +182,13 @@ def gather_blocks(
     block_size: int = 128,
     bits: int = 4,
 ) -> Value:
-    if table.data is None or (gather_axis, quantize_axis % table.data.ndim) != (
-        0,
-        table.data.ndim - 1,
-    ):
-        raise NotImplementedError("it does not gather rows of a stored table, quantised along them")
-    codes, scales = build("Gather", table, indices), build("Gather", scales, indices)
-    zeros = zeros and build("Gather", zeros, indices)
+    if (rank := _stored_rank(scales) or _stored_rank(table)) is None or table.dtype is None:
+        raise NotImplementedError("neither its table nor its scales are stored")
+    axis, across = quantize_axis % rank - rank, gather_axis % rank - rank
+    if axis <= across or (table.dtype == np.uint8 and axis != -1):
+        raise NotImplementedError("its blocks do not lie along what it gathers")
+    codes, scales = (build("Gather", x, indices, axis=across) for x in (table, scales))
+    zeros = zeros and build("Gather", zeros, indices, axis=across)
     if table.dtype == np.uint8:
         codes, shape = _unpacked(build, codes, bits), build("Shape", scales)
         if zeros is None:
@@ -250,4 +197,8 @@ def gather_blocks(
             zeros = build(
                 "Slice", _unpacked(build, zeros, bits), [0], build("Gather", shape, [-1]), [-1]
             )
-    return build("DequantizeLinear", codes, scales, zeros, axis=-1, block_size=block_size)
+    return build("DequantizeLinear", codes, scales, zeros, axis=axis, block_size=block_size)
+
+
+def _stored_rank(value: Value) -> int | None:
+    return None if value.data is None else value.data.ndim

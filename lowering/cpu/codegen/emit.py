@@ -283,6 +283,10 @@ def largest(x: Value) -> Value:
     return intrinsic(name, x, result=x.type[0])
 
 
+def smallest(x: Value) -> Value:
+    return -largest(-x)
+
+
 @overload
 def ceil_div(a: int, b: int) -> int: ...
 @overload
@@ -307,6 +311,12 @@ def unravel(index: Value, sizes: Sequence[Index]) -> list[Value]:
 def from_float16(bits: Value) -> Value:
     """Kernels hold 16-bit floats as integers, and compute in float32."""
     return bits.view(_HALF).cast("fpext", F32[bits.type.lanes])
+
+
+def from_bfloat16(bits: Value) -> Value:
+    count = bits.type.lanes
+    halves = [index for lane in range(count) for index in (0, count + lane)]
+    return shuffle(constant(0, bits.type), bits, halves).cast("bitcast", F32[count])
 
 
 def to_float16(x: Value) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -31,7 +32,7 @@ NEON = Isa("neon", "aarch64", "generic", lanes=4, tile_heights=(8, 8, 6, 5))
 _AVX2_NEEDS = {"avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"}
 _AVX512_NEEDS = _AVX2_NEEDS | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 # Dot products of narrow types, which some CPUs of each kind have.
-_EXTRAS = {AVX512: {"avx512vnni", "avx512bf16", "amx-bf16"}, AVX2: {"avxvnni"}}
+_EXTRAS = {AVX512: {"avx512vnni", "avx512bf16", "amx-bf16"}, AVX2: {"avxvnni"}, NEON: {"dotprod"}}
 
 
 @cache
@@ -43,6 +44,10 @@ def runnable() -> tuple[Isa, ...]:
         return ()
     machine = platform.machine().lower()
     if machine in ("aarch64", "arm64"):
+        # LLVM cannot ask every system for these.
+        with suppress(RuntimeError):
+            has_dot = get_host_cpu_features().get("dotprod")
+            return (replace(NEON, features=frozenset(_EXTRAS[NEON] if has_dot else ())),)
         return (NEON,)
     if machine not in ("x86_64", "amd64"):
         return ()

@@ -22,7 +22,6 @@ from ..kernel import Buffer, Job, Kernel, Output, Sizes, require
 from .addresses import Geometry
 from .panels import Panels
 from .product import Product
-from .tile import BYTES, FLOATS, WIDENED
 
 TAPS_BY_PHASE = INTERNAL + "TapsByPhase"
 
@@ -50,10 +49,10 @@ class Dense(_PackedProduct):
 
     def rule(self, x: Array, weights: Array) -> Array:
         matrix = self.panels.unpack(weights)
-        if self.panels.dot == BYTES:
+        if self.own_dtype == np.int32:
             return byte_matmul(x, matrix)
         return matmul(
-            x.astype(self.own_dtype), widened(matrix) if self.panels.dot == WIDENED else matrix
+            x.astype(self.own_dtype), widened(matrix) if self.panels.dot.widens else matrix
         )
 
     def shape(self, x: Sizes, weights: Sizes) -> Sizes:
@@ -90,7 +89,7 @@ class Convolution(_PackedProduct):
 
     def shape(self, x: Sizes, weights: Sizes) -> Sizes:
         require(x[-1:] == (self.channels,) and weights == self.panels.shape)
-        require(self.panels.dot in (FLOATS, WIDENED))
+        require(self.panels.dot.left == np.float32)
         return self.geometry.output_shape(x, self.panels.groups * self.panels.columns)
 
     def work(self, *shapes: Sizes) -> int:

@@ -16,7 +16,7 @@ from ..codegen.emit import Value, ceil_div, minimum
 from ..codegen.flow import cases
 from ..codegen.isa import Isa
 from ..kernel import Sizes
-from .tile import FLOATS, Dot
+from .dots import FLOATS, Dot
 
 PACK = INTERNAL + "Pack"
 

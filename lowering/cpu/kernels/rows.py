@@ -40,7 +40,7 @@ class _Rowwise(Kernel):
         return x
 
 
-def _own_rows(job: Job, x: Buffer) -> Iterator[Value]:
+def own_rows(job: Job, x: Buffer) -> Iterator[Value]:
     for first, count in job.pieces(x.rows, ceil_div(_TASK_ELEMENTS, x.columns)):
         yield from loop(first + count, first)
 
@@ -60,7 +60,7 @@ class Norm(_Rowwise):
         return WORK_PER_ELEMENT
 
     def emit(self, job: Job, y: Output, x: Buffer) -> None:
-        for index in _own_rows(job, x):
+        for index in own_rows(job, x):
             self._emit_row(y.row(index), x.row(index), x.columns)
 
     def _emit_row(self, target: OutputRow, row: Pointer, columns: Value) -> None:
@@ -85,7 +85,7 @@ class Softmax(_Rowwise):
         return 2 * WORK_PER_ELEMENT
 
     def emit(self, job: Job, y: Output, x: Buffer) -> None:
-        for index in _own_rows(job, x):
+        for index in own_rows(job, x):
             self._emit_row(y.buffer.row(index), x.row(index), x.columns)
 
     def _emit_row(self, target: Pointer, row: Pointer, columns: Value) -> None:
@@ -122,7 +122,7 @@ class Elementwise(_Rowwise):
         return x
 
     def emit(self, job: Job, y: Output, x: Buffer) -> None:
-        for index in _own_rows(job, x):
+        for index in own_rows(job, x):
             row, target = x.row(index), y.row(index)
             for span in spans(x.columns):
                 target[span] = row[span]
@@ -149,7 +149,7 @@ class Lookup(Kernel):
         return 2 * WORK_PER_ELEMENT * math.prod(self.result(operands)[0])
 
     def emit(self, job: Job, y: Output, indices: Buffer, table: Buffer) -> None:
-        for index in _own_rows(job, y.buffer):
+        for index in own_rows(job, y.buffer):
             number = minimum(maximum(indices.data[index].cast("sext", I64), 0), table.rows - 1)
             row, target = table.row(number), y.row(index)
             for span in spans(table.columns):

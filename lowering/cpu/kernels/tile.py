@@ -8,30 +8,18 @@ may be a matrix's, or the pixels under a window.
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-import numpy as np
 from jax.tree_util import register_dataclass
-
-from onnxjit.compiler.ir.types import DType
 
 from ..codegen.emit import (
     BOOL,
-    F32,
-    I8,
-    I16,
-    I32,
     I64,
     Index,
-    Type,
     Value,
-    alike,
     as_value,
     ceil_div,
     constant,
-    fma,
-    from_float16,
-    intrinsic,
     lanes,
     minimum,
     select,
@@ -41,58 +29,12 @@ from ..codegen.flow import Routine, blocks, cases, loop, when
 from ..codegen.isa import Isa
 from ..codegen.memory import CACHE_LINE, Pointer, Span, Variable, on_stack
 from ..codegen.module import current
-from ..epilogue import BFLOAT16, FLOAT16
+from .dots import FLOATS, Dot
 
 TALLEST = 8
 # The cache lines that a step may prefetch, and the words of one.
 _PREFETCHES, LINE_WORDS = 2, CACHE_LINE // 4
 _NEAR = 1024
-
-
-@dataclass(frozen=True, repr=False)
-class Dot:
-    """The types of a product. The loop counts in words of 32 bits, which may hold several terms."""
-
-    left: DType
-    right: DType
-    sums: DType
-
-    @property
-    def terms(self) -> int:
-        return 4 // self.left.itemsize
-
-    @property
-    def word(self) -> Type:
-        return F32 if self.sums == np.float32 else I32
-
-    @property
-    def stored_word(self) -> Type:
-        """As the right operand holds one."""
-        return I16 if self.right == FLOAT16 else self.word
-
-    def is_in(self, isa: Isa) -> bool:
-        """Whether it has an instruction for this. Where there is AMX, bfloat16 is left to XLA."""
-        if self == HALVES:
-            return "avx512bf16" in isa.features and "amx-bf16" not in isa.features
-        return self.left == np.float32 or not isa.features.isdisjoint({"avx512vnni", "avxvnni"})
-
-    def added(self, sums: Value, left: Value, right: Value) -> Value:
-        if self.left == np.float32:
-            return fma(left, right, sums)
-        name, term = (
-            ("avx512.vpdpbusd", I8) if self == BYTES else ("avx512bf16.dpbf16ps", Type("bfloat"))
-        )
-        terms = (x.cast("bitcast", term[self.terms * lanes()]) for x in alike(left, right))
-        return intrinsic(f"x86.{name}.{32 * lanes()}", sums, *terms)
-
-    def __repr__(self) -> str:
-        return f"{self.left}*{self.right}"
-
-
-FLOATS = Dot(*[np.dtype(np.float32)] * 3)
-WIDENED = replace(FLOATS, right=FLOAT16)
-HALVES = Dot(BFLOAT16, BFLOAT16, np.dtype(np.float32))
-BYTES = Dot(np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int32))
 
 
 @register_dataclass
@@ -188,9 +130,7 @@ def tile_of(terms: Terms, height: int, width: int) -> list[list[Variable]]:
         pieces = [Pointer.at(address, dot.word) + left.offset for address in addresses]
         for k in loop(terms.depth):
             index = tap * terms.depth + k
-            factors = [terms.right[index][span] for span in columns]
-            if dot.right == FLOAT16:
-                factors = list(map(from_float16, factors))
+            factors = [dot.loaded(terms.right[index][span]) for span in columns]
             if ahead is not None:
                 for line in range(_PREFETCHES):
                     (ahead.data + (index * ahead.step + line * LINE_WORDS)).prefetch()
@@ -226,14 +166,15 @@ def multiply_matrices(
     right: Matrix,
     *,
     rows: Index,
-    width: Value,
+    width: Index,
     depth: Index,
     step: Index = 1,
     add: Value | bool = False,
+    ahead: Ahead | None = None,
 ) -> None:
     """The same for any number of rows, and a width that is not known until the kernel runs."""
     heights = current().isa.tile_heights
     for vectors in cases(ceil_div(width, lanes()), range(1, len(heights) + 1)):
         for top, height in blocks(rows, heights[vectors - 1]):
-            terms = Terms(Left.of(left.at(top), step), right, depth)
+            terms = Terms(Left.of(left.at(top), step), right, depth, ahead)
             multiply(sums.at(top), terms, height, vectors * lanes(), add=add)

@@ -35,8 +35,9 @@ from ..codegen.memory import Span, Variable, on_stack
 from ..kernel import FLOAT32, Buffer, Job, Output, Sizes, require
 from .addresses import Addresses, Geometry
 from .convolution import Convolution
+from .dots import FLOATS
 from .panels import Panels
-from .tile import FLOATS, LINE_WORDS, Ahead, Left, Matrix, Terms, height_for, multiply
+from .tile import LINE_WORDS, Ahead, Left, Matrix, Terms, height_for, multiply
 from .transforms import transform_input, transform_output
 
 # How many times larger than every input of some window an input of its tile may be.

@@ -196,41 +196,6 @@ def recurrent(node: Node, pad: Padder) -> Results:
     return pad.again(node, pad.masked(x), *weights, lengths, *states)
 
 
-@padding_rule("Attention")
-def attention(node: Node, pad: Padder) -> Results:
-    (q, k, v), mask = node.operands[:3], node.optional(3)
-    demand(len(node.inputs) <= 4 and len(node.outputs) == 1, "it keeps a cache")
-    batch, queries, keys = true_shape(q)[0], true_shape(q)[-2], true_shape(k)[-2]
-    heads = node.attrs["q_num_heads"] if q.rank == 3 else true_shape(q)[1]
-    fixed = [-1] if q.rank == 3 else [1, -1]
-    demand(not any(varying_axes(x, fixed) for x in (q, k, v)), "its heads vary")
-
-    def per_key(x: Value) -> Value:
-        shape = (batch, *true_shape(x)[1:-2], keys, true_shape(x)[-1])
-        return pad.mask(pad.aligned(x, shape, broadcasts=False), shape, [-2], 0)
-
-    scores = (batch, heads, queries, keys)
-    demand(mask is None or dims.is_equal(true_shape(mask)[-1], keys), "its mask is short")
-    visible = (
-        pad("Expand", True, pad.limits((keys,))) if mask is None else pad.aligned(mask, scores)
-    )
-    hidden = False if visible.dtype == bool else -np.inf
-    return pad.again(node, pad[q], per_key(k), per_key(v), pad.mask(visible, scores, [-1], hidden))
-
-
-@padding_rule("RotaryEmbedding")
-def rotary_embedding(node: Node, pad: Padder) -> Results:
-    (x, cos, sin), positions = node.operands[:3], node.optional(3)
-    tokens = true_shape(x)[0], true_shape(x)[-2]
-    demand(not varying_axes(x, [-1]), "its features vary")
-    if positions is None:
-        tables = (pad.aligned(table, (*tokens, true_shape(table)[-1])) for table in (cos, sin))
-        return pad.again(node, pad[x], *tables)
-    demand(not (varying_axes(cos) or varying_axes(sin)), "its tables vary")
-    inside = pad.resized(pad.masked(positions), known_shape(pad.aligned(positions, tokens)))
-    return pad.again(node, pad[x], pad[cos], pad[sin], inside)
-
-
 @padding_rule("AffineGrid")
 def affine_grid(node: Node, pad: Padder) -> Results:
     batch, *others = true_contents(node.input(1))

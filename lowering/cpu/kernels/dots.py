@@ -1,0 +1,91 @@
+"""The types that the inner loop multiplies, and the instruction for each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxjit.compiler.ir.types import DType
+
+from ..codegen.emit import I8, I16, Type, Value, alike, constant, fma, intrinsic, lanes
+from ..codegen.isa import Isa
+from ..codegen.module import current
+from ..epilogue import BFLOAT16, FLOAT16, TYPES, as_float32
+
+_FLOAT32 = np.dtype(np.float32)
+_VNNI = {"avx512vnni", "avxvnni"}
+# Without that, by the bits of a vector: from bytes to sums of two, and on to sums of four.
+_IN_TWO_STEPS = {
+    256: ("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
+    512: ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Dot:
+    """The loop counts in words of 32 bits of the left operand, which may hold several terms."""
+
+    left: DType
+    right: DType
+    sums: DType
+    # Whether bytes on the right lie within 64 of 0, so that two products fit 16 bits.
+    is_small: bool = False
+
+    @property
+    def terms(self) -> int:
+        return 4 // self.left.itemsize
+
+    @property
+    def word(self) -> Type:
+        return TYPES[self.sums]
+
+    @property
+    def widens(self) -> bool:
+        """Whether the right operand is stored in 16 bits, and multiplied in 32."""
+        return self.right.itemsize < self.left.itemsize
+
+    @property
+    def stored_word(self) -> Type:
+        """As the right operand holds one."""
+        return I16 if self.widens else self.word
+
+    def is_in(self, isa: Isa) -> bool:
+        """Whether it has instructions for this. Where there is AMX, bfloat16 is left to XLA."""
+        if self.left == BFLOAT16:
+            return "avx512bf16" in isa.features and "amx-bf16" not in isa.features
+        if self.left == np.uint8:
+            return isa.architecture == "x86_64" and (self.is_small or bool(isa.features & _VNNI))
+        return self.left == np.float32 or "dotprod" in isa.features
+
+    def loaded(self, words: Value) -> Value:
+        return as_float32(words, self.right) if self.widens else words
+
+    def added(self, sums: Value, left: Value, right: Value) -> Value:
+        if self.left == np.float32:
+            return fma(left, right, sums)
+        term, bits = Type("bfloat") if self.left == BFLOAT16 else I8, 32 * lanes()
+        terms = [x.cast("bitcast", term[self.terms * lanes()]) for x in alike(left, right)]
+        if self.left == BFLOAT16:
+            return intrinsic(f"x86.avx512bf16.dpbf16ps.{bits}", sums, *terms)
+        if self.left == np.int8:
+            return intrinsic("aarch64.neon.sdot", sums, *terms)
+        if current().isa.features & _VNNI:
+            return intrinsic(f"x86.avx512.vpdpbusd.{bits}", sums, *terms)
+        first, second = _IN_TWO_STEPS[bits]
+        pairs = intrinsic(first, *terms, result=I16[2 * lanes()])
+        return sums + intrinsic(second, pairs, constant(1, pairs.type), result=sums.type)
+
+    def __repr__(self) -> str:
+        return f"{self.left}*{self.right}"
+
+
+FLOATS = Dot(_FLOAT32, _FLOAT32, _FLOAT32)
+WIDENED = {dtype: replace(FLOATS, right=dtype) for dtype in (FLOAT16, BFLOAT16)}
+HALVES = Dot(BFLOAT16, BFLOAT16, _FLOAT32)
+
+
+def byte_dot(isa: Isa, *, is_small: bool = False) -> Dot:
+    """x86 takes unsigned bytes on the left, and Arm signed ones."""
+    left = np.uint8 if isa.architecture == "x86_64" else np.int8
+    return Dot(np.dtype(left), np.dtype(np.int8), np.dtype(np.int32), is_small)

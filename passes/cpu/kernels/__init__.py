@@ -1,0 +1,41 @@
+"""Choosing a kernel for each canonical layer. What has none keeps its ordinary rule."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+
+import numpy as np
+
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.types import bounded_shape
+from onnxjit.lowering.cpu.codegen.isa import host_isa
+from onnxjit.lowering.cpu.kernel import UnfitOperands
+
+from ...driver import Rewrite, Rewriter, rewrite
+from .layer import CHOOSERS, Layer
+
+# Importing a file registers its choosers.
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
+
+
+def select_kernels(threads: int | None, *, is_large: bool = False) -> Rewrite:
+    """A rewrite that puts kernels in place of layers. `threads` is the most that each may use."""
+
+    @rewrite(*CHOOSERS)
+    def select(node: Node, build: Rewriter) -> Value | None:
+        shapes = [bounded_shape(value.type) for value in (*node.operands, *node.results)]
+        if len(node.outputs) > 1 or any(shape is None or 0 in shape for shape in shapes):
+            return None
+        (choose, takes_any_type), isa = CHOOSERS[node.op], host_isa()
+        fits = takes_any_type or all(value.dtype == np.float32 for value in node.operands)
+        if isa is None or not fits or all(map(build.is_fixed, node.operands)):
+            return None
+        try:
+            return choose(Layer(node, build, isa, threads, is_large))
+        except UnfitOperands:
+            # Inference does not compare symbolic dims. The node's own rule will.
+            return None
+
+    return select

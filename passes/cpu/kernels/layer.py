@@ -1,0 +1,79 @@
+"""A node that may become a kernel, and the registry of the functions that choose one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from onnxjit.compiler.ir.dims import Dim, Expr
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.types import bounded_shape
+from onnxjit.lowering.cpu.call import KERNEL
+from onnxjit.lowering.cpu.codegen.isa import Isa
+from onnxjit.lowering.cpu.kernel import Kernel, Sizes
+from onnxjit.lowering.cpu.kernels.dots import FLOATS, WIDENED, Dot
+from onnxjit.lowering.cpu.kernels.panels import PACK, Panels
+
+from ...driver import Rewriter
+from ...prologue import is_stored
+from ..halves import narrowest
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A node of bounded shapes, and the means to replace it."""
+
+    node: Node
+    build: Rewriter
+    isa: Isa
+    threads: int | None
+    # Whether the model's weights are too many for the caches, so that their width matters.
+    is_large: bool
+
+    def shape(self, index: int) -> Sizes:
+        return bounded_shape(self.node.input(index).type) or ()
+
+    @property
+    def result(self) -> Sizes:
+        return bounded_shape(self.node.output.type) or ()
+
+    def is_stored(self, value: Value) -> bool:
+        return self.build.is_fixed(value) and is_stored(value)
+
+    def call(self, kind: Callable[..., Kernel], *operands: Value | None, **fields: Any) -> Value:
+        kernel = kind(isa=self.isa, **fields)
+        kernel.result([x.type for x in operands if x])
+        return self.build(KERNEL, *filter(None, operands), kernel=kernel, threads=self.threads)
+
+    def float_dot(self, weight: Value) -> Dot:
+        """In a large model, a weight that 16 bits hold exactly stays in those."""
+        narrow = narrowest(weight) if self.is_large else None
+        return FLOATS if narrow is None else WIDENED[narrow]
+
+    def packed(self, weight: Value, panels: Panels) -> Value:
+        return self.build(PACK, weight, panels=panels)
+
+
+_Chooser = Callable[[Layer], Value | None]
+
+
+CHOOSERS: dict[str, tuple[_Chooser, bool]] = {}
+
+
+def chooses(*ops: str, any_type: bool = False) -> Callable[[_Chooser], _Chooser]:
+    """By default, the function sees only nodes whose operands are all float32."""
+
+    def register(chooser: _Chooser) -> _Chooser:
+        CHOOSERS.update(dict.fromkeys(ops, (chooser, any_type)))
+        return chooser
+
+    return register
+
+
+def may_reach(count: Dim, least: int) -> bool:
+    return isinstance(count, Expr) or count >= least
+
+
+def with_rank(x: Value, rank: int, build: Rewriter) -> Value:
+    return x if x.rank == rank else build("Unsqueeze", x, list(range(rank - (x.rank or 0))))

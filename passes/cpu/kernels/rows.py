@@ -1,0 +1,41 @@
+"""Kernels for normalisation, softmax and lookups."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxjit.compiler.ir.graph import INTERNAL, Value
+from onnxjit.compiler.ir.types import static_shape
+from onnxjit.lowering.cpu.kernels.images import GroupNorm
+from onnxjit.lowering.cpu.kernels.rows import Lookup, Norm, Softmax
+
+from .layer import Layer, chooses, with_rank
+
+
+@chooses(INTERNAL + "Norm", "Softmax")
+def _rowwise(layer: Layer) -> Value | None:
+    x, attrs, rank = layer.node.input(0), layer.node.attrs, len(layer.result)
+    if not rank or attrs.get("axis", -1) not in (-1, rank - 1):
+        return None
+    rows = with_rank(x, max(rank, 2), layer.build)
+    y = layer.call(Softmax, rows) if layer.node.op == "Softmax" else layer.call(Norm, rows, **attrs)
+    return layer.build("Reshape", y, layer.result)
+
+
+@chooses(INTERNAL + "GroupNormalization")
+def _group_norm(layer: Layer) -> Value:
+    attrs = layer.node.attrs
+    size = layer.result[-1] // attrs["num_groups"]
+    return layer.call(GroupNorm, layer.node.input(0), group_size=size, epsilon=attrs["epsilon"])
+
+
+@chooses("Gather", any_type=True)
+def _lookup(layer: Layer) -> Value | None:
+    """Of embeddings in a bucket, where XLA would look the padding up too."""
+    (table, indices), build = layer.node.operands, layer.build
+    match static_shape(table.type), static_shape(indices.type), table.dtype:
+        case (rows, _), None, np.float32 if layer.node.attrs["axis"] in (0, -2) and rows < 2**31:
+            checked = build(INTERNAL + "CheckedIndex", indices, rows)
+            return layer.call(Lookup, build("Cast", checked, to=TensorProto.INT32), table)
+    return None

@@ -1,0 +1,117 @@
+"""Kernels for convolutions and pools."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from onnxjit.compiler.ir.dims import estimate
+from onnxjit.compiler.ir.graph import INTERNAL, Value
+from onnxjit.lowering.cpu.call import KERNEL
+from onnxjit.lowering.cpu.kernels.addresses import Geometry
+from onnxjit.lowering.cpu.kernels.channelwise import Depthwise, Pool
+from onnxjit.lowering.cpu.kernels.convolution import (
+    TAPS_BY_PHASE,
+    Convolution,
+    has_solid_rows,
+)
+from onnxjit.lowering.cpu.kernels.dots import FLOATS
+from onnxjit.lowering.cpu.kernels.images import GlobalPool
+from onnxjit.lowering.cpu.kernels.panels import Panels
+from onnxjit.lowering.cpu.kernels.transforms import WINOGRAD_WEIGHTS
+from onnxjit.lowering.cpu.kernels.transpose import Interleave
+from onnxjit.lowering.cpu.kernels.winograd import Winograd, suits_winograd
+from onnxjit.lowering.ops.pooling import window_counts
+from onnxjit.lowering.ops.windows import Window
+
+from ...matching import made_by
+from .layer import Layer, chooses
+
+# With fewer channels than this, a tap is too brief to be worth an address of its own.
+_FEW_CHANNELS = 16
+_FEWEST_WINOGRAD_CHANNELS = 16
+# For each size of tile. Its weights are larger, and reading them pays only over enough tiles.
+_FEWEST_WINOGRAD_TILES = {4: 36, 2: 25}
+
+
+@chooses(INTERNAL + "Conv", INTERNAL + "ConvTranspose")
+def _convolution(layer: Layer) -> Value | None:
+    (x, w), build, groups = layer.node.operands, layer.build, layer.node.attrs["group"]
+    (_, *sizes, channels), (*kernel, depth, filters) = layer.shape(0), layer.shape(1)
+    window, taps = Window.of(layer.node.attrs, kernel), math.prod(kernel)
+    if layer.node.op == INTERNAL + "Conv":
+        geometry = Geometry.of(window, window.padding(sizes))
+    else:
+        geometry = Geometry.of(window, window.pads, transposed=True)
+    if not geometry.is_modest:
+        return None
+    if 1 < groups == channels == filters and not geometry.transposed:
+        w = build("Reshape", w, [taps, channels])
+        return layer.call(Depthwise, x, w, geometry=geometry, channels=channels)
+
+    solid = replace(geometry, borders=(*geometry.borders[:-1], (0, 0)))
+    if channels < _FEW_CHANNELS and groups == 1 and kernel[-1] > 1 and has_solid_rows(solid):
+        x, geometry = _with_border(layer, x, geometry.borders[-1]), solid
+    panels = Panels.choose(layer.isa, taps * depth, filters // groups, groups, layer.float_dot(w))
+    by_tap = build("Reshape", w, [taps, depth, filters])
+    if geometry.transposed:
+        by_tap = build(TAPS_BY_PHASE, by_tap, geometry=geometry)
+    if (
+        groups == 1
+        and panels.dot == FLOATS
+        and layer.is_stored(w)
+        and (tile := _winograd_tile(layer, geometry))
+    ):
+        panels = Panels.choose(layer.isa, depth, filters)
+        direct, transformed = (replace(panels, depth=n * depth) for n in (taps, (tile + 2) ** 2))
+        weights = (
+            layer.packed(by_tap, direct),
+            layer.packed(build(WINOGRAD_WEIGHTS, w, tile=tile), transformed),
+        )
+        return layer.call(Winograd, x, *weights, panels=direct, geometry=geometry, tile=tile)
+    return layer.call(
+        Convolution, x, layer.packed(by_tap, panels), panels=panels, geometry=geometry
+    )
+
+
+def _with_border(layer: Layer, x: Value, border: tuple[int, int]) -> Value:
+    """The image with zeros before and after each line."""
+    call = made_by(x, KERNEL)
+    if call and isinstance(kernel := call.attrs["kernel"], Interleave) and min(border) >= 0:
+        return layer.call(Interleave, call.input(0), channels=kernel.channels, border=border)
+    return layer.build("Pad", x, border, None, [-2])
+
+
+def _winograd_tile(layer: Layer, geometry: Geometry) -> int | None:
+    """The size of tile at which Winograd's form wins, if there is one."""
+    batch, *sizes, filters = map(estimate, layer.result)
+    if not suits_winograd(geometry) or min(layer.shape(0)[-1], filters) < _FEWEST_WINOGRAD_CHANNELS:
+        return None
+    for tile, fewest in _FEWEST_WINOGRAD_TILES.items():
+        if min(sizes) > tile and batch * math.prod(-(-size // tile) for size in sizes) >= fewest:
+            return tile
+    return None
+
+
+@chooses(INTERNAL + "MaxPool", INTERNAL + "AveragePool")
+def _pool(layer: Layer) -> Value | None:
+    (_, *sizes, channels), attrs = layer.shape(0), layer.node.attrs
+    window, largest = Window.of(attrs), layer.node.op == INTERNAL + "MaxPool"
+    if not (geometry := Geometry.of(window, window.covering(sizes))).is_modest:
+        return None
+    y = layer.call(Pool, layer.node.input(0), geometry=geometry, channels=channels, largest=largest)
+    if largest:
+        return y
+    # Where a size varies, all the windows have the same count.
+    sizes = list(map(estimate, sizes))
+    counts = reduce(np.multiply.outer, window_counts(window, sizes, attrs["count_include_pad"]))
+    divisors = counts.flat[0] if (counts == counts.flat[0]).all() else counts[..., None]
+    return layer.build("Div", y, np.float32(divisors))
+
+
+@chooses(INTERNAL + "GlobalAveragePool", INTERNAL + "GlobalMaxPool")
+def _global_pool(layer: Layer) -> Value:
+    return layer.call(GlobalPool, layer.node.input(0), largest="Max" in layer.node.op)
