@@ -47,11 +47,10 @@ class Tuning:
     def apply(self, graph: Graph) -> Graph:
         check_tensor_sizes(graph)
         if self.optimize and self.platform == "cpu":
+            has_kernels = self.uses_kernels and host_isa() is not None
             if self.precision not in NARROW_TYPES:
-                graph = widen_halves(
-                    graph, has_kernels=self.uses_kernels and host_isa() is not None
-                )
-            graph = tune_for_cpu(graph)
+                graph = widen_halves(graph, has_kernels=has_kernels)
+            graph = tune_for_cpu(graph, has_kernels=has_kernels)
         if self.precision in NARROW_TYPES:
             graph = narrow_products(graph, NARROW_TYPES[self.precision], self.platform)
         return use_kernels(graph, self.threads) if self.uses_kernels else graph

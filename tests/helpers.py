@@ -168,7 +168,7 @@ def per_call_ops(model):
 
 def kernel_plan(model):
     """What each call runs on this CPU: kernels with their epilogues, and the other operators."""
-    graph = use_kernels(tune_for_cpu(mark_weights(onnxjit.load(model))))
+    graph = use_kernels(tune_for_cpu(mark_weights(onnxjit.load(model)), has_kernels=True))
     verify(graph)
     kernels = ((node, node.attrs.get("kernel")) for node in split_prologue(graph)[1].walk())
     return [f"{k.kind}{k.epilogue}" if k else n.op.removeprefix("onnxjit::") for n, k in kernels]

@@ -28,11 +28,14 @@ _DTYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "output_dtype", "stash_ty
 _TYPED_LIKE = {
     "DequantizeLinear": 1,
     "com.microsoft::Attention": 0,
+    "com.microsoft::DecoderMaskedMultiHeadAttention": 0,
     "com.microsoft::DynamicQuantizeLSTM": 0,
     "com.microsoft::GroupQueryAttention": 0,
     "com.microsoft::MatMulNBits": 0,
+    "com.microsoft::MoE": 0,
     "com.microsoft::MultiHeadAttention": 0,
     "com.microsoft::QAttention": 2,
+    "com.microsoft::QMoE": 0,
     "com.microsoft::RotaryEmbedding": 0,
 }
 

@@ -233,13 +233,12 @@ def canonical_attention(
     offset: Array | int = count - queries.shape[2] if has_past else 0
     positions = None
     if past_k is not None and past_v is not None and starts is not None:
+        if not len(q) == len(past_k) == len(past_v) == len(starts):
+            raise ValueError("its queries, its past and its lengths differ in their batch")
         rows, boundary = jnp.arange(past_k.shape[2]), starts.reshape(-1, 1, 1, 1)
         offset += boundary
         is_read = (rows < boundary) & (window[0] < 0 or rows >= offset - window[0])
-        keys, values = (
-            [jnp.where(is_read.mT, past, 0), *new]
-            for past, new in ((past_k, keys), (past_v, values))
-        )
+        keys, values = [past_k, *keys], [jnp.where(is_read.mT, past_v, 0), *values]
         positions = jnp.concatenate(
             [jnp.where(is_read, rows, -1), boundary + jnp.arange(count)], -1
         )
@@ -300,7 +299,8 @@ def _attention(
         # With nothing else between the two products and the softmax, XLA makes one kernel of them.
         hidden = (bias == -np.inf).all(-1, keepdims=True)
         unmasked = mask is None and positions is None and max(window) < 0
-        scores = capped if unmasked else capped + materialize(jnp.where(hidden, 0, bias))
+        scores = capped if positions is None else jnp.where(positions < 0, 0, capped)
+        scores = scores if unmasked else scores + materialize(jnp.where(hidden, 0, bias))
         if sinks is not None:
             column = jnp.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))
             scores = jnp.concatenate([scores, column.astype(scores.dtype)], -1)

@@ -20,6 +20,7 @@ from .inference import shape_of
 from .linalg import matmul_transposed, matmul_work
 
 N_BITS, PACK_CODES = MICROSOFT + "MatMulNBits", INTERNAL + "PackCodes"
+BLOCK_SIZES = 16, 32, 64, 128, 256
 
 
 def unpack_codes(xp: Namespace, packed: Tensor, bits: int) -> Tensor:
@@ -86,7 +87,9 @@ def matmul_n_bits(
 def as_bytes_would_hold(x: Array, block_size: int) -> Array:
     """With each block of a row rounded to 256 levels that take in 0. The gradient ignores that."""
     padded = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % block_size)])
-    blocks = lax.stop_gradient(padded).reshape(*x.shape[:-1], -1, block_size)
+    blocks = lax.stop_gradient(padded).reshape(
+        *x.shape[:-1], padded.shape[-1] // block_size, block_size
+    )
     low, high = blocks.min(-1, keepdims=True, initial=0), blocks.max(-1, keepdims=True, initial=0)
     step = quotient(high, 255) - quotient(low, 255)
     step = jnp.where(step > 0, step, 1)

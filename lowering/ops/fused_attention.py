@@ -17,6 +17,7 @@ from .attention import (
     attend,
     attended_shapes,
     attention_scores,
+    canonical_attention,
     masked_softmax,
     merge_heads,
     past_length,
@@ -24,9 +25,11 @@ from .attention import (
     within_window,
 )
 from .common import refuse, widened
-from .inference import Undetermined, shape_of
+from .indexing import checked
+from .inference import Undetermined, fresh_shape, shape_of
 from .integer_products import integer_matmul
 from .linalg import matmul
+from .positions import update_cache
 
 
 def _visible(mask: Array, batch: int, keys: int) -> Array:
@@ -52,7 +55,8 @@ def _attention(
     scale: float,
     unidirectional: int,
     mask_filter_value: float,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array, Array, Array]:
+    """The result, the keys and values with their past, and the scores."""
     if past is not None:
         k, v = jnp.concatenate([past[0], k], 2), jnp.concatenate([past[1], v], 2)
     scores = attention_scores(q, k, scale or None)
@@ -62,7 +66,7 @@ def _attention(
         scores = scores + jnp.where(_visible(mask, len(q), k.shape[2]), 0, mask_filter_value)
     if unidirectional and q.shape[2] > 1:
         scores = within_window(scores, 0 if past is None else past[0].shape[2], -1, 0)
-    return merge_heads(attend(masked_softmax(scores), v)).astype(q.dtype), k, v
+    return merge_heads(attend(masked_softmax(scores), v)).astype(q.dtype), k, v, scores
 
 
 def _self_attention(
@@ -88,7 +92,7 @@ def _self_attention(
         "unidirectional": unidirectional,
         "mask_filter_value": mask_filter_value,
     }
-    y, k, v = _attention(
+    y, k, v, _ = _attention(
         q, k, v, mask, bias, None if past is None else (past[0], past[1]), **options
     )
     return (y, jnp.stack([k, v])) if outputs > 1 else (y,)
@@ -154,12 +158,21 @@ def _multi_head_shapes(node: Node) -> list[Shape]:
     q, k, v, heads = node.input(0), node.optional(1), node.optional(2), node.attrs["num_heads"]
     if k is None or v is None:
         raise Undetermined
-    return attended_shapes(q, k, v, node.optional(6), heads, heads)
+    shapes = attended_shapes(q, k, v, node.optional(6), heads, heads)
+    return (
+        shapes if node.optional(8) is None else _with_buffers(shapes, node.input(6), node.input(7))
+    )
+
+
+def _with_buffers(shapes: list[Shape], *pasts: Value) -> list[Shape]:
+    return [shapes[0], *map(shape_of, pasts), fresh_shape(4)]
 
 
 @op(
     MICROSOFT + "MultiHeadAttention",
-    axes="n*,n*,n*,,n*,n___,n___,n___->n__,n___,n___",
+    axes=lambda node: (
+        None if node.optional(9) else "n*,n*,n*,,n*,n___,n___,n___->n__,n___,n___,n___"
+    ),
     shape=_multi_head_shapes,
     extends={1: 6, 2: 7},
 )
@@ -179,8 +192,9 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
     mask_filter_value: float = -10000.0,
-) -> tuple[Array, Array, Array]:
-    refuse(past_sequence_length=past_length, cache_indirection=beams)
+    outputs: int,
+) -> tuple[Array, ...]:
+    """With `past_length`, the past has room for the new rows, and comes back with those."""
 
     def unpacked(x: Array) -> list[Array]:
         return [part.reshape(*x.shape[:2], -1) for part in jnp.unstack(x, axis=3)]
@@ -199,5 +213,103 @@ def multi_head_attention(
         "unidirectional": unidirectional,
         "mask_filter_value": mask_filter_value,
     }
-    y, k, v = _attention(q, k, v, mask, score_bias, past, **options)
-    return y.astype(dtype), k.astype(dtype), v.astype(dtype)
+    if past is None or past_length is None:
+        results = _attention(q, k, v, mask, score_bias, past, **options)
+    elif outputs > 3:
+        raise NotImplementedError("the scores of a shared buffer have a size that data decides")
+    else:
+        results = _in_shared_buffers(q, k, v, mask, score_bias, past, past_length, beams, **options)
+    return tuple(y.astype(dtype) for y in results)
+
+
+def _in_shared_buffers(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    bias: Array | None,
+    past: tuple[Array, Array],
+    length: Array,
+    beams: Array | None,
+    *,
+    scale: float,
+    unidirectional: int,
+    mask_filter_value: float,
+) -> Any:
+    """`beams` says for each beam and position which beam of its sample has the keys and values."""
+    starts, seen = jnp.broadcast_to(length.reshape(()), len(q)), list(past)
+    if mask is not None:
+        keys = mask.shape[-1] if mask.ndim > 1 else past[0].shape[2]
+        hidden = jnp.where(_visible(mask, len(q), keys), 0, mask_filter_value)
+        keys = keys if bias is None else min(keys, bias.shape[-1])
+        bias = hidden if bias is None else hidden[..., :keys] + bias[..., :keys]
+    if beams is not None and (width := beams.shape[1]) > 1:
+        is_read = jnp.arange(beams.shape[2]) < length.reshape(())
+        owners = jnp.arange(len(beams))[:, None, None] * width + checked(
+            jnp.where(is_read, beams, 0), width
+        )
+        seen = [jnp.take_along_axis(x, owners.reshape(len(q), 1, -1, 1), 0) for x in past]
+    y = canonical_attention(
+        q,
+        k,
+        v,
+        bias,
+        seen[0],
+        seen[1],
+        starts,
+        heads=q.shape[1],
+        shared_heads=q.shape[1],
+        scale=scale or q.shape[-1] ** -0.5,
+        softcap=0,
+        window=(-1, 0 if unidirectional else -1),
+        has_past=True,
+    )
+    pairs = zip(past, (k, v), strict=True)
+    return merge_heads(y), *(
+        update_cache(x, new.astype(x.dtype), starts, axis=2, mode="linear") for x, new in pairs
+    )
+
+
+def _decoder_shapes(node: Node) -> list[Shape]:
+    (batch, length, width), heads = shape_of(node.input(0)), node.attrs["num_heads"]
+    k, v = node.optional(1), node.optional(2)
+    shapes = (
+        attended_shapes(node.input(0), k, v, None, heads, heads)
+        if k and v
+        else [(batch, length, width // 3)]
+    )
+    return _with_buffers(shapes, node.input(5), node.input(6)) if node.optional(5) else shapes
+
+
+@op(
+    MICROSOFT + "DecoderMaskedMultiHeadAttention",
+    axes=lambda node: (
+        None if node.optional(9) else "n*,n*,n*,n*,n___,n___,n___->n__,n___,n___,n___"
+    ),
+    shape=_decoder_shapes,
+)
+def decoder_attention(
+    q: Array,
+    k: Array | None = None,
+    v: Array | None = None,
+    mask: Array | None = None,
+    score_bias: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    past_length: Array | None = None,
+    beam_width: Array | None = None,
+    beams: Array | None = None,
+    bias: Array | None = None,
+    *,
+    past_present_share_buffer: int = 0,
+    output_qk: int = 0,
+    outputs: int,
+    **attrs: Any,
+) -> tuple[Array, ...]:
+    """MultiHeadAttention for one token, with its operands in another order."""
+    if past_key is not None and (past_length is None or not past_present_share_buffer):
+        raise ValueError("its past must be a shared buffer with a length")
+    if k is None:
+        q, k, v = jnp.split(q, 3, -1)
+    pasts = past_key, past_value, past_length, beams
+    return multi_head_attention(q, k, v, bias, mask, score_bias, *pasts, outputs=outputs, **attrs)

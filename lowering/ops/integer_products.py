@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
+import itertools
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,12 +17,15 @@ from ..registry import Namespace, Tensor, op
 from ..rounding import quotient
 from .common import along, widened
 from .convolution import conv, conv_work
-from .inference import broadcast_shapes, shape_of
+from .inference import broadcast_shapes, numbers, shape_of
 from .linalg import are_matrices, matmul, matmul_shape, matmul_work
 from .quantization import as_number, broadcastable, saturated
+from .windows import Window
 
 # Sums of this many products of bytes are exact in float32.
 MOST_FLOAT_TERMS = 2**24 // 255**2
+# For longer sums, the bits of the digits that the two operands are split into.
+_DIGIT_BITS = (8, 8), (8, 4), (4, 4), (2, 2), (1, 1)
 
 
 def _per_row(parameter: Array) -> Array:
@@ -94,7 +98,7 @@ def signed_matmul(
 
 
 def byte_matmul(a: Array, b: Array) -> Array:
-    """A uint8 tensor times an int8 matrix."""
+    """A tensor of bytes times an int8 matrix."""
     return signed_matmul(a, b, b.sum(0, np.int32))
 
 
@@ -153,15 +157,38 @@ def requantize(product: Array, factor: Array, zero: Array) -> Array:
 def integer_conv(
     x: Array, w: Array, x_zero: Array | None = None, w_zero: Array | None = None, **attrs: Any
 ) -> Array:
-    # Not every device has an integer convolution. These sums of whole numbers are exact as floats.
-    exact = np.float32 if w[:1].size <= MOST_FLOAT_TERMS else np.float64
+    """Not every device has an integer convolution, so it is made of exact ones in float32."""
 
-    def centred(tensor: Array, zero: Array | None, axis: int) -> Array:
-        return tensor.astype(exact) - (
-            0 if zero is None else broadcastable(zero, tensor, axis, 0).astype(exact)
-        )
+    def digits(tensor: Array, zero: Array | None, axis: int, bits: int) -> list[Array]:
+        offset = 0 if zero is None else broadcastable(zero, tensor, axis, 0).astype(np.int32)
+        whole = tensor.astype(np.int32) - offset
+        sizes = [abs(whole) >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
+        return [(jnp.sign(whole) * size).astype(np.float32) for size in sizes]
 
-    return jnp.rint(conv(centred(x, x_zero, 1), centred(w, w_zero, 0), **attrs)).astype(np.int32)
+    x_bits, w_bits = next(
+        (a, b) for a, b in _DIGIT_BITS if w[:1].size * (2**a - 1) * (2**b - 1) <= 2**24 or a == 1
+    )
+    pairs = itertools.product(
+        enumerate(digits(x, x_zero, 1, x_bits)), enumerate(digits(w, w_zero, 0, w_bits))
+    )
+    parts = (
+        jnp.rint(conv(a, b, **attrs)).astype(np.int32) << i * x_bits + j * w_bits
+        for (i, a), (j, b) in pairs
+    )
+    return reduce(jnp.add, parts)
+
+
+def _channels_last_types(node: Node) -> list[Type]:
+    (batch, *sizes, _), (*kernel, _, filters) = shape_of(node.input(0)), shape_of(node.input(1))
+    spatial = Window.of(node.attrs, numbers(kernel)).output_shape(sizes)
+    return [TensorType(np.dtype(np.int32), (batch, *spatial, filters))]
+
+
+@op(INTERNAL + "ConvInteger", axes="n*->n*", types=_channels_last_types)
+def integer_conv_channels_last(x: Array, w: Array, *zeros: Array | None, **attrs: Any) -> Array:
+    """`w` is (*kernel, in / group, out)."""
+    y = integer_conv(jnp.moveaxis(x, -1, 1), jnp.moveaxis(w, (-1, -2), (0, 1)), *zeros, **attrs)
+    return jnp.moveaxis(y, 1, -1)
 
 
 @op("QLinearConv", axes="n*->n*", statistics="x_scale w_scale y_scale")

@@ -8,20 +8,21 @@ from ..canonical import CANONICAL
 from ..canonical.caches import CACHES
 from ..canonical.layout import mark_layouts
 from ..driver import rebuild
-from ..folding import FOLDS, forget_sources
+from ..folding import FOLDS, fold_node, forget_sources
 from ..patterns.attention import attention
 from ..redundancy import merge_common_subexpressions
 from ..simplify.no_ops import NO_OPS
+from .blocks import dequantized_weight
 from .copies import strided_copies
 from .epilogues import elementwise_kernels, fuse_epilogue
 from .halves import is_large
-from .integer_convolutions import INTEGER_CONVOLUTIONS, dequantized_convolution
-from .integers import DEQUANTIZED, INTEGERS
+from .integer_convolutions import INTEGER_CONVOLUTIONS, dequantized_convolution, for_a_kernel
+from .integers import DEQUANTIZED, INTEGERS, already_in_memory, elementwise_quantization
 from .kernels import select_kernels
 from .selections import hoist_selections
 
 
-def tune_for_cpu(graph: Graph) -> Graph:
+def tune_for_cpu(graph: Graph, *, has_kernels: bool = False) -> Graph:
     """Put the layers in their canonical forms, with the channels last between them."""
     graph = mark_layouts(hoist_selections(graph))
     if any(node.op == "Softmax" and node.output.rank == 4 for node in graph.walk()):
@@ -29,12 +30,32 @@ def tune_for_cpu(graph: Graph) -> Graph:
         graph = merge_common_subexpressions(rebuild(graph, [forget_sources, *NO_OPS, attention]))
     if any(node.op == "DequantizeLinear" for node in graph.walk()):
         graph = rebuild(graph, [*DEQUANTIZED, dequantized_convolution])
-    rewrites = [*FOLDS, *NO_OPS, *INTEGER_CONVOLUTIONS, *INTEGERS, *CANONICAL]
+    rewrites = [
+        *FOLDS,
+        *NO_OPS,
+        *[for_a_kernel, dequantized_weight] * has_kernels,
+        *INTEGER_CONVOLUTIONS,
+        *INTEGERS,
+        *CANONICAL,
+    ]
     return rebuild(graph, rewrites)
 
 
 def use_kernels(graph: Graph, threads: int | None = None) -> Graph:
     """Replace canonical layers with this machine's kernels, and fill their epilogues."""
     select = select_kernels(threads, is_large=is_large(graph))
-    graph = rebuild(graph, [*NO_OPS, *CACHES, select, fuse_epilogue])
-    return rebuild(graph, [fuse_epilogue, elementwise_kernels(threads), strided_copies])
+    graph = rebuild(
+        graph,
+        [
+            fold_node,
+            *NO_OPS,
+            *CACHES,
+            elementwise_quantization,
+            already_in_memory,
+            select,
+            fuse_epilogue,
+        ],
+    )
+    return rebuild(
+        graph, [already_in_memory, fuse_epilogue, elementwise_kernels(threads), strided_copies]
+    )

@@ -41,6 +41,15 @@ def fuse_epilogue(node: Node, build: Rewriter) -> Value | None:
         filter(build.holds, filter(None, kernels)), key=build.position, reverse=True
     ):
         nodes = _depending_on(call, before)
+        others = {
+            value
+            for each in nodes
+            for value in each.operands
+            if value.producer not in (call, *nodes)
+        }
+        nodes = (
+            sorted((n for x in others for n in _from_bytes(x, build)), key=build.position) + nodes
+        )
         reads = Counter(value for each in nodes for value in each.operands)
         is_closed = all(build.uses(n.output) <= reads[n.output] for n in (call, *nodes[:-1]))
         keeps_shape = all(each.output.shape == call.output.shape for each in nodes)
@@ -70,6 +79,20 @@ def _depending_on(call: Node, nodes: list[Node]) -> list[Node]:
         if any(value.producer in reached for value in node.operands):
             reached.append(node)
     return reached[1:]
+
+
+def _from_bytes(value: Value, build: Rewriter) -> list[Node]:
+    """The nodes that dequantise it, which take less time than writing its floats would."""
+    chain: list[Node] = []
+    while (
+        (node := made_by(value, "Cast", "Sub", "Mul"))
+        and build.holds(node)
+        and build.has_one_use(value)
+    ):
+        chain.append(node)
+        if (value := node.input(0)).dtype in (np.int8, np.uint8):
+            return [] if build.is_fixed(value) or value.shape != chain[0].output.shape else chain
+    return []
 
 
 def _extended(call: Node, nodes: list[Node], build: Rewriter) -> Value | None:

@@ -9,13 +9,15 @@ import onnx
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.types import static_shape
+from onnxjit.lowering.cpu.codegen.isa import host_isa
+from onnxjit.lowering.cpu.kernels.dots import byte_dot
 from onnxjit.lowering.ops.convolution import MOST_UNROLLED_TAPS
 from onnxjit.lowering.ops.integer_products import MOST_FLOAT_TERMS
 
 from ..canonical.layout import to_first, to_last
 from ..canonical.shapes import sizes_of
 from ..driver import Rewriter, rewrite
-from .integers import BYTES, Dequantized, requantized, spans
+from .integers import BYTES, Dequantized, is_symmetric, requantized, spans
 
 _FLOAT, _INT32 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32
 # Fewer bytes than this are slow to copy into patches.
@@ -27,9 +29,6 @@ def _weight_shape(node: Node, x: Value, w: Value, build: Rewriter) -> tuple[int,
     """If these codes are bytes, of static shapes that fit the node."""
     image, weight, result = sizes_of(x), static_shape(w.type), sizes_of(node.output)
     if not (image and weight and result) or 0 in (*image, *weight, *result):
-        return None
-    # On bytes, only the batch can be padded.
-    if not all(isinstance(size, int) for size in image[1:]):
         return None
     fits = len(image) == len(weight) > 2 and image[1] == weight[1] * node.attrs["group"]
     fits = fits and tuple(node.attrs.get("kernel_shape", weight[2:])) == weight[2:]
@@ -52,7 +51,8 @@ def dequantized_convolution(node: Node, build: Rewriter) -> Value | None:
     x, w, bias = Dequantized.of(node.input(0)), Dequantized.of(node.input(1), 0), node.optional(2)
     if x is None or w is None or not (weight := _weight_shape(node, x.codes, w.codes, build)):
         return None
-    gains = _is_depthwise(weight, node.attrs["group"]) or _has_patches(weight, node.attrs["group"])
+    group = node.attrs["group"]
+    gains = group == 1 or _is_depthwise(weight, group) or _has_patches(weight, group)
     if not gains or math.prod(weight[1:]) * 255**2 >= 2**31:
         return None
     sums = build("ConvInteger", x.codes, w.codes, x.zero, w.zero, **node.attrs)
@@ -76,10 +76,30 @@ def requantized_convolution(node: Node, build: Rewriter) -> Value | None:
 
 
 @rewrite("ConvInteger")
+def for_a_kernel(node: Node, build: Rewriter) -> Value | None:
+    (x, w), group, isa = node.operands[:2], node.attrs["group"], host_isa()
+    weight = _weight_shape(node, x, w, build)
+    if not (isa and weight and spans(node.optional(2)) and spans(node.optional(3), weight[0])):
+        return None
+    x_zero, w_zero = (
+        node.optional(i + 2) or build.constant_like(0, codes) for i, codes in enumerate((x, w))
+    )
+    dot, rank = byte_dot(isa), len(weight)
+    fits = dot.is_in(isa) and (group == 1 or (weight[1] % dot.terms == 0 and is_symmetric(w_zero)))
+    if not (fits or _is_depthwise(weight, group)):
+        return None
+    operands = to_last(x, rank, build), build("Transpose", w, perm=[*range(2, rank), 1, 0])
+    return to_first(build(INTERNAL + "ConvInteger", *operands, x_zero, w_zero, **node.attrs), build)
+
+
+@rewrite("ConvInteger")
 def integer_convolution(node: Node, build: Rewriter) -> Value | None:
     (x, w), group = node.operands[:2], node.attrs["group"]
     weight = _weight_shape(node, x, w, build)
     if weight is None or not (spans(node.optional(2)) and spans(node.optional(3), weight[0])):
+        return None
+    # Without a kernel, only the batch can be padded.
+    if not all(isinstance(size, int) for size in (x.shape or ())[1:]):
         return None
     rank, filters = len(weight), weight[0]
     x_zero = build("Reshape", node.optional(2) or build.constant_like(0, x), [])

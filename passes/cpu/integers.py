@@ -10,6 +10,7 @@ import onnx
 from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.types import Shape
+from onnxjit.lowering.cpu.call import KERNEL
 
 from ..driver import Rewriter, rewrite
 from ..matching import made_by
@@ -24,10 +25,8 @@ def fixed_integer_weight(node: Node, build: Rewriter) -> Value | None:
     a, b, a_zero, b_zero = node.input(0), node.input(1), node.optional(2), node.optional(3)
     if b.rank != 2 or not build.is_fixed(b) or not (b_zero is None or build.is_fixed(b_zero)):
         return None
-    if b_zero is not None and b_zero.constant is not None and not b_zero.constant.any():
-        b_zero = None
     signed, offset, sums = build.several(3, INTERNAL + "SignedWeight", b, b_zero)
-    centred = b_zero is None and b.dtype == np.int8
+    centred = is_symmetric(b_zero) if b_zero else b.dtype == np.int8
     operands = a, signed, sums, a_zero, None if centred else offset
     return build(INTERNAL + "SignedMatMul", *operands)
 
@@ -41,6 +40,12 @@ def requantized_product(node: Node, build: Rewriter) -> Value | None:
         return None
     sums = build("MatMulInteger", a, b, a_zero, b_zero)
     return requantized(sums, a_scale, b_scale, scale, zero, build)
+
+
+def is_symmetric(zero: Value) -> bool:
+    """Whether a weight with this zero point has none as int8."""
+    middle = 128 if zero.dtype == np.uint8 else 0
+    return zero.constant is not None and bool((zero.constant == middle).all())
 
 
 def spans(parameter: Value | None, count: Dim = 1) -> bool:
@@ -121,3 +126,30 @@ def transposed_codes(node: Node, build: Rewriter) -> Value | None:
 
 DEQUANTIZED = (dequantized_product, dequantized_gemm, transposed_codes)
 INTEGERS = (fixed_integer_weight, requantized_product, transposed_codes)
+
+
+@rewrite("QuantizeLinear", "DequantizeLinear")
+def elementwise_quantization(node: Node, build: Rewriter) -> Value | None:
+    """With one scale, it is arithmetic that an epilogue can take."""
+    (x, scale), zero, y = node.operands[:2], node.optional(2), node.output
+    codes, floats = (y, x) if node.op == "QuantizeLinear" else (x, y)
+    is_usual = (
+        codes.dtype in BYTES
+        and floats.dtype == scale.dtype == np.float32
+        and not node.attrs.get("precision")
+    )
+    if not (is_usual and spans(scale) and spans(zero)) or build.is_fixed(x) or not x.rank:
+        return None
+    if zero is not None and zero.dtype != codes.dtype:
+        return None
+    zero = zero or build.constant_like(0, codes)
+    if codes is y:
+        return build(INTERNAL + "Requantize", build("Div", x, scale), np.float32(1), zero)
+    return build(
+        "Mul", build("Sub", build("Cast", x, to=_FLOAT), build("Cast", zero, to=_FLOAT)), scale
+    )
+
+
+@rewrite(INTERNAL + "Materialize")
+def already_in_memory(node: Node, build: Rewriter) -> Value | None:
+    return node.input(0) if made_by(node.input(0), KERNEL) else None

@@ -58,13 +58,14 @@ class Wiring:
             dim.name: size for dim, size in sizes.items() if isinstance(dim, Expr) and dim.name
         }
 
-        def size(axis: int, dim: Dim, after: Dim | None) -> int:
+        def size(dim: Dim, after: Dim | None, is_of_keys: bool) -> int:
             for each in (dim, after):
                 if each is not None and isinstance(
                     found := sizes.get(each, dims.substitute(each, named)), int
                 ):
                     return found
-            return batch if axis == 0 or after == dim else 0
+            is_longer = after is not None and dims.is_nonnegative(after - dim)
+            return 0 if after != dim and (is_longer or is_of_keys) else batch
 
         shapes = {}
         for value, source in self.values(graph).items():
@@ -73,7 +74,8 @@ class Wiring:
             later = (source and source.rank == value.rank and source.shape) or [None] * len(
                 value.shape
             )
-            shapes[value] = list(map(size, itertools.count(), value.shape, later))
+            of_keys = (axis == len(value.shape) - 2 > 1 for axis in itertools.count())
+            shapes[value] = list(map(size, value.shape, later, of_keys))
         return shapes
 
 

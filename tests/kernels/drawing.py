@@ -9,16 +9,22 @@ from onnxjit.lowering.cpu.epilogue import Apply, Epilogue, Number, Operand
 from onnxjit.lowering.cpu.kernel import FLOAT32
 from onnxjit.lowering.cpu.kernels.addresses import Geometry
 from onnxjit.lowering.cpu.kernels.attention import Attention
+from onnxjit.lowering.cpu.kernels.block_panels import BlockPanels, Record, pack_blocks
+from onnxjit.lowering.cpu.kernels.block_product import BlockDense, panel_width
 from onnxjit.lowering.cpu.kernels.channelwise import Depthwise, Pool
 from onnxjit.lowering.cpu.kernels.convolution import Convolution, Dense
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES, WIDENED, byte_dot
 from onnxjit.lowering.cpu.kernels.images import GlobalPool, GroupNorm
 from onnxjit.lowering.cpu.kernels.matmul import MatMul
 from onnxjit.lowering.cpu.kernels.panels import Panels, pack
+from onnxjit.lowering.cpu.kernels.positions import Append, Rotary
 from onnxjit.lowering.cpu.kernels.rows import Elementwise, Lookup, Norm, Softmax
 from onnxjit.lowering.cpu.kernels.transforms import transform_weights
 from onnxjit.lowering.cpu.kernels.transpose import Interleave, Transpose
 from onnxjit.lowering.cpu.kernels.winograd import Winograd
+from onnxjit.lowering.ops.block_products import BLOCK_SIZES
+
+UINT8 = np.dtype(np.uint8)
 
 
 class Draw:
@@ -60,7 +66,10 @@ class Draw:
         )
         return Geometry(kernel, strides, self.sizes(rank, 2), borders, transposed)
 
-    def image(self, geometry, channels):
+    def pixel_type(self):
+        return self.pick(FLOAT32, FLOAT32, UINT8, np.dtype(np.int8))
+
+    def image(self, geometry, channels, dtype=FLOAT32):
         axes = zip(geometry.kernel, geometry.dilations, geometry.borders, strict=True)
         least = [
             1 + sum(map(abs, border))
@@ -69,7 +78,9 @@ class Draw:
             for k, d, border in axes
         ]
         most = (500, 30, 8)[len(least) - 1]
-        return self.noise(self.size(3), *(n + self.size(most) - 1 for n in least), channels)
+        return self.noise(
+            self.size(3), *(n + self.size(most) - 1 for n in least), channels, dtype=dtype
+        )
 
     def dense(self):
         dot = self.pick(
@@ -88,17 +99,16 @@ class Draw:
         return Dense(isa=self.isa, panels=panels), operands
 
     def convolution(self, *, transposed=False):
-        geometry, groups, depth = self.geometry(transposed=transposed), self.size(4), self.size(60)
+        geometry, groups = self.geometry(transposed=transposed), self.size(4)
+        dots = FLOATS, FLOATS, *WIDENED.values(), *[byte_dot(self.isa)] * (0 if transposed else 2)
+        dot = self.pick(*(dot for dot in dots if dot.is_in(self.isa)))
+        depth, fill = self.size(60 // dot.terms) * dot.terms, self.size(127) * (dot.terms > 1)
         panels = Panels.choose(
-            self.isa,
-            math.prod(geometry.kernel) * depth,
-            self.size(100),
-            groups,
-            self.pick(FLOATS, FLOATS, *WIDENED.values()),
+            self.isa, math.prod(geometry.kernel) * depth, self.size(100), groups, dot
         )
         w = pack(np, self.weights(panels), panels=panels)
-        kernel = Convolution(isa=self.isa, panels=panels, geometry=geometry)
-        return kernel, lambda: (self.image(geometry, groups * depth), w)
+        kernel = Convolution(isa=self.isa, panels=panels, geometry=geometry, fill=fill)
+        return kernel, lambda: (self.image(geometry, groups * depth, dot.left), w)
 
     def transposed_convolution(self):
         return self.convolution(transposed=True)
@@ -115,14 +125,21 @@ class Draw:
 
     def depthwise(self):
         geometry, channels = self.geometry(), self.size(150)
-        w = self.noise(math.prod(geometry.kernel), channels)
-        kernel = Depthwise(isa=self.isa, geometry=geometry, channels=channels)
-        return kernel, lambda: (self.image(geometry, channels), w)
+        w, dtype, fill = self.noise(math.prod(geometry.kernel), channels), self.pixel_type(), 0
+        if dtype != FLOAT32:
+            w, fill = np.rint(w * 50), self.size(127)
+        kernel = Depthwise(
+            isa=self.isa, geometry=geometry, channels=channels, dtype=dtype, fill=fill
+        )
+        return kernel, lambda: (self.image(geometry, channels, dtype), w)
 
     def pool(self):
-        geometry, channels = self.geometry(), self.size(150)
-        kernel = Pool(isa=self.isa, geometry=geometry, channels=channels, largest=self.flip())
-        return kernel, lambda: (self.image(geometry, channels),)
+        geometry, channels, largest = self.geometry(), self.size(150), self.flip()
+        dtype = self.pixel_type() if largest else FLOAT32
+        kernel = Pool(
+            isa=self.isa, geometry=geometry, channels=channels, largest=largest, dtype=dtype
+        )
+        return kernel, lambda: (self.image(geometry, channels, dtype),)
 
     def global_pool(self):
         kernel = GlobalPool(isa=self.isa, largest=self.flip())
@@ -168,17 +185,126 @@ class Draw:
 
     def interleave(self):
         channels, border = self.size(4, 2), (self.size(9) - 1, self.size(9) - 1)
-        kernel = Interleave(isa=self.isa, channels=channels, border=border)
-        return kernel, lambda: (self.noise(self.size(3), channels, *self.sizes(2, 150)),)
+        dtype, planes = self.pixel_type(), self.size(channels)
+        kernel = Interleave(
+            isa=self.isa, channels=channels, border=border, dtype=dtype, fill=self.size(9) - 1
+        )
+        return kernel, lambda: (self.noise(self.size(3), planes, *self.sizes(2, 150), dtype=dtype),)
+
+    def block_dense(self):
+        bits, depth, columns = self.pick(2, 4, 4, 8), self.size(700), self.size(300, 3)
+        dot = self.pick(
+            *(dot for dot in (FLOATS, byte_dot(self.isa, is_small=bits < 8)) if dot.is_in(self.isa))
+        )
+        size, has_zeros = self.pick(*BLOCK_SIZES), self.flip() and (bits < 8 or dot == FLOATS)
+        record = Record(
+            bits, size, panel_width(self.isa, columns), self.pick(FLOAT32, *WIDENED), has_zeros
+        )
+        panels = BlockPanels(depth, columns, record)
+        codes, zeros = (
+            self.noise(columns, panels.blocks * n, dtype=UINT8) for n in (size * bits // 8, 1)
+        )
+        scales = self.noise(columns, panels.blocks) / 2**bits
+        w = pack_blocks(np, codes, scales, zeros, panels=panels)
+        kernel = BlockDense(isa=self.isa, panels=panels, dot=dot)
+        return kernel, lambda: (self.noise(self.size(3), self.size(70), depth), w)
+
+    def rotary(self):
+        heads, pairs, first = self.size(5), self.size(70), self.size(50) - 1
+        size = 2 * pairs + self.pick(0, self.size(40))
+        kernel = Rotary(
+            isa=self.isa, first=first, heads=heads, size=size, pairs=pairs, interleaved=self.flip()
+        )
+
+        def operands():
+            rows = self.size(3), self.size(40)
+            return (
+                self.noise(*rows, first + heads * size + self.size(3) - 1),
+                self.noise(*rows, pairs),
+                self.noise(*rows, pairs),
+            )
+
+        return kernel, operands
+
+    def append(self):
+        dtype = self.pick(FLOAT32, np.dtype(np.float16))
+
+        def operands():
+            batch, heads, size, (held, count) = (
+                self.size(3),
+                self.size(3),
+                self.size(130),
+                self.sizes(2, 200),
+            )
+            starts = self.rng.integers(0, held + 1, batch, np.int32)
+            past, new = (self.noise(batch, heads, n, size, dtype=dtype) for n in (held, count))
+            return past, new, starts, np.arange(self.size(held + count + 5), dtype=np.int32)
+
+        return Append(isa=self.isa, dtype=dtype), operands
+
+    def cached_attention(self):
+        """With NaN in the rows of the cache that it must not read."""
+        shared, has_bias, are_few = self.size(3), self.flip(), self.pick(True, False, None)
+        kernel = Attention(
+            isa=self.isa,
+            heads=shared * self.size(9),
+            shared_heads=shared,
+            key_size=(size := self.size(80)),
+            value_size=self.size(6) * self.isa.lanes,
+            scale=size**-0.5,
+            softcap=self.pick(0, 0, 2.5),
+            window=self.pick((-1, -1), (-1, 0), (self.size(99) - 1, 0)),
+            has_past=True,
+            is_guarded=self.flip(),
+            has_new_keys=self.pick(True, True, False),
+            has_bias=has_bias,
+            bias_per_query=has_bias and self.flip(),
+            cache=self.pick(FLOAT32, FLOAT32, *WIDENED),
+            has_sinks=self.pick(False, False, True),
+            is_stacked=self.flip(),
+            are_few=are_few,
+        )
+        sizes = kernel.key_size, kernel.value_size
+
+        def operands():
+            batch, queries, room = self.size(3), self.size(self.pick(4, 100)), self.size(900, 20)
+            starts = self.rng.integers(0, room + 1, batch, np.int32)
+            is_held = np.arange(room)[:, None] < starts[:, None, None, None]
+            stack = (2,) * kernel.is_stacked
+            pasts = [
+                np.where(is_held, self.noise(*stack, batch, shared, room, n), np.nan).astype(
+                    kernel.cache
+                )
+                for n in sizes
+            ]
+            bias = self.noise(
+                self.pick(1, batch),
+                1,
+                queries if kernel.bias_per_query else 1,
+                starts.max() + queries,
+            )
+            bias[self.rng.random(bias.shape) < self.pick(0, 0.5, 0.99)] = -np.inf
+            return (
+                self.noise(batch, queries, kernel.heads * size),
+                *(self.noise(batch, queries, shared * n) for n in sizes * kernel.has_new_keys),
+                *[bias] * has_bias,
+                *pasts,
+                starts,
+                *[self.noise(kernel.heads)] * kernel.has_sinks,
+                *[np.int32([1, 0])] * kernel.is_stacked,
+            )
+
+        return kernel, operands
 
     def attention(self):
-        shared, has_bias = self.size(3), self.flip()
+        shared, has_bias, are_few = self.size(3), self.flip(), self.pick(False, False, True)
         kernel = Attention(
             isa=self.isa,
             heads=shared * self.size(3),
             shared_heads=shared,
             key_size=(size := self.size(80)),
-            value_size=self.size(80),
+            value_size=self.size(5) * self.isa.lanes if are_few else self.size(80),
+            are_few=are_few,
             scale=size**-0.5,
             softcap=self.pick(0, 0, 2.5),
             window=self.pick((-1, -1), (-1, -1), (-1, 0), (self.size(99), self.size(9) - 2)),
@@ -190,7 +316,7 @@ class Draw:
         merged = self.flip(), self.flip()
 
         def operands():
-            batch, queries, keys = self.size(3), self.size(200), self.size(400)
+            batch, queries, keys = self.size(3), self.size(5 if are_few else 200), self.size(400)
 
             def heads(count, length, size, side_by_side):
                 shape = (length, count * size) if side_by_side else (count, length, size)
@@ -241,4 +367,5 @@ KINDS = [
     *("dense", "convolution", "transposed_convolution", "winograd", "depthwise", "matmul"),
     *("pool", "global_pool", "group_norm", "norm", "softmax", "attention"),
     *("elementwise", "transpose", "interleave", "lookup"),
+    *("block_dense", "cached_attention", "rotary", "append"),
 ]

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,7 @@ from tests.kernels.drawing import KINDS, Draw
 from tests.kernels.test_epilogues import ACTIVATIONS, SAMPLES, alone, assert_is_near_rule
 
 TOOLS = ASSEMBLER, LINKER, EMULATOR = "aarch64-linux-gnu-as", "aarch64-linux-gnu-ld", "qemu-aarch64"
+WITH_DOTS = replace(NEON, features=frozenset({"dotprod"}))
 BASE, SIZE = 0x10000000, 2**26
 needs_tools = pytest.mark.skipif(not all(map(shutil.which, TOOLS)), reason=f"needs {TOOLS}")
 
@@ -67,7 +69,7 @@ def emulated(kernel, operands, folder):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_compiles_for_macos(kind):
-    kernel, operands = Draw(NEON, 0).case(kind)
+    kernel, operands = Draw(WITH_DOTS, 0).case(kind)
     generated = handler.generate(kernel, handler.Signature.of(kernel, operands()))
     for module in with_dependencies(generated.module):
         assert native.object_code(module, "arm64-apple-macosx").startswith(b"\xcf\xfa\xed\xfe")
@@ -77,7 +79,7 @@ def test_it_compiles_for_macos(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_follows_the_rule(kind, tmp_path, request):
     for seed in range(-(-request.config.getoption("--kernels") // 5)):
-        draw = Draw(NEON, [KINDS.index(kind), seed])
+        draw = Draw(WITH_DOTS, [KINDS.index(kind), seed])
         kernel, operands = draw.case(kind)
         first, *others = operands()
         arrays = draw.spoil(first) if seed % 2 and first.dtype.kind == "f" else first, *others

@@ -20,7 +20,7 @@ def test_odd_sizes_and_values_between_guard_pages(kind, isa, request):
         draw = Draw(isa, [KINDS.index(kind), isa.lanes, seed])
         kernel, operands = draw.case(kind)
         finite = list(operands())
-        spoilt, index = finite.copy(), draw.size(kernel.data_operands) - 1
+        spoilt, index = finite.copy(), draw.size(max(kernel.data_operands, 1)) - 1
         if finite[index].dtype.kind not in "iu":
             spoilt[index] = draw.spoil(finite[index])
         for arrays, threads, at_end in ((finite, 1, False), (finite, 5, True), (spoilt, 2, True)):
@@ -30,7 +30,9 @@ def test_odd_sizes_and_values_between_guard_pages(kind, isa, request):
 @every_isa
 @every_kind
 def test_empty_tensors(kind, isa):
-    kernel, operands = Draw(isa, 0).case(kind)
+    kernel, operands = next(
+        case for seed in range(9) if (case := Draw(isa, seed).case(kind))[0].data_operands
+    )
     arrays = operands()
     shape, dtype = kernel.result(arrays)
     weights = range(kernel.data_operands, len(kernel.dtypes))
@@ -44,7 +46,7 @@ def test_empty_tensors(kind, isa):
 def test_operands_that_do_not_fit_never_reach_the_code(kind, isa):
     kernel, operands = getattr(Draw(isa, 0), kind)()
     first, *others = operands()
-    for wrong in (first[0, 0], first.astype(np.float16)):
+    for wrong in (first[0, 0], first.astype(np.float64)):
         with pytest.raises(ValueError, match="do not fit"):
             kernel.result([wrong, *others])
 

@@ -46,6 +46,8 @@ INTERNALS = {
     **{op: ([IMAGE, random(2, 2, 4, 3)], {"group": 1}) for op in ("Conv", "ConvTranspose")},
     **{op: ([IMAGE], {}) for op in ("GlobalAveragePool", "GlobalMaxPool", "ChannelsFirst")},
     "IntegerDepthwiseConv": ([PIXELS, np.int32(codes(2, 2, 1, 4)), ZERO], {"group": 4}),
+    "ConvInteger": ([PIXELS, codes(2, 2, 4, 3), ZERO, ZERO], {"group": 1}),
+    "FirstPositions": ([np.int32([5, 3, 4]), np.int32(6), np.int64(2), np.int64(4)], {}),
     "Patches": ([PIXELS, ZERO], WINDOW),
     "MaxPool": ([IMAGE], {**WINDOW, "storage_order": 0}),
     "AveragePool": ([IMAGE], {**WINDOW, "count_include_pad": 0}),

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import onnx
 
 from ...ir.builder import Builder, Results
@@ -156,49 +155,3 @@ def embed_layer_norm(
     )
     y, _ = normalized_sum(build, scale, shift, *terms, epsilon=epsilon)
     return y, mask_lengths(build, ids, mask)
-
-
-def _unpacked(build: Builder, packed: Value, bits: int) -> Value:
-    """The codes in the bytes along the last axis, the lowest bits first."""
-    if bits not in (2, 4, 8):
-        raise NotImplementedError(f"codes have {bits} bits")
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    shifted = build("BitShift", build("Unsqueeze", packed, [-1]), shifts, direction="RIGHT")
-    count = build("Mul", build("Shape", packed, start=-1), len(shifts))
-    shape = build("Concat", build("Shape", packed, end=-1), count, axis=0)
-    return build("Reshape", build("BitwiseAnd", shifted, np.uint8(2**bits - 1)), shape, allowzero=1)
-
-
-@expansion(MICROSOFT + "GatherBlockQuantized")
-def gather_blocks(
-    build: Builder,
-    table: Value,
-    indices: Value,
-    scales: Value,
-    zeros: Operand = None,
-    *,
-    gather_axis: int = 0,
-    quantize_axis: int = 1,
-    block_size: int = 128,
-    bits: int = 4,
-) -> Value:
-    if (rank := _stored_rank(scales) or _stored_rank(table)) is None or table.dtype is None:
-        raise NotImplementedError("neither its table nor its scales are stored")
-    axis, across = quantize_axis % rank - rank, gather_axis % rank - rank
-    if axis <= across or (table.dtype == np.uint8 and axis != -1):
-        raise NotImplementedError("its blocks do not lie along what it gathers")
-    codes, scales = (build("Gather", x, indices, axis=across) for x in (table, scales))
-    zeros = zeros and build("Gather", zeros, indices, axis=across)
-    if table.dtype == np.uint8:
-        codes, shape = _unpacked(build, codes, bits), build("Shape", scales)
-        if zeros is None:
-            zeros = build("Expand", np.uint8(2 ** (bits - 1)), shape)
-        else:
-            zeros = build(
-                "Slice", _unpacked(build, zeros, bits), [0], build("Gather", shape, [-1]), [-1]
-            )
-    return build("DequantizeLinear", codes, scales, zeros, axis=axis, block_size=block_size)
-
-
-def _stored_rank(value: Value) -> int | None:
-    return None if value.data is None else value.data.ndim

@@ -12,14 +12,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from jax import Array, lax
 from jax.tree_util import register_dataclass
 
 from onnxjit.compiler.ir.dims import is_nonnegative
 
+from ...ops.integer_products import integer_conv_channels_last
 from ...ops.windows import Padding, Window
 from ..codegen.emit import (
     BOOL,
-    F32,
     I64,
     Index,
     Value,
@@ -80,6 +81,12 @@ class Geometry:
         )
         require(all(map(is_nonnegative, found)))
         return image[0], *found, channels
+
+    def convolve_bytes(self, x: Array, w: Array, fill: int, groups: int) -> Array:
+        """In JAX, with this code in the borders."""
+        borders = [(0, 0, 0), *((*border, 0) for border in self.borders), (0, 0, 0)]
+        padded = lax.pad(x, x.dtype.type(fill), borders)
+        return integer_conv_channels_last(padded, w, group=groups, **{**self.attrs, "pads": ()})
 
     @property
     def is_modest(self) -> bool:
@@ -180,7 +187,7 @@ class Addresses:
             channels * image.data.element.bytes,
             Matrix(table([*itertools.chain(*reaches)]), len(steps)),
             steps,
-            job.scratch(F32, run * channels, fill=fill).number,
+            job.scratch(image.data.element, run * channels, fill=fill).number,
         )
 
     def find(

@@ -9,16 +9,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
 from jax import Array, lax
 
 from onnxjit.compiler.ir.types import DType
 
+from ...ops.common import lowest
 from ...ops.convolution import conv_channels_last
 from ...ops.pooling import reduce_windows
 from ...ops.windows import Window
-from ..codegen.emit import F32, Value, ceil_div, floats, fma, maximum, product
+from ..codegen.emit import I8, I32, Value, ceil_div, floats, fma, lanes, maximum, product
 from ..codegen.flow import loop, unrolled_spans, when
 from ..codegen.memory import Pointer, Span, Variable
+from ..epilogue import TYPES, as_float32
 from ..kernel import FLOAT32, WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, Sizes, require
 from .addresses import Addresses, Geometry
 from .tile import Matrix, widest
@@ -38,6 +41,8 @@ _Combiner: TypeAlias = Callable[[Value, Span], Callable[[Value, Value], Value]]
 class _Channelwise(Kernel):
     geometry: Geometry
     channels: int
+    # That of the image. Bytes are exact as floats, and so are their sums.
+    dtype: DType = FLOAT32
 
     def work(self, *shapes: Sizes) -> int:
         return math.prod(self.geometry.kernel) * WORK_PER_ELEMENT // 4
@@ -57,7 +62,7 @@ class _Channelwise(Kernel):
         return dict(sorted(readers.items()))
 
     def emit_windows(
-        self, job: Job, y: Output, x: Buffer, identity: float, combiner: _Combiner
+        self, job: Job, y: Output, x: Buffer, identity: float, fill: float, combiner: _Combiner
     ) -> None:
         """Addresses are found for each tile, as if it were one pixel with a wider window."""
         (*leading, width, _), (*steps, last_step) = y.buffer.shape, self.geometry.strides
@@ -65,7 +70,7 @@ class _Channelwise(Kernel):
         reaches = [(*outer, last + offset) for *outer, last in firsts for offset in self._readers]
         most = max(1, min(_TASK_ELEMENTS // (_PIXELS * self.channels), _TASK_TILES))
         addresses = Addresses(
-            job, x, self.channels, reaches, (*steps, last_step * _PIXELS), most=most, fill=identity
+            job, x, self.channels, reaches, (*steps, last_step * _PIXELS), most=most, fill=fill
         )
         grid = [*leading, ceil_div(width, _PIXELS)]
         for first, count in job.pieces(product(grid), most):
@@ -79,7 +84,13 @@ class _Channelwise(Kernel):
                         with when(place * _PIXELS + pixel < width):
                             target = y.row(line * width + place * _PIXELS + pixel)
                             for span, result in zip(columns, results, strict=True):
-                                target[span] = result.value
+                                target[span] = self._own(result.value)
+
+    def _own(self, result: Value) -> Value:
+        if self.dtype == FLOAT32:
+            return result
+        whole = result.cast("fptosi", I32[lanes()])
+        return whole if self.own_dtype == np.int32 else whole.cast("trunc", I8[lanes()])
 
     def _tile(
         self,
@@ -94,9 +105,11 @@ class _Channelwise(Kernel):
             taps = (turn * self._unrolled + tap for tap in range(self._unrolled))
             combines = [[combiner(tap, span) for span in columns] for tap in taps]
             for index, readers in enumerate(self._readers.values()):
-                source = Pointer.at(addresses[turn * len(self._readers) + index][0], F32)
+                source = Pointer.at(
+                    addresses[turn * len(self._readers) + index][0], TYPES[self.dtype]
+                )
                 for column, span in enumerate(columns):
-                    seen = source[span]
+                    seen = as_float32(source[span], self.dtype)
                     for pixel, tap in readers:
                         result = tile[pixel][column]
                         result.value = combines[tap][column](result.value, seen)
@@ -118,13 +131,21 @@ class Depthwise(_Channelwise):
     """The weights have a row for each tap."""
 
     kind = "depthwise"
+    # For bytes, the code that the borders have.
+    fill: int = 0
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
-        return FLOAT32, FLOAT32
+        return self.dtype, FLOAT32
+
+    @property
+    def own_dtype(self) -> DType:
+        return FLOAT32 if self.dtype == FLOAT32 else np.dtype(np.int32)
 
     def rule(self, x: Array, weights: Array) -> Array:
         w = weights.reshape(*self.geometry.kernel, 1, self.channels)
+        if self.dtype != FLOAT32:
+            return self.geometry.convolve_bytes(x, w, self.fill, self.channels)
         return conv_channels_last(x, w, group=self.channels, **self.geometry.attrs)
 
     def shape(self, x: Sizes, weights: Sizes) -> Sizes:
@@ -137,7 +158,7 @@ class Depthwise(_Channelwise):
             weight = (weights.data + tap * self.channels)[span]
             return lambda sum, seen: fma(seen, weight, sum)
 
-        self.emit_windows(job, y, x, 0, weighted)
+        self.emit_windows(job, y, x, 0, self.fill, weighted)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,16 +170,24 @@ class Pool(_Channelwise):
 
     @property
     def _identity(self) -> float:
-        return -math.inf if self.largest else 0
+        return float(lowest(self.dtype)) if self.largest else 0
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return (self.dtype,)
+
+    @property
+    def own_dtype(self) -> DType:
+        return self.dtype
 
     def rule(self, x: Array) -> Array:
         window, combine = Window.of(self.geometry.attrs), lax.max if self.largest else lax.add
         return reduce_windows(x, window, 1, combine, self._identity)
 
     def shape(self, x: Sizes) -> Sizes:
-        require(x[-1:] == (self.channels,))
+        require(x[-1:] == (self.channels,) and (self.largest or self.dtype == FLOAT32))
         return self.geometry.output_shape(x, self.channels)
 
     def emit(self, job: Job, y: Output, x: Buffer) -> None:
         combine = maximum if self.largest else Value.__add__
-        self.emit_windows(job, y, x, self._identity, lambda tap, span: combine)
+        self.emit_windows(job, y, x, self._identity, self._identity, lambda tap, span: combine)

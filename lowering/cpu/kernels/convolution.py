@@ -73,6 +73,8 @@ class Convolution(_PackedProduct):
 
     kind = "conv"
     geometry: Geometry
+    # For bytes, the code that the borders have.
+    fill: int = 0
 
     @property
     def channels(self) -> int:
@@ -85,22 +87,25 @@ class Convolution(_PackedProduct):
             taps = taps[np.argsort(_tap_order(geometry))]
         convolve = conv_transpose_channels_last if geometry.transposed else conv_channels_last
         w = taps.reshape(*geometry.kernel, *taps.shape[1:])
+        if self.own_dtype == np.int32:
+            return geometry.convolve_bytes(x, w, self.fill, self.panels.groups)
         return convolve(x, w, group=self.panels.groups, **geometry.attrs)
 
     def shape(self, x: Sizes, weights: Sizes) -> Sizes:
         require(x[-1:] == (self.channels,) and weights == self.panels.shape)
-        require(self.panels.dot.left == np.float32)
+        require(self.channels // self.panels.groups % self.panels.dot.terms == 0)
+        require(self.panels.dot.terms == 1 or not self.geometry.transposed)
         return self.geometry.output_shape(x, self.panels.groups * self.panels.columns)
 
     def work(self, *shapes: Sizes) -> int:
-        return self.panels.depth // len(self.geometry.phases)
+        return self.panels.words // len(self.geometry.phases)
 
     def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer) -> None:
         geometry = self.geometry
         if self.panels.groups == 1 and has_solid_rows(geometry):
             geometry = replace(geometry, kernel=(*geometry.kernel[:-1], 1))
         run = self.geometry.kernel[-1] // geometry.kernel[-1]
-        Product(self.panels, geometry, y, weights).emit(job, x, y.buffer.shape[:-1], run)
+        Product(self.panels, geometry, y, weights).emit(job, x, y.buffer.shape[:-1], run, self.fill)
 
 
 @op(TAPS_BY_PHASE, shape=like_first_operand)

@@ -37,13 +37,15 @@ class Product:
         rows = _TASK_WORK // (self._task_panels * panels.size)
         self._task_tiles = min(max(rows, _FEWEST_ROWS), _MOST_ROWS) // self._height
 
-    def emit(self, job: Job, x: Buffer, output: Sequence[Index], run: int = 1) -> None:
+    def emit(
+        self, job: Job, x: Buffer, output: Sequence[Index], run: int = 1, fill: int = 0
+    ) -> None:
         """`output` is the result's shape without its columns. A tap reads `run` pixels on end."""
         panels, geometry, height = self._panels, self._geometry, self._height
         channels = panels.depth // len(geometry.reaches) // run * panels.groups
         most = self._task_tiles * height
         addresses = Addresses(
-            job, x, channels, geometry.reaches, geometry.input_steps, most=most, run=run
+            job, x, channels, geometry.reaches, geometry.input_steps, most=most, run=run, fill=fill
         )
         block_count, pieces, piece_tiles = self._split(job, Phase(geometry, output).pixels)
         grid = block_count, len(geometry.phases), panels.count // self._task_panels, pieces

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from onnxjit.compiler.ir.types import DType
 
 from ..codegen.emit import Index, Value, ceil_div, lanes, minimum, product, shuffle
 from ..codegen.flow import Routine, blocks, first_lanes, loop, spans, when
 from ..codegen.memory import Pointer, Span
-from ..kernel import Buffer, Job, Kernel, Output, Sizes, require
+from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, require
 from .tile import Matrix
 
 _TASK_ELEMENTS, _LEAST_SIDE = 2**13, 64
@@ -85,18 +89,33 @@ class Transpose(Kernel):
 
 @dataclass(frozen=True, kw_only=True)
 class Interleave(Kernel):
-    """From a few planes to channels last, with zeros before and after each line of pixels."""
+    """From a few planes to channels last, with `fill` before and after each line of pixels.
+
+    If there are more channels than planes, the last plane is repeated.
+    """
 
     kind = "transpose"
     takes_epilogue = False
     channels: int
     border: tuple[int, int] = 0, 0
+    dtype: DType = FLOAT32
+    fill: int = 0
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return (self.dtype,)
+
+    @property
+    def own_dtype(self) -> DType:
+        return self.dtype
 
     def rule(self, x: Array) -> Array:
-        return jnp.pad(jnp.moveaxis(x, 1, -1), [*[(0, 0)] * (x.ndim - 2), self.border, (0, 0)])
+        planes = x[:, np.minimum(np.arange(self.channels), x.shape[1] - 1)]
+        borders = [*[(0, 0)] * (x.ndim - 2), self.border, (0, 0)]
+        return jnp.pad(jnp.moveaxis(planes, 1, -1), borders, constant_values=self.fill)
 
     def shape(self, x: Sizes) -> Sizes:
-        require(len(x) > 2 and x[1] == self.channels and min(self.border) >= 0)
+        require(len(x) > 2 and x[1] in range(1, self.channels + 1) and min(self.border) >= 0)
         return x[0], *x[2:-1], x[-1] + sum(self.border), self.channels
 
     def emit(self, job: Job, y: Output, x: Buffer) -> None:
@@ -104,16 +123,21 @@ class Interleave(Kernel):
         per_task = ceil_div(_TASK_ELEMENTS, width * self.channels)
         for image, piece in job.tasks(x.shape[0], ceil_div(lines, per_task)):
             for line in loop(minimum((piece + 1) * per_task, lines), piece * per_task):
-                planes = Matrix(x.row(image * self.channels * lines + line), lines * width)
+                own = (
+                    image * x.shape[1] + minimum(c, x.shape[1] - 1) for c in range(self.channels)
+                )
+                planes = [x.row(plane * lines + line) for plane in own]
                 target = y.buffer.row((image * lines + line) * (before + width + after))
                 for start, pixels in ((0, before), (before + width, after)):
                     for span in spans(pixels * self.channels):
-                        target[span + start * self.channels] = 0
+                        target[span + start * self.channels] = self.fill
                 for span in spans(width):
                     self._interleave(target + before * self.channels, planes, span, width)
 
-    def _interleave(self, target: Pointer, planes: Matrix, span: Span, width: Value) -> None:
-        count, vectors = lanes(), [planes[channel][span] for channel in range(self.channels)]
+    def _interleave(
+        self, target: Pointer, planes: Sequence[Pointer], span: Span, width: Value
+    ) -> None:
+        count, vectors = lanes(), [plane[span] for plane in planes]
         for start in range(0, self.channels * count, count):
             mixed, sources = vectors[0], [divmod(start + i, self.channels) for i in range(count)]
             for channel, plane in enumerate(vectors):

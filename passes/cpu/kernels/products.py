@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import INTERNAL, Value
+from onnxjit.lowering.cpu.kernel import Sizes
 from onnxjit.lowering.cpu.kernels.block_panels import PACK_BLOCKS, BlockPanels, Record
 from onnxjit.lowering.cpu.kernels.block_product import BlockDense, panel_width
 from onnxjit.lowering.cpu.kernels.convolution import (
@@ -17,7 +18,8 @@ from onnxjit.lowering.cpu.kernels.convolution import (
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES, Dot, byte_dot
 from onnxjit.lowering.cpu.kernels.matmul import MatMul
 from onnxjit.lowering.cpu.kernels.panels import Panels
-from onnxjit.lowering.ops.block_products import N_BITS
+from onnxjit.lowering.ops.block_products import BLOCK_SIZES, N_BITS
+from onnxjit.lowering.ops.inference import shape_of
 
 from ...canonical.layout import last_behind
 from ...matching import made_by
@@ -30,7 +32,6 @@ _DEEPEST = 2**15
 _LONG_COLUMN = 2**20
 # Smaller than this, XLA's fused loops are as fast.
 _LEAST_PRODUCT = 2**9
-_BLOCK_SIZES = 16, 32, 64, 128, 256
 _INT8_LEVEL = 4
 
 
@@ -43,7 +44,7 @@ def _product(layer: Layer) -> Value | None:
     if columns == 1 and estimate(math.prod(layer.shape(0))) >= _LONG_COLUMN:
         return None
     if layer.is_stored(b) and b.rank == 2 and layer.shape(1)[0] == depth and depth <= _DEEPEST:
-        return _dense(layer, a, layer.float_dot(b))
+        return dense(layer, a, b, layer.float_dot(b))
     # XLA dequantises a weight as it multiplies.
     if (build.is_fixed(b) and not layer.is_stored(b)) or 1 in (a.rank, b.rank):
         return None
@@ -56,9 +57,8 @@ def _product(layer: Layer) -> Value | None:
     return layer.call(MatMul, *operands, transposed=bool(swapped))
 
 
-def _dense(layer: Layer, x: Value, dot: Dot) -> Value | None:
-    """The product of this and the layer's weight."""
-    weight, shape = layer.node.input(1), layer.shape(1)
+def dense(layer: Layer, x: Value, weight: Value, dot: Dot) -> Value | None:
+    shape: Sizes = shape_of(weight)
     fits = (
         x.dtype == dot.left
         and (weight.dtype == dot.right or dot.widens)
@@ -73,21 +73,8 @@ def _dense(layer: Layer, x: Value, dot: Dot) -> Value | None:
 
 @chooses(INTERNAL + "MatMul", any_type=True)
 def _half_product(layer: Layer) -> Value | None:
-    return _dense(layer, layer.build("Cast", layer.node.input(0), to=TensorProto.BFLOAT16), HALVES)
-
-
-@chooses(INTERNAL + "SignedMatMul", any_type=True)
-def _byte_product(layer: Layer) -> Value | None:
-    """What the zero points take off the sums is left to the epilogue."""
-    build, zero = layer.build, layer.node.optional(3)
-    if layer.node.optional(4) or (zero is not None and zero.shape not in ((), (1,))):
-        return None
-    y = _dense(layer, layer.node.input(0), byte_dot(layer.isa))
-    if y is None or zero is None:
-        return y
-    return build(
-        "Sub", y, build("Mul", build("Cast", zero, to=TensorProto.INT32), layer.node.input(2))
-    )
+    x, weight = layer.node.operands
+    return dense(layer, layer.build("Cast", x, to=TensorProto.BFLOAT16), weight, HALVES)
 
 
 @chooses(N_BITS, any_type=True)
@@ -95,7 +82,7 @@ def _block_product(layer: Layer) -> Value | None:
     node, attrs, zeros = layer.node, layer.node.attrs, layer.node.optional(3)
     (x, codes, scales), bias = node.operands[:3], node.optional(5)
     bits, size, depth, columns = attrs.get("bits", 4), attrs["block_size"], attrs["K"], attrs["N"]
-    is_usual = bits in (2, 4, 8) and size in _BLOCK_SIZES and not attrs.get("weight_prepacked")
+    is_usual = bits in (2, 4, 8) and size in BLOCK_SIZES and not attrs.get("weight_prepacked")
     if not is_usual or node.optional(4) or codes.dtype != np.uint8 or not x.rank:
         return None
     if not all(layer.is_stored(weight) for weight in (codes, scales, zeros) if weight):

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from onnxjit.compiler.ir.graph import Value
+from onnxjit.lowering.cpu.epilogue import TYPES
 from onnxjit.lowering.cpu.kernels.transpose import Interleave, Transpose
 
 from ...canonical.layout import CHANNELS_FIRST
@@ -16,7 +19,7 @@ _FEWEST_TRANSPOSED = 2**13
 _MOST_INTERLEAVED = 4
 
 
-@chooses("Transpose", CHANNELS_FIRST)
+@chooses("Transpose", CHANNELS_FIRST, any_type=True)
 def _transpose(layer: Layer) -> Value | None:
     x, shape, rank = layer.node.input(0), layer.shape(0), len(layer.result)
     channels_first = [0, rank - 1, *range(1, rank - 1)]
@@ -24,15 +27,17 @@ def _transpose(layer: Layer) -> Value | None:
     moved = [axis for axis in perm or () if shape[axis] != 1]
     if perm and moved == sorted(moved):
         return layer.build("Reshape", x, layer.result)
-    if perm is None or not may_reach(math.prod(shape), _FEWEST_TRANSPOSED):
+    if perm is None or x.dtype not in TYPES or not may_reach(math.prod(shape), _FEWEST_TRANSPOSED):
         return None
     if (runs := _swapped_runs(perm)) is None:
-        return _transposed_twice(layer, perm)
+        return _transposed_twice(layer, perm) if x.dtype == np.float32 else None
     rows, columns = math.prod(shape[runs[0] : runs[1]]), math.prod(shape[runs[1] :])
     has_few_planes = runs == (1, 2) and rows in range(2, _MOST_INTERLEAVED + 1)
     if has_few_planes and may_reach(shape[-1], layer.isa.lanes):
-        return layer.call(Interleave, x, channels=rows)
-    if not all(may_reach(side, _MOST_INTERLEAVED) for side in (rows, columns)):
+        return layer.call(Interleave, x, channels=rows, dtype=x.dtype)
+    if x.dtype != np.float32 or not all(
+        may_reach(side, _MOST_INTERLEAVED) for side in (rows, columns)
+    ):
         return None
     matrices = layer.build("Reshape", x, [-1, rows, columns])
     return layer.build("Reshape", layer.call(Transpose, matrices), layer.result)

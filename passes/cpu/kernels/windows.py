@@ -24,6 +24,7 @@ from onnxjit.lowering.cpu.kernels.panels import Panels
 from onnxjit.lowering.cpu.kernels.transforms import WINOGRAD_WEIGHTS
 from onnxjit.lowering.cpu.kernels.transpose import Interleave
 from onnxjit.lowering.cpu.kernels.winograd import Winograd, suits_winograd
+from onnxjit.lowering.ops.inference import shape_of
 from onnxjit.lowering.ops.pooling import window_counts
 from onnxjit.lowering.ops.windows import Window
 
@@ -52,9 +53,8 @@ def _convolution(layer: Layer) -> Value | None:
         w = build("Reshape", w, [taps, channels])
         return layer.call(Depthwise, x, w, geometry=geometry, channels=channels)
 
-    solid = replace(geometry, borders=(*geometry.borders[:-1], (0, 0)))
-    if channels < _FEW_CHANNELS and groups == 1 and kernel[-1] > 1 and has_solid_rows(solid):
-        x, geometry = _with_border(layer, x, geometry.borders[-1]), solid
+    if groups == 1:
+        x, geometry = with_solid_rows(layer, x, geometry, channels)
     panels = Panels.choose(layer.isa, taps * depth, filters // groups, groups, layer.float_dot(w))
     by_tap = build("Reshape", w, [taps, depth, filters])
     if geometry.transposed:
@@ -77,12 +77,22 @@ def _convolution(layer: Layer) -> Value | None:
     )
 
 
-def _with_border(layer: Layer, x: Value, border: tuple[int, int]) -> Value:
-    """The image with zeros before and after each line."""
-    call = made_by(x, KERNEL)
+def with_solid_rows(
+    layer: Layer, x: Value, geometry: Geometry, channels: int, fill: int = 0
+) -> tuple[Value, Geometry]:
+    """An image of few channels gets its lines' borders, and is widened to this many channels."""
+    solid, border = (
+        replace(geometry, borders=(*geometry.borders[:-1], (0, 0))),
+        geometry.borders[-1],
+    )
+    if channels >= _FEW_CHANNELS or geometry.kernel[-1] == 1 or not has_solid_rows(solid):
+        solid, border = geometry, (0, 0)
+    call, missing = made_by(x, KERNEL), channels - shape_of(x)[-1]
     if call and isinstance(kernel := call.attrs["kernel"], Interleave) and min(border) >= 0:
-        return layer.call(Interleave, call.input(0), channels=kernel.channels, border=border)
-    return layer.build("Pad", x, border, None, [-2])
+        fields = {"channels": channels, "border": border, "dtype": kernel.dtype, "fill": fill}
+        return layer.call(Interleave, call.input(0), **fields), solid
+    pads = border[0], 0, border[1], missing
+    return layer.build("Pad", x, pads, layer.build.constant_like(fill, x), [-2, -1]), solid
 
 
 def _winograd_tile(layer: Layer, geometry: Geometry) -> int | None:
@@ -96,13 +106,16 @@ def _winograd_tile(layer: Layer, geometry: Geometry) -> int | None:
     return None
 
 
-@chooses(INTERNAL + "MaxPool", INTERNAL + "AveragePool")
+@chooses(INTERNAL + "MaxPool", INTERNAL + "AveragePool", any_type=True)
 def _pool(layer: Layer) -> Value | None:
     (_, *sizes, channels), attrs = layer.shape(0), layer.node.attrs
     window, largest = Window.of(attrs), layer.node.op == INTERNAL + "MaxPool"
     if not (geometry := Geometry.of(window, window.covering(sizes))).is_modest:
         return None
-    y = layer.call(Pool, layer.node.input(0), geometry=geometry, channels=channels, largest=largest)
+    if (dtype := layer.node.output.dtype) not in (np.float32, np.int8, np.uint8):
+        return None
+    fields = {"geometry": geometry, "channels": channels, "largest": largest, "dtype": dtype}
+    y = layer.call(Pool, layer.node.input(0), **fields)
     if largest:
         return y
     # Where a size varies, all the windows have the same count.

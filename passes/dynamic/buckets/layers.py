@@ -23,7 +23,7 @@ from onnxjit.lowering.ops.resize_taps import ResizedAxis
 from onnxjit.lowering.ops.windows import Window
 
 from .combining import mean
-from .padder import Padder, demand, known_shape, padding_rule, true_shape, varying_axes
+from .padder import Padder, demand, is_dense, known_shape, padding_rule, true_shape, varying_axes
 from .reshaping import true_contents
 
 
@@ -206,3 +206,14 @@ def affine_grid(node: Node, pad: Padder) -> Results:
 @padding_rule("Multinomial")
 def multinomial(node: Node, pad: Padder) -> Results:
     return pad.again(node, pad.masked(node.input(0), [1], -np.inf))
+
+
+@padding_rule(MICROSOFT + "MoE", MICROSOFT + "QMoE")
+def mixture(node: Node, pad: Padder) -> Results:
+    *tokens, _ = true_shape(node.input(0))
+    demand(is_dense(tuple(tokens)), "its tokens are padded unlike their logits")
+    operands = [value and pad[value] for value in node.inputs]
+    for index in (index for index in (1, 14) if node.optional(index)):
+        rows = dims.product(tokens), true_shape(node.input(index))[-1]
+        operands[index] = pad.aligned(node.input(index), rows, broadcasts=False)
+    return pad.again(node, *operands)

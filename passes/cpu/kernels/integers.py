@@ -1,0 +1,136 @@
+"""Kernels for products and convolutions of bytes.
+
+They multiply codes as they are. What the zero points take off the sums is left to the epilogue.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxjit.compiler.ir.dims import estimate
+from onnxjit.compiler.ir.graph import INTERNAL, Value
+from onnxjit.compiler.ir.protos import write_dtype
+from onnxjit.lowering.cpu.kernels.addresses import Geometry
+from onnxjit.lowering.cpu.kernels.channelwise import Depthwise
+from onnxjit.lowering.cpu.kernels.convolution import Convolution
+from onnxjit.lowering.cpu.kernels.dots import byte_dot
+from onnxjit.lowering.cpu.kernels.panels import Panels
+from onnxjit.lowering.ops.inference import shape_of
+from onnxjit.lowering.ops.windows import Window
+
+from ..integers import BYTES, is_symmetric, spans
+from .layer import Layer, chooses
+from .products import dense
+from .windows import with_solid_rows
+
+
+def _whole(layer: Layer, x: Value) -> Value:
+    return layer.build("Cast", x, to=TensorProto.INT32)
+
+
+def _recoded(layer: Layer, x: Value, zero: Value | None) -> tuple[Value, Value]:
+    """The same numbers in the type of byte that the instruction takes, and their zero point."""
+    build, wanted = layer.build, byte_dot(layer.isa).left
+    zero = (
+        build.constant(0, np.int32) if zero is None else build("Reshape", _whole(layer, zero), [])
+    )
+    if x.dtype == wanted:
+        return x, zero
+    shift = np.int32(128 if wanted == np.uint8 else -128)
+    return build("Cast", build("Add", _whole(layer, x), shift), to=write_dtype(wanted)), build(
+        "Add", zero, shift
+    )
+
+
+def _corrected(
+    layer: Layer,
+    multiply: Callable[[Value], Value | None],
+    matrix: Value,
+    sums: Value,
+    zero: Value,
+    offset: Value | None,
+) -> Value | None:
+    """`offset` is the zero point of the matrix, and `sums` are those of its columns without it."""
+    build = layer.build
+    if (y := multiply(matrix)) is None:
+        return None
+    if offset is not None:
+        ones = build.constant(np.ones((shape_of(matrix)[0], 1), np.int8))
+        y = build("Sub", y, build("Mul", multiply(ones), offset))
+    return build("Sub", y, build("Mul", zero, build("Reshape", sums, [-1])))
+
+
+@chooses(INTERNAL + "SignedMatMul", any_type=True)
+def _product(layer: Layer) -> Value | None:
+    (x, matrix, sums), zero, offset = (
+        layer.node.operands[:3],
+        layer.node.optional(3),
+        layer.node.optional(4),
+    )
+    if x.dtype not in BYTES or not (spans(zero) and spans(offset, layer.result[-1])):
+        return None
+    codes, zero = _recoded(layer, x, zero)
+    return _corrected(
+        layer, lambda w: dense(layer, codes, w, byte_dot(layer.isa)), matrix, sums, zero, offset
+    )
+
+
+@chooses(INTERNAL + "ConvInteger", any_type=True)
+def _convolution(layer: Layer) -> Value | None:
+    (x, w, zero, w_zero), build, groups = (
+        layer.node.operands,
+        layer.build,
+        layer.node.attrs["group"],
+    )
+    (_, *sizes, channels), (*kernel, depth, filters) = layer.shape(0), layer.shape(1)
+    window, taps, dot = Window.of(layer.node.attrs, kernel), math.prod(kernel), byte_dot(layer.isa)
+    if not (geometry := Geometry.of(window, window.padding(sizes))).is_modest:
+        return None
+    is_depthwise = groups == channels == filters
+    x, zero = (x, _whole(layer, zero)) if is_depthwise else _recoded(layer, x, zero)
+    fill = 0 if zero.constant is None else zero.constant.item()
+    if zero.constant is None:
+        x = build(
+            "Pad",
+            x,
+            geometry.attrs["pads"],
+            build("CastLike", zero, x),
+            [*range(1, len(sizes) + 1)],
+        )
+        geometry = Geometry.of(window, [(0, 0)] * len(sizes))
+    if is_depthwise:
+        centred = build(
+            "Reshape", build("Sub", _whole(layer, w), _whole(layer, w_zero)), [taps, channels]
+        )
+        weights = build(INTERNAL + "Widen", centred)
+        y = layer.call(
+            Depthwise, x, weights, geometry=geometry, channels=channels, dtype=x.dtype, fill=fill
+        )
+        return build("Sub", y, build("Mul", zero, build("ReduceSum", centred, [0], keepdims=0)))
+
+    padded = depth + -depth % dot.terms
+    if groups == 1:
+        x, geometry = with_solid_rows(layer, x, geometry, padded, fill)
+
+    def multiply(matrix: Value) -> Value:
+        columns = shape_of(matrix)[1]
+        by_tap = build(
+            "Pad", build("Reshape", matrix, [taps, depth, columns]), [0, padded - depth], None, [1]
+        )
+        panels = Panels.choose(layer.isa, taps * padded, estimate(columns) // groups, groups, dot)
+        return layer.call(
+            Convolution,
+            x,
+            layer.packed(by_tap, panels),
+            panels=panels,
+            geometry=geometry,
+            fill=fill,
+        )
+
+    matrix = build("Reshape", w, [-1, filters])
+    signed, offset, sums = build.several(3, INTERNAL + "SignedWeight", matrix, w_zero)
+    return _corrected(layer, multiply, signed, sums, zero, None if is_symmetric(w_zero) else offset)
