@@ -9,7 +9,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
-SCRIPTS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 
 # Each task has the extra that it installs and its commands. The last gets any further arguments.
 TASKS = {
@@ -17,13 +16,15 @@ TASKS = {
     "test": ("test", ["pytest -q -n auto --maxprocesses 8"]),
     "test-exports": ("export", ["pytest -q -m exports tests/models/test_exports.py"]),
     "export-models": ("export", ["python -m benchmarks.exports"]),
+    "export-genai": ("genai", ["python -m benchmarks.export_decoders genai"]),
+    "export-optimum": ("optimum", ["python -m benchmarks.export_decoders optimum"]),
     "bench": ("bench", ["python -m benchmarks"]),
     "lint": ("dev", ["ruff check", "ruff format --check", "lint-imports", "mypy"]),
 }
 
 
-def run(program: str, *arguments: str) -> None:
-    if status := subprocess.call([SCRIPTS / program, *arguments], cwd=ROOT):
+def run(scripts: Path, program: str, *arguments: str) -> None:
+    if status := subprocess.call([scripts / program, *arguments], cwd=ROOT):
         sys.exit(status)
 
 
@@ -34,13 +35,16 @@ def main() -> None:
     options = parser.parse_args()
     extra, (*first, last) = TASKS[options.task]
 
-    if not any(SCRIPTS.glob("pip*")):
-        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    print(f"Installing onnxjit[{extra}] in {ENVIRONMENT.name}", file=sys.stderr)
-    run("python", "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]")
+    # Optimum needs an older transformers than the other exports do.
+    environment = Path(f"{ENVIRONMENT}-{extra}") if extra == "optimum" else ENVIRONMENT
+    scripts = environment / ("Scripts" if os.name == "nt" else "bin")
+    if not any(scripts.glob("pip*")):
+        venv.create(environment, with_pip=True, symlinks=os.name != "nt")
+    print(f"Installing onnxjit[{extra}] in {environment.name}", file=sys.stderr)
+    run(scripts, "python", "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]")
     for command in first:
-        run(*command.split())
-    run(*last.split(), *options.arguments)
+        run(scripts, *command.split())
+    run(scripts, *last.split(), *options.arguments)
 
 
 if __name__ == "__main__":

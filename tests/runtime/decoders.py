@@ -75,7 +75,8 @@ def _in_heads(name, shape="two_heads"):
 
 def _attended(q, k, v, result):
     def repeated(x, name):
-        return f"{name}u = Unsqueeze({x}, two) {name}e = Expand({name}u, twice) {name} = Reshape({name}e, repeated)"
+        return f"""{name}u = Unsqueeze({x}, two) {name}e = Expand({name}u, twice)
+            {name} = Reshape({name}e, repeated)"""
 
     return f"""{repeated(k, result + "k")} {repeated(v, result + "v")}
         {result}t = Transpose<perm=[0,1,3,2]>({result}k) {result}s = MatMul({q}, {result}t)

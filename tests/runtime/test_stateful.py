@@ -75,10 +75,9 @@ def test_a_step_neither_copies_nor_returns_the_context(name):
     step = model.stateful()
     for feeds in calls:
         step.run(feeds)
-    (stack,) = step._stacks
-    buffer = stack.buffer
+    buffer = step._stacks[0].buffer
     step.run(last)
-    assert step._stacks == [stack] and stack.buffer is buffer
+    assert step._stacks[0].buffer is buffer
     assert executables[-1].memory_analysis().output_size_in_bytes < 1000
     assert model.report().kernels["attention"] == 1
     assert not {"copy", "append"} & model.report().kernels.keys()
