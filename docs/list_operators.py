@@ -7,6 +7,7 @@ import onnx
 
 from onnxjit.compiler.ir.graph import INTERNAL
 from onnxjit.compiler.ir.schemas import find_schema, qualify, unqualify
+from onnxjit.compiler.read.dialects.decoders import generation
 from onnxjit.compiler.read.expansions import EXPANSIONS
 from onnxjit.compiler.read.upgrades import upgraded_operators
 from onnxjit.lowering.registry import DATA_SIZED, RULES, operators
@@ -21,6 +22,8 @@ def treatment(op: str) -> str:
         return "compiled, with a cut for the result's size"
     if op in RULES:
         return "on the host" if RULES[op].host else "compiled"
+    if EXPANSIONS.get(op) is generation:
+        return "refused: export the decoder by itself"
     if op in EXPANSIONS or op in upgraded_operators() or op == "Constant":
         return "replaced when the model is read"
     return "not supported"

@@ -1,11 +1,10 @@
-"""Text generation with a key-value cache. The cache grows with every token, and onnxjit pads it.
+"""Text generation with a key-value cache. The model keeps it, and it grows in place.
 
 `python3 tasks.py export-models` writes the model, from distilbert/distilgpt2.
 """
 
 from pathlib import Path
 
-import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -21,9 +20,9 @@ def main() -> None:
     tokenizer = Tokenizer.from_file(vocabulary).compile()
 
     text = unread = tokenizer.encode(PROMPT).ids
-    cache = [np.zeros((1, 12, 0, 64), np.float32) for _ in model.inputs[1:]]
+    step = model.stateful()
     for _ in range(30):
-        logits, *cache = model([unread], *cache)
+        logits = step([unread])
         unread = [int(logits[0, -1].argmax())]
         text = text + unread
     print(tokenizer.decode(text))

@@ -67,6 +67,13 @@ def fold_node(node: Node, build: Rewriter) -> Results | None:
     return [build.constant(result) for result in results]
 
 
+@rewrite()
+def fold_scalars(node: Node, build: Rewriter) -> Value | Results | None:
+    """Once kernels are chosen, larger results belong to the prologue, which executables share."""
+    are_small = all(value.shape in ((), (1,)) for value in node.results)
+    return fold_node.function(node, build) if are_small else None
+
+
 @rewrite("If")
 def fold_branch(node: Node, build: Rewriter) -> Results | None:
     condition = node.input(0).constant

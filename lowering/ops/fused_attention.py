@@ -273,7 +273,7 @@ def _in_shared_buffers(
 def _decoder_shapes(node: Node) -> list[Shape]:
     (batch, length, width), heads = shape_of(node.input(0)), node.attrs["num_heads"]
     k, v = node.optional(1), node.optional(2)
-    shapes = (
+    shapes: list[Shape] = (
         attended_shapes(node.input(0), k, v, None, heads, heads)
         if k and v
         else [(batch, length, width // 3)]

@@ -72,6 +72,16 @@ def flattened_product(
     return y if bias is None else build("Add", y, bias)
 
 
+@replaces(Op("Gather", Op("Transpose", "weight", perm=(1, 0)), "ids", axis=0))
+def tied_embedding(build: Rewriter, weight: Value, ids: Value) -> Value | None:
+    """Looked up in the columns of the last layer's weight, which saves a copy of that."""
+    if weight.data is None or ids.rank is None:
+        return None
+    return build(
+        "Transpose", build("Gather", weight, ids, axis=1), perm=[*range(1, ids.rank + 1), 0]
+    )
+
+
 @rewrite("Einsum")
 def einsum(node: Node, build: Rewriter) -> Value | None:
     """One that only permutes axes, as FusedMatMul's do, or that is one product."""
@@ -134,4 +144,4 @@ def _spelt_out(equation: str, ranks: list[int]) -> list[str] | None:
     return spelt if fits and plain and not any(map(str.isdigit, equation)) else None
 
 
-DENSE = (gemm, vector_product, flattened_product, einsum)
+DENSE = (gemm, vector_product, flattened_product, tied_embedding, einsum)

@@ -8,7 +8,7 @@ from ..canonical import CANONICAL
 from ..canonical.caches import CACHES
 from ..canonical.layout import mark_layouts
 from ..driver import rebuild
-from ..folding import FOLDS, fold_node, forget_sources
+from ..folding import FOLDS, fold_scalars, forget_sources
 from ..patterns.attention import attention
 from ..redundancy import merge_common_subexpressions
 from ..simplify.no_ops import NO_OPS
@@ -47,7 +47,7 @@ def use_kernels(graph: Graph, threads: int | None = None) -> Graph:
     graph = rebuild(
         graph,
         [
-            fold_node,
+            fold_scalars,
             *NO_OPS,
             *CACHES,
             elementwise_quantization,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnxjit.compiler.ir.graph import Node, Value
-from onnxjit.compiler.ir.types import is_integer, static_shape
+from onnxjit.compiler.ir.types import Shape, is_integer, static_shape
 from onnxjit.lowering.ops.block_products import BLOCK_SIZES, N_BITS, PACK_CODES
 
 from ..driver import Rewriter, rewrite
@@ -38,6 +38,7 @@ def dequantized_weight(node: Node, build: Rewriter) -> Value | None:
         return None
     (depth, columns), bits = shape, jnp.iinfo(dtype).bits
     blocks, axis = -(-depth // (size or _LONG_BLOCK)), source.attrs["axis"]
+    fitting: list[Shape]
     if size:
         fitting = [(blocks, columns)] * (size in BLOCK_SIZES and axis in (0, -2))
     else:

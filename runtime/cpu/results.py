@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +12,15 @@ from onnxjit.compiler.ir.types import NDArray
 
 from ..devices import to_host
 
-_FEWEST_BYTES = 2**17
+_FEWEST_BYTES, _LARGE = 2**17, 2**24
 
 
 class _Result:
     """Keeps the buffer of a result alive, which nothing else refers to, and lets NumPy write it."""
 
     def __init__(self, view: NDArray) -> None:
-        self.view, self.is_taken = view, False
-        self.__array_interface__ = {**view.__array_interface__, "data": (view.ctypes.data, False)}
+        self.view, self.address, self.is_taken = view, view.ctypes.data, False
+        self.__array_interface__ = {**view.__array_interface__, "data": (self.address, False)}
 
 
 def fresh_view(result: Any) -> NDArray:
@@ -30,19 +32,31 @@ def fresh_view(result: Any) -> NDArray:
     return np.asarray(_Result(view)) if is_large else view
 
 
-def own_copy(array: Any) -> NDArray:
-    """A writable array that shares no memory with any other."""
-    view = to_host(array)
+def _result_behind(view: NDArray) -> _Result | None:
+    """The buffer that the view is the start of."""
     owner: Any = view
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    # Not a small part of a bucket's buffer, which would keep all of that.
-    if (
-        isinstance(owner, _Result)
-        and not owner.is_taken
-        and view.flags.c_contiguous
-        and 2 * view.nbytes >= owner.view.nbytes
-    ):
-        owner.is_taken = True
-        return view
-    return view.copy()
+    is_start = (
+        isinstance(owner, _Result) and view.flags.c_contiguous and view.ctypes.data == owner.address
+    )
+    return owner if is_start else None
+
+
+def own_copy(array: Any) -> NDArray:
+    """A writable array that shares no memory with any other."""
+    view = to_host(array)
+    result = _result_behind(view) if view.nbytes >= _FEWEST_BYTES else None
+    # A small part of a bucket's buffer would keep all of that.
+    if result is None or result.is_taken or view.nbytes < min(result.view.nbytes // 2, _LARGE):
+        return view.copy()
+    result.is_taken = True
+    return view
+
+
+def with_room(array: NDArray, shape: Sequence[int]) -> NDArray | None:
+    """A result that comes back, as a decoder's cache does, in a larger part of its own buffer."""
+    result, count = _result_behind(array), math.prod(shape)
+    if result is None or result.view.dtype != array.dtype or result.view.size < count:
+        return None
+    return result.view.reshape(-1)[:count].reshape(shape)

@@ -18,6 +18,7 @@ from onnxjit.passes.dynamic.buckets import PaddedGraph
 from onnxjit.passes.dynamic.buckets.limits import Sample, snug_limits
 from onnxjit.passes.specialize import BucketGraph
 
+from ..cpu.results import with_room
 from ..cpu.tiled import Tiled
 from ..devices import to_host
 from ..executable import Executable
@@ -123,6 +124,8 @@ def padded(array: Any, shape: Any, is_compact: bool) -> Any:
         return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
     if (count := math.prod(shape) * array.itemsize) < _FEWEST_ALIGNED_BYTES:
         result = np.zeros(shape, array.dtype)
+    elif is_compact and (roomy := with_room(array, shape)) is not None:
+        return roomy
     else:
         result = aligned_bytes(count).view(array.dtype).reshape(shape)
         for axis, size in enumerate(() if is_compact else array.shape):

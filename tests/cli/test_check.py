@@ -57,7 +57,7 @@ def test_a_wrong_rewrite_is_named(chain, tmp_path, monkeypatch):
 
 def test_a_wrong_rewrite_for_the_device_is_named(chain, monkeypatch):
     wrong = rewrite("Sin")(lambda node, build: build("Cos", *node.inputs))
-    monkeypatch.setattr("onnxjit.passes.targets.tune_for_cpu", wrong)
+    monkeypatch.setattr("onnxjit.passes.targets.tune_for_cpu", lambda graph, **_: wrong(graph))
     out = cli("check", chain, "--device", "cpu").out
     assert "node 'Sin_0'" in out
     assert "to blame: the rewrites for the device" in out

@@ -26,10 +26,11 @@ def drawn(kind):
     kernel, arrays = next(
         (kernel, arrays)
         for kernel, arrays in cases
-        if all(x.size < 20_000 and x.dtype == np.float32 and x.min() > -9 for x in arrays)
+        if arrays[0].dtype == np.float32 and kernel.data_operands
+        if all(x.size < 20_000 and not (x < -9).any() for x in arrays)
         if kernel.epilogue.steps or not kernel.takes_epilogue
     )
-    return partial(call_kernel, kernel=kernel), kernel.ordinary, arrays
+    return partial(call_kernel, kernel=kernel), kernel.ordinary, list(map(np.nan_to_num, arrays))
 
 
 def has_kernel(lowered):
@@ -61,10 +62,10 @@ def test_vmap_over_any_one_operand(kind):
 def test_gradients_and_other_platforms_get_the_rule(kind):
     call, ordinary, arrays = drawn(kind)
     got, wanted = (
-        jax.jit(jax.grad(lambda given, f=f: (f(*given) ** 2).sum()))(arrays)
+        jax.jit(jax.grad(lambda given, f=f: (f(*given) ** 2).sum(), allow_int=True))(arrays)
         for f in (call, ordinary)
     )
-    assert_close(got, wanted)
+    assert_close(*([y for y in each if y.dtype != jax.dtypes.float0] for each in (got, wanted)))
     traced = jax.jit(call).trace(*arrays)
     assert has_kernel(traced.lower(lowering_platforms=("cpu",)))
     for platform in ("cuda", "tpu"):

@@ -117,6 +117,35 @@ OTHERS = {
         [ROWS, ROWS, ROWS, None, None, np.int32([2, 2]), np.int32(3)],
         {"num_heads": 1, "kv_num_heads": 1, "outputs": 3},
     ),
+    MS + "DecoderMaskedMultiHeadAttention": (
+        [ROWS[:, :1], random(2, 2, 3, 4), random(2, 2, 3, 4, seed=1)],
+        {"num_heads": 2},
+    ),
+    MS + "MoE": (
+        [X, random(6, 2), random(2, 5, 4), None, random(2, 4, 5)],
+        {"k": 2, "activation_type": "silu"},
+    ),
+    MS + "QMoE": (
+        [
+            X,
+            random(6, 2),
+            codes(2, 8, 4),
+            random(2, 8) / 99,
+            None,
+            codes(2, 4, 4),
+            random(2, 4) / 99,
+        ],
+        {"k": 2, "activation_type": "swiglu", "swiglu_fusion": 1, "expert_weight_bits": 8},
+    ),
+    MS + "MatMulBnb4": (
+        [ROWS, codes(16), random(2)],
+        {"K": 8, "N": 4, "block_size": 16, "quant_type": 1},
+    ),
+    MS + "CausalConvWithState": ([ROWS, random(3, 1, 2)], {"outputs": 2}),
+    MS + "LinearAttention": (
+        [ROWS, ROWS, ROWS],
+        {"q_num_heads": 2, "kv_num_heads": 2, "update_rule": "linear", "outputs": 2},
+    ),
     MS + "RotaryEmbedding": ([ROWS, np.int64(IDS), W, W.T], {}),
     MS + "QuantizeLinear": ([ROWS, SCALE, ZERO], {}),
     MS + "DequantizeLinear": (QUANTIZED, {}),

@@ -171,3 +171,13 @@ def test_gguf_formats_with_codebooks_are_refused():
     )
     with pytest.raises(onnxjit.UnsupportedError, match=r"node 'it'.*gguf:iq1_s"):
         run(model, feeds)
+
+
+@pytest.mark.parametrize("channels", [29, 500, 8000])
+def test_long_integer_convolutions_are_exact_without_float64(channels):
+    x, w = codes(1, channels, 3, 3) | 128, codes(2, channels, 3, 3) & 63
+    proto, feeds = one_node("ConvInteger", x, w, np.uint8(3), np.uint8(200))
+    exported = onnxjit.compile(proto).export(**feeds, platforms=("cpu", "cuda", "tpu"))
+    exact = ((x - np.int64(3)) * (w - np.int64(200))).sum((1, 2, 3)).astype(np.int32)
+    assert_close([np.asarray(exported.call(*feeds.values())).ravel()], [exact])
+    assert "f64" not in exported.mlir_module()

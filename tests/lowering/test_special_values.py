@@ -161,6 +161,7 @@ UNTRIED = {
     " SequenceInsert SequenceLength SequenceMap CastMap DictVectorizer ZipMap",
     "codes, which have no special values": "GatherBlockQuantized QEmbedLayerNormalization"
     " QLinearReduceMean",
+    "refused": "BeamSearch GreedySearch Sampling WhisperBeamSearch",
     "no oracle": "DetectionOutput Multinomial RandomNormal RandomNormalLike RandomUniform"
     " RandomUniformLike Bernoulli Pack Gradient-of-body",
 }

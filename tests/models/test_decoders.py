@@ -1,7 +1,5 @@
 """Decoders as their own tools export them. The `export-` tasks write the files."""
 
-from __future__ import annotations
-
 import numpy as np
 import pytest
 
@@ -36,7 +34,8 @@ def test_logits_are_as_near_to_the_exact_ones_as_onnxruntimes(name, exact):
     """Over a prompt, and then token by token."""
     reference = open_model(exact_path := EXPORT_FOLDER / exact / "model.onnx")
     for attribute in (a for node in reference.model.graph.node for a in node.attribute):
-        attribute.i *= attribute.name != "accuracy_level"
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
     model = onnxjit.compile(path := EXPORT_FOLDER / name / "model.onnx")
     shapes, truth = onnxjit.compile(exact_path), Peer(reference, optimize=False).run
     text = SENTENCE + greedy(generation.plain(truth, shapes), SENTENCE, 64)

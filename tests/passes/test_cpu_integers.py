@@ -20,6 +20,7 @@ from tests.helpers import (
     run_ort,
 )
 
+HAS_BYTE_DOT = any(byte_dot(each).is_in(each) for each in isa.runnable())
 GEOMETRIES = [
     ((2, 8, 5, 6), (4, 8, 1, 1), "strides=[2,1]", "SignedMatMul"),
     ((2, 8, 5, 6), (4, 8, 1, 1), "pads=[1,0,0,2]", "SignedMatMul"),
@@ -138,9 +139,7 @@ def test_a_quantised_weight_is_never_transposed_in_a_call(operand, attrs, scales
     assert_matches_ort(model)
 
 
-@pytest.mark.skipif(
-    not any(byte_dot(each).is_in(each) for each in isa.runnable()), reason="needs VNNI"
-)
+@pytest.mark.skipif(not HAS_BYTE_DOT, reason="needs VNNI")
 @pytest.mark.parametrize(
     ("nodes", "last"),
     [
@@ -185,3 +184,32 @@ def test_a_dynamically_quantised_layer_differentiates_and_exports():
     for function in (model, jax.checkpoint(model), lambda x: jax.lax.map(model, x[None])):
         gradient = jax.grad(lambda x, function=function: function(x).sum())(x)
         assert_close([gradient], [expected.astype(np.float32)])
+
+
+@pytest.mark.skipif(not HAS_BYTE_DOT, reason="needs VNNI")
+@pytest.mark.parametrize("codes_of", [np.uint8, np.int8])
+def test_a_quantised_block_runs_as_kernels(codes_of):
+    model = parse(
+        f"""g ({codes_of.__name__}[1,3,64,64] x) => (y) {{
+            a = QLinearConv<pads=[1,1,1,1]>(x, s, z, first, ws, wz, s, z)
+            p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(a)
+            d = QLinearConv<pads=[1,1,1,1], group=8>(p, s, z, each, ws, wz, s, z)
+            e = QLinearConv(d, s, z, mixing, ws, wz, s, z)
+            y = com.microsoft.QLinearAdd(e, s, z, p, s, z, s, z) }}""",
+        s=np.float32(0.5),
+        z=codes_of(20),
+        ws=np.float32(2**-9),
+        wz=np.int8(0),
+        first=codes(8, 3, 3, 3, dtype=np.int8),
+        each=codes(8, 1, 3, 3, dtype=np.int8),
+        mixing=codes(8, 8, 1, 1, dtype=np.int8),
+    )
+    kinds = [step.partition("[")[0] for step in kernel_plan(model)]
+    assert [kind for kind in kinds if kind in ("conv", "pool", "depthwise")] == [
+        "conv",
+        "pool",
+        "depthwise",
+        "conv",
+    ]
+    assert "DequantizeLinear" not in kinds
+    assert_equals_plain(model, {"x": codes(1, 3, 64, 64, dtype=codes_of)})

@@ -75,3 +75,14 @@ def test_a_lever_that_is_gone_costs_only_speed(rows, monkeypatch):
     x = random(rows, 256)
     assert_close([onnxjit.compile(MODEL, device="cpu")(x, W)], [expected(x, W)], atol=1e-4)
     assert not xla.runs_here_on_one_device(object())
+
+
+def test_large_results_are_the_callers_own():
+    text = "g (float[n] x) => (same, a, b, w) { same = Identity(x) a = Neg(x) b = Identity(a) }"
+    model = onnxjit.compile(parse(text, w=np.ones(2**16, np.float32)))
+    for size in (2**16, 2**16, 2**16 - 5, 2**16 - 9):
+        x = model(random(size))[1]
+        results = model(x), model(x)
+        for result in results[0]:
+            result[...] = 0
+        assert_close([x, *results[1]], [-random(size), x, -x, -x, np.ones(2**16, np.float32)])

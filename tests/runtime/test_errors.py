@@ -124,7 +124,7 @@ def test_a_bad_size_in_the_file_is_the_models_fault():
 
 
 def test_running_out_of_memory_is_an_error_of_ours(monkeypatch):
-    monkeypatch.setattr("onnxjit.runtime.model._own_copy", lambda _: np.empty(2**62, np.uint8))
+    monkeypatch.setattr("onnxjit.runtime.programs.own_copy", lambda _: np.empty(2**62, np.uint8))
     with pytest.raises(onnxjit.InputError, match="more memory"):
         run(*one_node("Neg", random(2)))
 

@@ -11,7 +11,7 @@ from ...ir.halves import in_float32
 from ...ir.types import is_float
 from ..expansions import MICROSOFT, expansion
 
-_FP4 = np.float32([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
+_FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3], np.float32) / 12
 _NF4 = [
     *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
     *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),

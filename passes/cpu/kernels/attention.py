@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxjit.compiler.ir.dims import Expr
+from onnxjit.compiler.ir.dims import pinned
 from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.compiler.ir.types import HALVES
 from onnxjit.lowering.cpu.epilogue import TYPES
@@ -27,11 +27,9 @@ def _attention(layer: Layer) -> Value | None:
     if past_k and past_k.dtype not in (np.float32, *HALVES):
         return None
     key_size, value_size = (
-        shape[-1] // attrs["shared_heads"] if len(shape) == 3 else shape[-1]
+        pinned(shape[-1] // attrs["shared_heads"] if len(shape) == 3 else shape[-1])
         for shape in map(layer.shape, (4, 5) if past_k else (1, 2))
     )
-    if isinstance(key_size, Expr) or isinstance(value_size, Expr):
-        return None
     bias, slots = bias and with_rank(bias, 4, build), None
     members = [found for x in (past_k, past_v) if x and (found := _in_a_stack(x))]
     if len(members) == 2:

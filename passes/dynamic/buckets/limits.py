@@ -11,6 +11,7 @@ from typing import TypeAlias
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.dims import Dim, Expr, ShapeEnv, evaluated
 from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.ir.types import TensorType, Type
 from onnxjit.lowering.cpu.call import KERNEL, kernel_work
 from onnxjit.lowering.cpu.kernel import WORK_PER_ELEMENT
 from onnxjit.lowering.cpu.kernels.copy import COPY
@@ -62,8 +63,9 @@ class Costs:
         work = Counter(map(kernel_work, nodes))
         others = (n for n in nodes if n.op not in (KERNEL, COPY) and not rule_of(n).reshapes)
         values = (*graph.inputs, *(value for node in nodes for value in node.results))
-        types = {(v.dtype.itemsize, v.shape) for v in values if v.dtype is not None and v.shape}
-        tensors = {size * dims.product(shape) for size, shape in types}
+        tensors = set(map(_varying_bytes, {value.type for value in values}))
+        # These all exist at one time.
+        tensors.add(sum(_varying_bytes(value.type) for value in (*graph.inputs, *graph.outputs)))
         varying = tuple(size for size in tensors if isinstance(size, Expr))
         skipping = sum(each * count for each, count in work.items())
         padding = running_cost(others, WORK_PER_ELEMENT if skipping == 0 else _PER_LONE_ELEMENT)
@@ -77,6 +79,13 @@ class Costs:
 
     def room(self, limits: Sample) -> int:
         return max((evaluated(size, limits) for size in self.tensors), default=0)
+
+
+def _varying_bytes(type: Type) -> Dim:
+    size = (
+        type.dtype.itemsize * dims.product(type.shape or ()) if isinstance(type, TensorType) else 0
+    )
+    return size if isinstance(size, Expr) else 0
 
 
 def snug_limits(sizes: Sample) -> dict[str, int]:
