@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from onnxjit.lowering.registry import DATA_SIZED, is_pure
 
 from .driver import Rewriter, rebuild, rewrite
 
-_MOST_COMPARED_BYTES = 1024
+_MOST_COMPARED_BYTES, _LONG = 1024, 1000
 
 
 def remove_dead_code(graph: Graph) -> Graph:
@@ -25,7 +26,7 @@ def remove_dead_code(graph: Graph) -> Graph:
 
 def merge_common_subexpressions(graph: Graph) -> Graph:
     """Let one node serve for all that apply the same pure operator to the same operands."""
-    seen: dict[tuple[Rewriter, Hashable], Node] = {}
+    seen = defaultdict[Hashable, list[Node]](list)
 
     @rewrite()
     def reuse(node: Node, build: Rewriter) -> Results | None:
@@ -33,8 +34,21 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
         if node.op == "Identity" or not (is_pure(node) or node.op in DATA_SIZED):
             return None
         # The builder stands for the scope: a value of one subgraph is not visible in another.
-        twin = seen.setdefault((build, computation(node, _identity)), node)
-        return None if twin is node else twin.outputs
+        # Attributes may be whole forests, so long ones are compared only if all else is equal.
+        brief = {k: v for k, v in node.attrs.items() if not isinstance(v, tuple) or len(v) < _LONG}
+        alike = seen[
+            build,
+            computation(
+                replace(node, attrs=brief) if len(brief) < len(node.attrs) else node, _identity
+            ),
+        ]
+        for twin in alike:
+            if len(brief) == len(node.attrs) == len(twin.attrs) or computation(
+                twin, _identity
+            ) == computation(node, _identity):
+                return twin.outputs
+        alike.append(node)
+        return None
 
     return rebuild(graph, [reuse])
 

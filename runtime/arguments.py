@@ -91,7 +91,9 @@ def _mismatch(name: str, type: Type, array: Any, reason: str = "") -> InputError
 def _as_tensor(name: str, type: Type, feed: Any) -> Any:
     try:
         if lives_on_host(type):
-            return np.vectorize(_as_text, otypes=[STRING])(np.asarray(feed, STRING))
+            is_ready = feed.__class__ is np.ndarray and feed.dtype == STRING
+            texts = feed if is_ready else np.asarray(feed, STRING)
+            return texts if holds_str(texts) else np.vectorize(_as_text, otypes=[STRING])(texts)
         array = feed if isinstance(feed, jax.Array) else np.asarray(_without_gradient(feed))
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"input {name!r} must be {type}: {error}") from error
@@ -126,6 +128,11 @@ def _described(feed: Any, array: Any) -> str:
 def _without_gradient(feed: Any) -> Any:
     """PyTorch refuses to hand over a tensor that is part of its own differentiation."""
     return feed.detach() if getattr(feed, "requires_grad", False) else feed
+
+
+def holds_str(array: Any) -> bool:
+    """Whether an array of objects has nothing else."""
+    return set(map(type, array.ravel().tolist())) <= {str}
 
 
 def _as_text(item: Any) -> str:

@@ -28,6 +28,7 @@ from .arguments import by_name, convert_feeds, returned
 from .devices import to_host
 from .dispatch import Tracing
 from .exporting import Exporter, sample_spec
+from .frames import frame_feeds, is_frame
 from .program import warm_all
 from .programs import Programs, detached, map_tensors, traced
 from .report import Report, SegmentReport
@@ -73,12 +74,18 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The one output, or a tuple of several. Inputs go by position or by name."""
+        if len(args) == 1 and type(args[0]) is not np.ndarray and not kwargs and is_frame(args[0]):
+            return returned(self._programs.run(frame_feeds(self._programs.required, args[0])))
         return returned(self._programs.run(by_name(self._input_names, args, kwargs)))
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """The outputs by name, in the graph's order."""
+    def run(self, feeds: Any) -> dict[str, Any]:
+        """The outputs by name, in the graph's order, from a dict of inputs or a DataFrame."""
         if not isinstance(feeds, Mapping):
-            raise InputError(f"run takes a dict of inputs by name, not a {type(feeds).__name__}")
+            if not is_frame(feeds):
+                raise InputError(
+                    f"run takes a dict of inputs or a DataFrame, not a {type(feeds).__name__}"
+                )
+            feeds = frame_feeds(self._programs.required, feeds)
         return dict(zip(self._output_names, self._programs.run(feeds), strict=True))
 
     def apply(

@@ -11,7 +11,6 @@ import jax
 
 from onnxjit.compiler.ir.dag import closed, upstream
 from onnxjit.compiler.ir.graph import Graph, Node, Value
-from onnxjit.compiler.ir.types import TensorType
 from onnxjit.errors import InputError, ModelError, UnsupportedError
 from onnxjit.lowering.evaluation import evaluate, naming_errors
 from onnxjit.lowering.registry import static_operands
@@ -20,12 +19,14 @@ from onnxjit.passes.dynamic.masks import mask_selections
 from onnxjit.passes.dynamic.segments import Kind, Segment, split_segments
 from onnxjit.passes.dynamic.sizes import expose_sizes
 from onnxjit.passes.state.group_query import expose_caches
+from onnxjit.passes.tables import expose_tables
 
 from .control.host import run_on_host
 from .control.switches import Switches, is_whole_number
-from .cpu.results import own_copy
 from .devices import to_host
-from .dispatch import Dispatcher, Tracing
+from .dispatch import Tracing
+from .dispatch.columns import dispatcher_for
+from .dispatch.shortcut import Shortcut
 from .dispatch.signatures import Call
 from .recent import Recent
 from .target import Target
@@ -44,11 +45,13 @@ class Program:
     def __init__(self, graph: Graph, target: Target, *, in_loop: bool = False) -> None:
         self.graph, self._target = graph, target
         self.masked = mask_selections(graph) if target.options.optimize else graph
-        self.exposed = expose_caches(self.masked) if target.options.optimize else self.masked
+        self.exposed = (
+            expose_tables(expose_caches(self.masked)) if target.options.optimize else self.masked
+        )
         self.segments = split_segments(expose_sizes(self.exposed), in_loop=in_loop)
         self.has_cuts = any(segment.waiting for segment in self.segments)
         self._dispatchers = {
-            segment.graph: Dispatcher(segment, target)
+            segment.graph: dispatcher_for(segment, target)
             for segment in self.segments
             if segment.kind is not Kind.HOST
         }
@@ -59,34 +62,19 @@ class Program:
             for node in segment.graph.nodes
             for subgraph in node.subgraphs.values()
         }
-        self._shortcut = self._find_shortcut()
+        is_direct = not target.placement.is_mesh and Shortcut.suits(self.exposed, self.segments)
+        self._shortcut = (
+            Shortcut(self.exposed, self.segments, self._dispatchers) if is_direct else None
+        )
         self._switches = Switches.find(graph, self.segments) if target.options.optimize else None
         self._by_setting, self._by_decisions = (Recent[Program](_MOST_VARIANTS) for _ in range(2))
-
-    def _find_shortcut(self) -> tuple[Dispatcher, list[str]] | None:
-        """The one segment that is the whole graph, and the names of its inputs."""
-        match self.segments:
-            case [only] if only.graph in self._dispatchers and not only.static_inputs:
-                plain = all(isinstance(value.type, TensorType) for value in only.graph.outputs)
-                local = not self._target.placement.is_mesh
-                if plain and local and only.graph.outputs == self.exposed.outputs:
-                    return self._dispatchers[only.graph], [v.name for v in only.graph.inputs]
-        return None
 
     def run_again(self, feeds: Mapping[str, Any]) -> list[Any] | None:
         """NumPy arrays like those of an earlier call need no checks and no conversion."""
         if self._switches is not None:
             variant = self._by_setting.get(self._switches.setting(feeds))
             return variant.run_again(feeds) if variant else None
-        if self._shortcut is None:
-            return None
-        dispatcher, names = self._shortcut
-        inputs = [feeds[name] for name in names]
-        plan = dispatcher.known_plan(tuple([(x.shape, x.dtype) for x in inputs]))
-        if plan is None:
-            return None
-        with jax.enable_x64(True):
-            return list(map(own_copy, plan(inputs)))
+        return None if self._shortcut is None else self._shortcut(feeds)
 
     def variant(self, feeds: Mapping[str, Any]) -> Program:
         """The program without the branches that these inputs rule out."""
@@ -103,7 +91,7 @@ class Program:
 
     def obstacles(self) -> Iterator[str]:
         """What has prevented bucketing."""
-        yield from filter(None, (each.obstacle for each in self._dispatchers.values()))
+        yield from (why for each in self._dispatchers.values() for why in each.obstacles())
         for program in (*self._subprograms.values(), *dict(self._by_decisions.items()).values()):
             yield from program.obstacles()
 
@@ -136,10 +124,7 @@ class Program:
             if dispatcher := self._dispatchers.get(segment.graph):
                 call = _call(segment, env, _known_trip_counts(segment, env) if is_traced else ())
                 try:
-                    if tracing:
-                        outputs = dispatcher.trace(call, tracing)
-                    elif plan := dispatcher.plan(call):
-                        outputs = plan(list(call.dynamic.values()))
+                    outputs = dispatcher.trace(call, tracing) if tracing else dispatcher.run(call)
                 except ModelError as error:
                     _raise_if_data_is_at_fault(error, segment, call)
                     raise

@@ -25,7 +25,7 @@ from onnxjit.passes import optimize, rebuild
 from onnxjit.passes.state.wiring import implied_sizes
 from onnxjit.passes.weights import align_tables, mark_weights
 
-from .arguments import blank_feeds, convert_feeds, find_clash
+from .arguments import blank_feeds, convert_feeds, find_clash, holds_str
 from .cpu.results import own_copy
 from .dispatch import Tracing
 from .program import Program
@@ -52,6 +52,7 @@ class Programs:
         self.inputs = {value.name: value for value in (*source.inputs, *source.defaults)}
         self.absent = {v.name: None for v in source.inputs if isinstance(v.type, OptionalType)}
         self._required = {value.name for value in source.inputs} - unused - self.absent.keys()
+        self.required = [value for value in source.inputs if value.name in self._required]
         self.overridable = frozenset(value.name for value in source.defaults)
         marked = self._marked(_Form())
         self.weights = {value.name: value for value in marked.captures if value.is_weight}
@@ -82,16 +83,22 @@ class Programs:
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         check_not_forked()
         self.target.last_plan = {}
-        outline = tuple([type(x) is np.ndarray and (k, x.shape, x.dtype) for k, x in feeds.items()])
+        outline = tuple(
+            [
+                type(x) is np.ndarray and (k, x.shape, x.dtype, x.dtype.hasobject and holds_str(x))
+                for k, x in feeds.items()
+            ]
+        )
         try:
             if outline in self._accepted and (outputs := self.plain.run_again(feeds)):
                 return outputs
             with jax.enable_x64(True), self.accepting(feeds) as (program, converted):
+                outputs = self._run_program(program, converted)
                 if all(outline) and self._fits_as_given(feeds, converted):
                     self._accepted.add(outline)
                     if len(self._accepted) > _MOST_ACCEPTED:
                         self._accepted.clear()
-                return self._run_program(program, converted)
+                return outputs
         except MemoryError as error:
             raise TooLargeError(f"the call needs more memory than there is: {error}") from error
 

@@ -145,6 +145,11 @@ def read_attribute(proto: onnx.AttributeProto, read_message: Callable[[Any], Any
         raise ValueError(f"attribute {proto.name!r} has no type")
     # A closure that called itself would be a cycle, and keep the whole file in memory for a while.
     value = helper.get_attribute_value(proto)
+    # A forest's lists have millions of items, and few different strings.
+    if proto.type in (proto.INTS, proto.FLOATS):
+        return tuple(value)
+    if proto.type == proto.STRINGS:
+        return tuple(map({item: convert(item) for item in set(value)}.__getitem__, value))
     return tuple(map(convert, value)) if isinstance(value, list) else convert(value)
 
 

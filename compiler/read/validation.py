@@ -136,5 +136,7 @@ def check_against_schema(
 
 def _is_of_kind(value: Any, kind: int) -> bool:
     if kind in _LISTS:
-        return isinstance(value, tuple) and all(isinstance(item, _LISTS[kind]) for item in value)
+        return isinstance(value, tuple) and all(
+            issubclass(each, _LISTS[kind]) for each in set(map(type, value))
+        )
     return isinstance(value, _ELEMENTS.get(kind, object))

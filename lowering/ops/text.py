@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,13 @@ from onnxjit.compiler.ir.types import STRING, NDArray, TensorType, Type
 
 from ..registry import op
 
+# A run of characters from a plain class, as scikit-learn's converter writes. Python's own engine
+# finds the same in linear time, and all of a text's matches in one call.
+_RUN = re.compile(r"\[(?:[a-zA-Z0-9_](?:-[a-zA-Z0-9_])?)+\]\+")
+_LONGEST_MINIMUM = 16
 
+
+@lru_cache(maxsize=256)
 def _compiled(pattern: str, *, longest: bool = False) -> Any:
     """ONNX prescribes the syntax of RE2, which also takes linear time on any pattern."""
     import re2
@@ -25,9 +34,15 @@ def _compiled(pattern: str, *, longest: bool = False) -> Any:
 
 def _table(rows: Sequence[Sequence[str]], shape: tuple[int, ...], padding: str) -> NDArray:
     """A list of tokens for each element, along a new last axis."""
-    width = max(map(len, rows), default=0)
-    padded = [[*row, *[padding] * (width - len(row))] for row in rows]
-    return np.array(padded, STRING).reshape(*shape, width)
+    if len(rows) == 1:
+        return np.array(rows[0], STRING).reshape(*shape, len(rows[0]))
+    counts = np.fromiter(map(len, rows), np.int64, len(rows))
+    table = np.empty((len(rows), width := counts.max(initial=0)), STRING)
+    table.fill(padding)
+    table[np.arange(width) < counts[:, None]] = np.fromiter(
+        itertools.chain.from_iterable(rows), STRING
+    )
+    return table.reshape(*shape, width)
 
 
 @op("StringConcat", host=True)
@@ -38,7 +53,7 @@ def concatenate(a: NDArray, b: NDArray) -> NDArray:
 @op("RegexFullMatch", host=True)
 def full_match(x: NDArray, *, pattern: str = "") -> NDArray:
     regex = _compiled(pattern)
-    return np.array([regex.fullmatch(text) is not None for text in x.flat], bool).reshape(x.shape)
+    return np.fromiter(map(bool, map(regex.fullmatch, x.flat)), bool, x.size).reshape(x.shape)
 
 
 @op("StringSplit", host=True)
@@ -64,8 +79,11 @@ def normalize(
         raise ValueError("the input must be a vector or a single row")
     actions: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
     fold = actions["NONE" if is_case_sensitive else "LOWER"]
-    dropped = set(map(fold, stopwords))
-    kept = [actions[case_change_action](text) for text in x.flat if fold(text) not in dropped]
+    texts: Any = x.flat
+    if stopwords:
+        dropped = map(set(map(fold, stopwords)).__contains__, map(fold, x.flat))
+        texts = x.ravel()[~np.fromiter(dropped, bool, x.size)]
+    kept = list(map(actions[case_change_action], texts))
     return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
 
 
@@ -86,6 +104,9 @@ def tokenize(
 ) -> NDArray:
     """scikit-learn's text vectorisers are exported with it."""
     patterns = [_compiled(pattern, longest=True) for pattern in separators or [tokenexp]]
+    if not (mark or separators) and mincharnum <= _LONGEST_MINIMUM and _RUN.fullmatch(tokenexp):
+        regex = re.compile(f"{tokenexp[:-1]}{{{max(mincharnum, 1)},}}")
+        return _table(list(map(regex.findall, x.flat)), x.shape, pad_value)
 
     def tokens(text: str) -> list[str]:
         if tokenexp == "." or tuple(separators) == ("",):

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import jax
 
 from onnxjit.compiler.ir.graph import Graph
 from onnxjit.errors import Error
@@ -53,20 +55,28 @@ class Dispatcher:
         self._segment, self._target = segment, target
         self._pads = target.bucketing and segment.kind is Kind.COMPILED
         self._cache, self._histories = PlanCache(), Recent[History](MOST_EXECUTABLES)
-        self._run_seeds = target.run_seeds()
+        self._run_seeds, self._names = target.run_seeds(), [v.name for v in segment.graph.inputs]
         # The first is held for moments, and the second while something is built that a call needs.
         self._lock, self._building = threading.Lock(), threading.RLock()
         # Why the last attempt at a bucket failed.
-        self.obstacle: str | None = None
+        self._obstacle: str | None = None
 
-    def known_plan(self, signature: Hashable) -> Plan | None:
-        """What serves a call of this signature, if there has been one."""
-        route = self._cache.routes.get(signature)
-        return None if route is None else self._follow(route)
+    def obstacles(self) -> list[str]:
+        return [self._obstacle] if self._obstacle else []
 
-    def plan(self, call: Call) -> Plan | None:
+    def run_again(self, env: Mapping[str, Any]) -> Sequence[Any] | None:
+        """On NumPy arrays by name, if a call of their signature has been made."""
+        inputs = [env[name] for name in self._names]
+        route = self._cache.routes.get(tuple([(x.shape, x.dtype) for x in inputs]))
+        if route is None or (plan := self._follow(route)) is None:
+            return None
+        with jax.enable_x64(True):
+            return plan(inputs)
+
+    def run(self, call: Call) -> Sequence[Any] | None:
         """None if the segment needs host control flow."""
-        return self._follow(self._cache.routes.get(call.signature) or self._route(call, math.inf))
+        plan = self._follow(self._cache.routes.get(call.signature) or self._route(call, math.inf))
+        return None if plan is None else plan(list(call.dynamic.values()))
 
     def warm(self, call: Call, *, is_range: bool) -> None:
         """Compile what serves such calls well enough, and keep it for good."""
@@ -182,7 +192,7 @@ class Dispatcher:
             if all_open:
                 history.may_open_all = False
             else:
-                self.obstacle = str(error)
+                self._obstacle = str(error)
             return False
         self._cache.add_bucket(bucket)
         return True

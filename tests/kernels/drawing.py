@@ -14,6 +14,7 @@ from onnxjit.lowering.cpu.kernels.block_product import BlockDense, panel_width
 from onnxjit.lowering.cpu.kernels.channelwise import Depthwise, Pool
 from onnxjit.lowering.cpu.kernels.convolution import Convolution, Dense
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES, WIDENED, byte_dot
+from onnxjit.lowering.cpu.kernels.forest import Forest
 from onnxjit.lowering.cpu.kernels.images import GlobalPool, GroupNorm
 from onnxjit.lowering.cpu.kernels.matmul import MatMul
 from onnxjit.lowering.cpu.kernels.panels import Panels, pack
@@ -23,6 +24,7 @@ from onnxjit.lowering.cpu.kernels.transforms import transform_weights
 from onnxjit.lowering.cpu.kernels.transpose import Interleave, Transpose
 from onnxjit.lowering.cpu.kernels.winograd import Winograd
 from onnxjit.lowering.ops.block_products import BLOCK_SIZES
+from onnxjit.lowering.ops.ml.forests import Trees
 
 UINT8 = np.dtype(np.uint8)
 
@@ -209,6 +211,40 @@ class Draw:
         kernel = BlockDense(isa=self.isa, panels=panels, dot=dot)
         return kernel, lambda: (self.noise(self.size(3), self.size(70), depth), w)
 
+    def forest(self):
+        branches, leaves, features, targets = (
+            self.size(300),
+            self.size(100),
+            self.size(70),
+            self.size(20),
+        )
+        later = np.arange(branches)[:, None] + self.rng.integers(1, 9, (branches, 2))
+        ends = ~self.rng.integers(leaves, size=later.shape)
+        count = self.size(3 * leaves)
+        trees = Trees(
+            self.rng.integers(-leaves, branches, self.size(50)),
+            self.rng.integers(features, size=branches),
+            self.rng.integers(7, size=branches),
+            np.rint(self.noise(branches)),
+            np.where((later < branches) & (self.noise(branches, 2) < 1), later, ends),
+            self.noise(branches) > 0,
+            (
+                self.rng.integers(leaves, size=count),
+                self.rng.integers(targets, size=count),
+                self.noise(count),
+            ),
+            leaves,
+            list(np.rint(self.noise(branches, 3))),
+        )
+        *tables, depth = trees.tables(FLOAT32, targets, 0)
+        kernel = Forest(
+            isa=self.isa, features=features, targets=targets, depth=depth, width=tables[1].shape[1]
+        )
+        return kernel, lambda: (
+            np.rint(self.noise(self.size(1500), features + self.size(3) - 1)),
+            *tables,
+        )
+
     def rotary(self):
         heads, pairs, first = self.size(5), self.size(70), self.size(50) - 1
         size = 2 * pairs + self.pick(0, self.size(40))
@@ -367,5 +403,5 @@ KINDS = [
     *("dense", "convolution", "transposed_convolution", "winograd", "depthwise", "matmul"),
     *("pool", "global_pool", "group_norm", "norm", "softmax", "attention"),
     *("elementwise", "transpose", "interleave", "lookup"),
-    *("block_dense", "cached_attention", "rotary", "append"),
+    *("block_dense", "cached_attention", "rotary", "append", "forest"),
 ]

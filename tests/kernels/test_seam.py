@@ -27,7 +27,7 @@ def drawn(kind):
         (kernel, arrays)
         for kernel, arrays in cases
         if arrays[0].dtype == np.float32 and kernel.data_operands
-        if all(x.size < 20_000 and not (x < -9).any() for x in arrays)
+        if all(x.size < 20_000 and not (x.dtype.kind == "f" and (x < -9).any()) for x in arrays)
         if kernel.epilogue.steps or not kernel.takes_epilogue
     )
     return partial(call_kernel, kernel=kernel), kernel.ordinary, list(map(np.nan_to_num, arrays))

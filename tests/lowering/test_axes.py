@@ -48,6 +48,16 @@ INTERNALS = {
     "IntegerDepthwiseConv": ([PIXELS, np.int32(codes(2, 2, 1, 4)), ZERO], {"group": 4}),
     "ConvInteger": ([PIXELS, codes(2, 2, 4, 3), ZERO, ZERO], {"group": 1}),
     "FirstPositions": ([np.int32([5, 3, 4]), np.int32(6), np.int64(2), np.int64(4)], {}),
+    "Forest": (
+        [
+            X,
+            np.int32([[0, 0, -2, -2], [0, 0, -1, -1], [2, 0, -1, -2]]),
+            random(2, 1),
+            np.int32([0]),
+        ],
+        {"features": 2, "targets": 1, "depth": 1, "aggregate": "SUM"},
+    ),
+    "Verdict": ([X], {"transform": "SOFTMAX"}),
     "Patches": ([PIXELS, ZERO], WINDOW),
     "MaxPool": ([IMAGE], {**WINDOW, "storage_order": 0}),
     "AveragePool": ([IMAGE], {**WINDOW, "count_include_pad": 0}),

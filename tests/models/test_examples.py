@@ -70,3 +70,9 @@ def test_generate(example, capsys):
 def test_surgery(example, capsys):
     example("surgery")
     assert capsys.readouterr().out == "embedding: f32[batch_size,384], of length 1.000\n"
+
+
+def test_tables(example, capsys):
+    example("tables")
+    rows = capsys.readouterr().out.splitlines()[1:4]
+    assert [row.split()[3] for row in rows] == ["leaves", "stays", "stays"]

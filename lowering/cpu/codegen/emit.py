@@ -30,19 +30,21 @@ class Type:
 
     @property
     def is_float(self) -> bool:
-        return self.scalar == "float"
+        return self.scalar in ("float", "double")
 
     @property
     def bytes(self) -> int:
         """Those of one element."""
-        return {"i8": 1, "i16": 2, "i32": 4, "float": 4, "i64": 8, "ptr": 8}[self.scalar]
+        return {"i8": 1, "i16": 2, "i32": 4, "float": 4, "i64": 8, "double": 8, "ptr": 8}[
+            self.scalar
+        ]
 
     def __str__(self) -> str:
         return f"<{self.lanes} x {self.scalar}>" if self.lanes else self.scalar
 
 
 BOOL, I8, I16, I32, I64 = (Type(f"i{bits}") for bits in (1, 8, 16, 32, 64))
-F32, _HALF, PTR, VOID = Type("float"), Type("half"), Type("ptr"), Type("void")
+F32, F64, _HALF, PTR, VOID = map(Type, ("float", "double", "half", "ptr", "void"))
 
 
 class Value:

@@ -21,6 +21,7 @@ from .scores import (
     matrix,
     regressor,
     transformed,
+    verdict,
 )
 
 # These are libsvm's, whose probabilities the models are meant to reproduce.
@@ -55,10 +56,11 @@ def linear_classifier(
     """`multi_class` records how the model was trained; `post_transform` carries its effect."""
     rows = feature_rows(x)
     scores = _affine(rows, coefficients, intercepts, len(coefficients) // rows.shape[1])
-    if scores.shape[1] == 1:
-        scores = for_both_classes(scores)
-    labels = best_label(scores, classlabels_ints)
-    return labels, transformed(scores, post_transform).astype(np.float32)
+    binary = "margin" if scores.shape[1] == 1 else None
+    scores, labels = verdict(
+        scores, transform=post_transform, binary=binary, labels=classlabels_ints
+    )
+    return labels, scores.astype(np.float32)
 
 
 def _kernel(rows: Array, vectors: Array, kind: str, parameters: Floats) -> Array:

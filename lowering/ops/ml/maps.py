@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -40,7 +41,9 @@ def zip_map(
     x: NDArray, *, classlabels_int64s: Ints = (), classlabels_strings: Sequence[str] = ()
 ) -> list[dict[Any, float]]:
     labels = classlabels_strings or classlabels_int64s
-    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
+    if x.shape[-1:] != (len(labels),):
+        raise ValueError(f"it needs {len(labels)} scores in a row")
+    return list(map(dict, map(zip, itertools.repeat(labels), np.atleast_2d(x).tolist())))
 
 
 def _vectorized_types(node: Node) -> list[Type]:

@@ -11,6 +11,7 @@ from onnxjit.compiler.ir.graph import Node
 from onnxjit.compiler.ir.types import NDArray, Shape
 
 from ...registry import Ints, Namespace, Tensor, op
+from ..common import lowest
 from ..inference import shape_of
 from .preprocessing import listed, positions_among
 from .scores import Floats
@@ -20,7 +21,7 @@ def _ngram_counts_shape(node: Node) -> Shape:
     return *shape_of(node.input(0))[:-1], max(node.attrs["ngram_indexes"]) + 1
 
 
-@op("TfIdfVectorizer", axes="..._->..._", shape=_ngram_counts_shape)
+@op("TfIdfVectorizer", axes="..._->..._", shape=_ngram_counts_shape, identity=lowest)
 def count_ngrams(
     xp: Namespace,
     x: Tensor,
@@ -62,7 +63,9 @@ def _find(xp: Namespace, tokens: Tensor, grams: NDArray, stride: int, base: int)
     for step, column in enumerate(grams.T):
         keys, wanted = np.unique(wanted * base + column, return_inverse=True)
         seen = positions_among(xp, seen * base + tokens[:, step * stride :][:, :starts], keys)
-    return positions_among(xp, seen, wanted)
+    numbers = np.full(len(keys) + 1, len(grams))
+    numbers[wanted] = np.arange(len(grams))
+    return xp.asarray(numbers)[seen]
 
 
 def _counted(xp: Namespace, counts: Tensor, columns: Tensor) -> Tensor:

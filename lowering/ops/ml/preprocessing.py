@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,17 +12,19 @@ import numpy as np
 from jax import Array
 
 from onnxjit.compiler.ir import dims
-from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.graph import INTERNAL, Node
 from onnxjit.compiler.ir.types import STRING, DType, NDArray, Shape, TensorType, Type, is_float
 
 from ...faults import require
-from ...registry import Ints, Namespace, Tensor
+from ...registry import Ints, Namespace, Tensor, op
 from ...rounding import quotient, rounded
 from ..casts import convert
 from ..indexing import gather
 from ..inference import like_first_operand, shape_of
 from . import ml_op
 from .scores import Floats, feature_rows, sample_count
+
+POSITIONS = INTERNAL + "Positions"
 
 _LIST_TYPES: dict[str, DType] = {
     "int64s": np.dtype("int64"),
@@ -88,14 +91,38 @@ def join_features(*operands: Array, inputdimensions: Ints) -> Array:
     return jnp.hstack([columns(x.astype(np.float32), width) for x, width in pairs])
 
 
+class Vocabulary:
+    """Strings, numbered by where each last occurs."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._numbers, self._count = dict(zip(keys, itertools.count())), len(keys)
+
+    def positions(self, x: NDArray) -> NDArray:
+        """The number of keys stands for a string that is not among them."""
+        found = map(self._numbers.get, x.ravel().tolist(), itertools.repeat(self._count))
+        return np.fromiter(found, np.int32, x.size).reshape(x.shape)
+
+
+def _position_types(node: Node) -> list[Type]:
+    return [TensorType(np.dtype(np.int32), node.input(0).shape)]
+
+
+@op(POSITIONS, host=True, types=_position_types)
+def string_positions(x: NDArray, *, vocabulary: Vocabulary) -> NDArray:
+    return vocabulary.positions(x)
+
+
 def positions_among(xp: Namespace, x: Tensor, keys: NDArray) -> Tensor:
     """Where each element is last found among the keys, or else their number. NaN finds NaN."""
     if (x.dtype == STRING) != (keys.dtype == STRING):
         raise ValueError("its keys are not of the input's type")
-    if x.dtype == STRING or keys.size == 0:
-        table = {key: index for index, key in enumerate(keys)}
-        found = np.vectorize(lambda text: table.get(text, len(keys)), [np.int64])
-        return found(x) if table else xp.zeros(x.shape, np.int64)
+    if x.dtype == STRING:
+        return Vocabulary(keys.tolist()).positions(x)
+    if keys.size == 0:
+        return xp.zeros(x.shape, np.int64)
+    is_wide = x.dtype in (np.int32, np.int64)
+    if is_wide and keys.dtype.kind == "i" and np.array_equal(keys, np.arange(len(keys))):
+        return xp.where((x >= 0) & (x < len(keys)), x, len(keys))
     order = np.argsort(keys, stable=True)
     ordered = xp.asarray(keys[order].astype(np.result_type(keys.dtype, x.dtype)))
     slots = xp.maximum(xp.searchsorted(ordered, x.astype(ordered.dtype), side="right") - 1, 0)

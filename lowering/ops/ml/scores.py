@@ -13,14 +13,18 @@ from jax.scipy.special import ndtri
 
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.dims import Dim
-from onnxjit.compiler.ir.graph import Node
-from onnxjit.compiler.ir.types import Shape, TensorType, Type
+from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.types import NDArray, Shape, TensorType, Type
 
-from ...registry import Ints
+from ...registry import Ints, op
+from ...rounding import quotient
+from ..inference import shape_of
 from ..reductions import first_extreme
 from . import ml_op
 
 Floats = Sequence[float]
+
+VERDICT = INTERNAL + "Verdict"
 
 
 def feature_rows(x: Array) -> Array:
@@ -82,3 +86,36 @@ def _regressed(node: Node) -> Shape:
 
 classifier = partial(ml_op, axes="n_->n,n_", types=_classified)
 regressor = partial(ml_op, axes="n_->n_", shape=_regressed)
+
+
+def _verdict_types(node: Node) -> list[Type]:
+    (samples, targets), labels, dtype = (
+        shape_of(node.input(0)),
+        node.attrs.get("labels"),
+        node.input(0).dtype,
+    )
+    assert dtype is not None
+    scores = TensorType(dtype, (samples, targets if labels is None else len(labels)))
+    return [scores, TensorType(np.dtype(np.int64), (samples,))]
+
+
+@op(VERDICT, axes="n_->n_,n", types=_verdict_types, steps=True)
+def verdict(
+    totals: Array,
+    *,
+    count: int = 1,
+    base: NDArray | None = None,
+    transform: str,
+    binary: str | None = None,
+    labels: Ints | None = None,
+) -> tuple[Array, ...]:
+    """The scores, and for a classifier the labels."""
+    scores = totals if count == 1 else quotient(totals, count)
+    scores = scores + base.astype(totals.dtype) if base is not None and base.size else scores
+    if binary is not None:
+        scores = (
+            jnp.hstack([1 - scores, scores])
+            if binary == "probability"
+            else for_both_classes(scores)
+        )
+    return transformed(scores, transform), *([] if labels is None else [best_label(scores, labels)])

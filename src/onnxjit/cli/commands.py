@@ -22,7 +22,7 @@ Inputs = Annotated[
         "--input",
         "-i",
         metavar="[NAME=]FILE",
-        help="An .npy, .npz or .pb file, a test_data_set folder, or a literal such as sr=16000.",
+        help="An .npy, .npz, .pb, .csv or .parquet file, a test_data_set folder, or a literal.",
     ),
 ]
 Seed = Annotated[int, Option(min=0, help="For the inputs that are made up, and random operators.")]
@@ -89,7 +89,12 @@ def dump(
 def run(
     model: ModelPath,
     inputs: Inputs = None,
-    output: Annotated[Path | None, Option("--output", "-o", help="The .npz file to write.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The .npz, .csv or .parquet file to write.")
+    ] = None,
+    delimiter: Annotated[
+        str | None, Option(help="What separates the cells of a CSV input.")
+    ] = None,
     dim: Dims = None,
     seed: Seed = 0,
     device: Device = None,
@@ -100,7 +105,11 @@ def run(
     from .run import run_model
 
     run_model(
-        model, Request(inputs or [], _sizes(dim), seed), output, device=device, precision=precision
+        model,
+        Request(inputs or [], _sizes(dim), seed, delimiter),
+        output,
+        device=device,
+        precision=precision,
     )
 
 

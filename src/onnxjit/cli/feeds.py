@@ -17,7 +17,7 @@ from onnxjit.compiler.ir.types import STRING, TensorType
 from onnxjit.errors import InputError, unknown_name
 from onnxjit.runtime.arguments import convert_feeds
 from onnxjit.tools.samples import seeded_feeds
-from onnxjit.tools.tensor_files import read_arrays, read_data_set
+from onnxjit.tools.tensor_files import is_table, read_arrays, read_data_set
 
 from .terminal import note
 
@@ -29,6 +29,7 @@ class Request:
     arguments: Sequence[str]
     sizes: Mapping[str, int]
     seed: int
+    delimiter: str | None = None
 
     @property
     def paths(self) -> Iterator[Path]:
@@ -47,7 +48,7 @@ class Request:
         size_combinations(graph.inputs, self.sizes)
         given = dict(known or {})
         for argument in self.arguments:
-            given |= _read(argument, graph, inputs)
+            given |= self._whole_table(argument, graph) or _read(argument, graph, inputs)
         converted = convert_feeds(inputs, given)
         given = converted | {
             k: x for k, x in given.items() if as_given and isinstance(x, np.ndarray)
@@ -62,6 +63,30 @@ class Request:
             type = TensorType.of(item) if isinstance(item, np.ndarray) else inputs[name].type
             note(f"made up input {name!r} as {type} from seed {self.seed}")
         return given | made
+
+    @property
+    def table(self) -> Path | None:
+        """The one file of rows that gives all the inputs."""
+        paths = list(map(Path, self.arguments))
+        return paths[0] if len(paths) == 1 and is_table(paths[0]) and paths[0].exists() else None
+
+    def _whole_table(self, argument: str, graph: Graph) -> dict[str, Any]:
+        """It gives the input that it is assigned to, or those that no other argument is."""
+        named = {
+            v: a[len(v.name) + 1 :]
+            for v in graph.inputs
+            for a in self.arguments
+            if a.startswith(f"{v.name}=")
+        }
+        own = [value for value in named if argument == f"{value.name}={named[value]}"]
+        if not is_table(path := Path(named[own[0]] if own else argument)):
+            return {}
+        from onnxjit.tools.tables import read_table
+
+        inputs = own or [value for value in graph.inputs if value not in named]
+        if not (blocks := [feeds for feeds, _ in read_table(path, inputs, self.delimiter)]):
+            raise InputError(f"{str(path)!r} has no rows")
+        return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
 
 
 def _read(argument: str, graph: Graph, inputs: Mapping[str, Value]) -> dict[str, Any]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from onnxjit.compiler.ir.types import NDArray, TensorType
 from onnxjit.compiler.write.views.description import statistics
+from onnxjit.passes.tables.rows import scores_each_row_alone
 from onnxjit.runtime.entry import compile
-from onnxjit.tools.tensor_files import flattened, write_npz
+from onnxjit.runtime.model import Model
+from onnxjit.tools.tensor_files import flattened, is_table, write_npz
 
 from .feeds import Request
 from .outputs import read_sparing
-from .terminal import progress, say, table
+from .terminal import progress, progress_bar, say, table
 
 _MOST_LISTED = 10
 
@@ -20,14 +23,45 @@ _MOST_LISTED = 10
 def run_model(path: Path, request: Request, output: Path | None, **options: Any) -> None:
     with progress("Reading"):
         graph = read_sparing(path, output, request.paths)
+    with progress("Compiling"):
+        model = compile(graph, seed=request.seed, **options)
+    if (
+        output is not None
+        and is_table(output)
+        and request.table
+        and scores_each_row_alone(model.graph)
+    ):
+        _stream(model, request, request.table, output)
+        return
     feeds = request.feeds(graph)
-    with progress("Compiling and running"):
-        outputs = compile(graph, seed=request.seed, **options).run(feeds)
+    with progress("Running"):
+        outputs = model.run(feeds)
     rows = ((name, TensorType.of(array), _values(array)) for name, array in flattened(outputs))
     table(["output", "type", "values"], rows, texts=3)
     if output is not None:
-        write_npz(output, outputs)
+        _write(output, outputs)
         say(f"wrote {output}")
+
+
+def _write(path: Path, outputs: Mapping[str, Any]) -> None:
+    if not is_table(path):
+        return write_npz(path, outputs)
+    from onnxjit.tools.tables import table_writer
+
+    with table_writer(path) as write:
+        return write(outputs)
+
+
+def _stream(model: Model, request: Request, source: Path, output: Path) -> None:
+    from onnxjit.tools.tables import read_table, table_writer
+
+    count = 0
+    with table_writer(output) as write, progress_bar("Scoring") as advance:
+        for feeds, share in read_table(source, model.inputs, request.delimiter):
+            write(model.run(feeds))
+            count += len(next(iter(feeds.values())))
+            advance(share)
+    say(f"wrote {count:,} rows to {output}")
 
 
 def _values(array: NDArray) -> str:

@@ -27,6 +27,10 @@ from onnxjit.compiler.write.replacing import replacing
 from onnxjit.errors import InputError
 
 
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv", ".parquet")
+
+
 def read_arrays(path: Path, type: Type = UNKNOWN) -> dict[str, Any]:
     """By name, which is empty where the file has none. Nothing is unpickled."""
     try:
@@ -80,7 +84,7 @@ def write_npz(path: Path, outputs: Mapping[str, Any]) -> None:
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in flattened(outputs):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.save(file, _portable(array), allow_pickle=False)
+                np.save(file, portable(array), allow_pickle=False)
 
 
 def flattened(items: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, NDArray]]:
@@ -93,7 +97,7 @@ def flattened(items: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", np.asarray(item)
 
 
-def _portable(array: NDArray) -> NDArray:
+def portable(array: NDArray) -> NDArray:
     """In a type that NumPy reads back by itself, with the same values."""
     if array.dtype == STRING:
         return array.astype(str)

@@ -1,0 +1,89 @@
+"""Linear models as products, in which a one-hot column is a lookup."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.types import NDArray
+from onnxjit.lowering.ops import RESHAPES
+from onnxjit.lowering.ops.ml import ML
+from onnxjit.lowering.ops.ml.preprocessing import POSITIONS
+from onnxjit.lowering.ops.ml.scores import VERDICT
+
+from ..driver import Rewriter, rewrite
+from ..matching import made_by
+
+
+@rewrite(ML + "LinearClassifier", ML + "LinearRegressor")
+def linear_model(node: Node, build: Rewriter) -> Results | None:
+    x, attrs, labels = node.input(0), node.attrs, node.attrs.get("classlabels_ints")
+    weights, bias = (
+        np.array(attrs.get(name, ()), np.float32) for name in ("coefficients", "intercepts")
+    )
+    match x.shape:
+        case _, int(depth) if (
+            x.dtype == np.float32 and depth and weights.size and not weights.size % depth
+        ):
+            columns = weights.size // depth
+        case _:
+            return None
+    binary = "margin" if labels is not None and len(labels) == 2 and columns == 1 else None
+    wanted = 1 if binary else attrs.get("targets") or len(labels or ())
+    if columns != wanted or bias.size not in (0, columns):
+        return None
+    totals = _product(x, weights.reshape(columns, depth).T, build)
+    options = {
+        "transform": attrs["post_transform"],
+        "binary": binary,
+        "labels": labels,
+        "base": bias,
+    }
+    return build.several(1 + (labels is not None), VERDICT, totals, **options)[::-1]
+
+
+def _product(x: Value, weights: NDArray, build: Rewriter) -> Value:
+    parts = _parts(x)
+    if not (any(map(_positions_behind, parts)) and np.isfinite(weights).all()):
+        return build("MatMul", x, weights)
+    terms, ends = [], itertools.accumulate(_width(part) or 0 for part in parts)
+    for part, rows in zip(parts, np.split(weights, list(ends)), strict=False):
+        if positions := _positions_behind(part):
+            term = build("Gather", np.pad(rows, [(0, 1), (0, 0)]), positions)
+        else:
+            term = build("MatMul", part, rows)
+        terms.append(build("Reshape", term, [0, 1, weights.shape[1]]))
+    # Unlike a Sum, this refuses terms of different lengths, as the model's own Concat would.
+    return build("ReduceSum", build("Concat", *terms, axis=1), [1], keepdims=0)
+
+
+def _width(x: Value) -> int | None:
+    """If each sample has one row of a known length."""
+    match x.shape:
+        case (_, *ones, int(width)) if set(ones) <= {1}:
+            return width
+    return None
+
+
+def _parts(x: Value) -> list[Value]:
+    """The tensors whose rows lie side by side in its own."""
+    node = made_by(x, "Concat", *RESHAPES)
+    if node is None:
+        return [x]
+    if node.op == "Concat":
+        is_joined = node.attrs["axis"] in (-1, (x.rank or 0) - 1) and all(
+            map(_width, node.operands)
+        )
+        parts = [part for each in node.operands * is_joined for part in _parts(each)]
+        return parts if any(map(_positions_behind, parts)) else [x]
+    return _parts(node.input(0)) if _width(node.input(0)) == _width(x) else [x]
+
+
+def _positions_behind(x: Value) -> Value | None:
+    """Those of the strings that it encodes. A string that is unknown has the last, and zeros."""
+    node = made_by(x, ML + "OneHotEncoder")
+    is_plain = node and node.attrs["zeros"] and made_by(node.input(0), POSITIONS)
+    return node.input(0) if node and is_plain else None
