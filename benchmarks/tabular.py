@@ -1,11 +1,11 @@
 """Classical models beside ONNX Runtime: `python -m benchmarks.tabular`.
 
-lleaves is timed too if it is installed.
+lleaves needs an older llvmlite, so it is timed if `LLEAVES_PYTHON` names a Python that has it.
 """
 
 from __future__ import annotations
 
-import importlib.util
+import os
 import statistics
 import subprocess
 import sys
@@ -23,7 +23,6 @@ import onnx
 import pandas as pd
 
 import onnxjit
-from onnxjit.lowering.cpu.pool import usable_cores
 from onnxjit.tools.timing import interleaved
 
 from . import runtimes
@@ -31,6 +30,11 @@ from .estimators import MODELS, Trained, full_forest, numbers
 from .runtimes import header, megabytes, row
 
 _ROWS = 100_000
+_LLEAVES = """if True:
+    import lleaves, numpy, timeit
+    (model := lleaves.Model("model.txt")).compile()
+    rows = numpy.load("rows.npy")
+    print(f"{min(timeit.repeat(lambda: model.predict(rows), number=1, repeat=3)) * 1e3:.3g}")"""
 _COMMAND = """if True:
     import atexit, sys, onnxjit.cli
     atexit.register(lambda: print(open("/proc/self/status").read()))
@@ -38,21 +42,18 @@ _COMMAND = """if True:
 
 
 def milliseconds(call: Callable[[], Any]) -> str:
-    return f"{min(timeit.repeat(call, number=1, repeat=2)) * 1e3:.3g}"
+    return f"{min(timeit.repeat(call, number=1, repeat=2)) * 1e3:.0f}"
 
 
 def lleaves(trained: Trained, table: Any) -> str:
-    if not (hasattr(trained.estimator, "booster_") and importlib.util.find_spec("lleaves")):
+    if not (
+        hasattr(trained.estimator, "booster_") and (python := os.environ.get("LLEAVES_PYTHON"))
+    ):
         return ""
-    from lleaves import Model
-
     with tempfile.TemporaryDirectory() as folder:
-        trained.estimator.booster_.save_model(path := Path(folder, "model.txt"))
-        try:
-            (model := Model(str(path))).compile()
-        except (RuntimeError, AttributeError):
-            return "fails"
-    return milliseconds(partial(model.predict, np.float64(table), n_jobs=usable_cores()))
+        trained.estimator.booster_.save_model(Path(folder, "model.txt"))
+        np.save(Path(folder, "rows.npy"), np.float64(table))
+        return subprocess.check_output([python, "-c", _LLEAVES], cwd=folder, text=True).strip()
 
 
 def measure(name: str, trained: Trained) -> None:
@@ -99,7 +100,7 @@ def first_result(folder: Path) -> None:
 def streaming(folder: Path) -> None:
     onnx.save(full_forest(8, 4, features=4), model := folder / "small.onnx")
     lines = pd.DataFrame(numbers(_ROWS)[:, :4], columns=list("abcd")).to_csv(index=False)
-    for count in (10**6, 10**7):
+    for count in (2 * 10**6, 10**7):
         with (source := folder / "rows.csv").open("w") as file:
             file.writelines([lines, *[lines.partition("\n")[2]] * (count // _ROWS - 1)])
         arguments = "run", model, "-i", source, "-o", folder / "scores.csv"

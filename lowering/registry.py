@@ -60,6 +60,8 @@ class Rule:
     contents: ContentsRule | None = None
     # From the shapes of two operands and the result, dims whose product is its multiply-adds.
     work: Callable[[Shape, Shape, Shape], Shape] | None = None
+    # In place of that, where attributes decide it: as many for each row of its first operand.
+    work_per_row: Callable[[Node], int] | None = None
 
     # Its axis map, as `axes.py` describes. The node may decide that, or that there is none.
     axes: Axes = None

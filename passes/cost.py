@@ -41,5 +41,7 @@ def multiply_adds(node: Node) -> Shape:
         (dims.fresh(),) if value.shape is None else value.shape or (1,)
         for value in (*node.operands[:2], *node.results[:1])
     ]
+    if per_row := rule_of(node).work_per_row:
+        return shapes[0][0], per_row(node)
     work = rule_of(node).work
     return work(*shapes) if work and len(shapes) == 3 else ()

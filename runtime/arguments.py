@@ -131,8 +131,12 @@ def _without_gradient(feed: Any) -> Any:
 
 
 def holds_str(array: Any) -> bool:
-    """Whether an array of objects has nothing else."""
-    return set(map(type, array.ravel().tolist())) <= {str}
+    """Whether an array of objects has nothing else. No other test of that is as fast."""
+    try:
+        "".join(array.ravel().tolist())
+    except TypeError:
+        return False
+    return True
 
 
 def _as_text(item: Any) -> str:

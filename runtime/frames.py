@@ -53,7 +53,7 @@ def _named(value: Value, names: Sequence[Any]) -> Any:
     """Converters put `_` in place of a space or a sign, and in front of a digit."""
 
     def plain(name: Any) -> str:
-        return re.sub(r"\W", "_", str(name)).lstrip("_")
+        return re.sub(r"\W", "_", str(name)).lstrip("_").lower()
 
     if value.name in names:
         return value.name

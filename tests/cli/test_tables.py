@@ -40,6 +40,7 @@ def score(save, tmp_path):
     [
         ("code,price\n007,1.5\nNA,\n", []),
         ('\ufeff"price", code ,note\r\n 1.5 ,"007","a\nb"\r\n\r\n#N/A,NA,', []),
+        ("Price, Code\n1.5, 007\n  \n, NA\n", []),
         ("code;price\n007;15E-1\nNA;NaN\n", ["--delimiter", ";"]),
     ],
 )

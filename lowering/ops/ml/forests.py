@@ -19,7 +19,7 @@ from onnxjit.compiler.ir.types import DType, NDArray, Shape
 
 from ...registry import Namespace, Tensor, op
 from ...settings import varying
-from ..inference import shape_of
+from ..inference import numbers, shape_of
 
 FOREST = INTERNAL + "Forest"
 # In the order of the numbers that TreeEnsemble gives them.
@@ -169,7 +169,12 @@ def _totals_shape(node: Node) -> Shape:
     return shape_of(node.input(0))[0], node.attrs["targets"]
 
 
-@op(FOREST, axes="n_->n_", shape=_totals_shape, steps=True)
+def _work(node: Node) -> int:
+    """A step of a walk takes XLA about as long as 300 multiply-adds."""
+    return int(300 * node.attrs["depth"] * numbers(shape_of(node.input(3)))[0])
+
+
+@op(FOREST, axes="n_->n_", shape=_totals_shape, work_per_row=_work, steps=True)
 def forest(
     rows: Array,
     nodes: Array,

@@ -84,8 +84,13 @@ def _regressed(node: Node) -> Shape:
     return sample_count(node), node.attrs.get("targets") or node.attrs.get("n_targets", 1)
 
 
-classifier = partial(ml_op, axes="n_->n,n_", types=_classified)
-regressor = partial(ml_op, axes="n_->n_", shape=_regressed)
+def _work(node: Node) -> int:
+    """XLA takes distances with one thread, and no product."""
+    return len(node.attrs.get("coefficients", ())) + 25 * len(node.attrs.get("support_vectors", ()))
+
+
+classifier = partial(ml_op, axes="n_->n,n_", types=_classified, work_per_row=_work)
+regressor = partial(ml_op, axes="n_->n_", shape=_regressed, work_per_row=_work)
 
 
 def _verdict_types(node: Node) -> list[Type]:

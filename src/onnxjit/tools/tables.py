@@ -26,7 +26,7 @@ try:
 except ImportError as error:
     raise InputError('CSV and Parquet files need pyarrow: pip install "onnxjit[tables]"') from error
 
-_BLOCK_ROWS, _BLOCK_BYTES = 2**15, 2**22
+_BLOCK_ROWS, _BLOCK_BYTES = 2**15, 2**20
 _MISSING = ["", "na", "n/a", "#n/a", "null", "none"]
 # What makes a spreadsheet take a cell for a formula.
 _FORMULA = r"^([=+\-@\t\r])"
@@ -68,26 +68,36 @@ def _from_text(file: Any, inputs: Sequence[Value], delimiter: str) -> Iterator[t
     reader = csv.open_csv(
         file,
         csv.ReadOptions(block_size=_BLOCK_BYTES, use_threads=False),
-        csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+        csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=True, invalid_row_handler=_unless_blank
+        ),
         csv.ConvertOptions(default_column_type=pa.string()),
     )
     names, first = [name.strip() for name in reader.schema.names], 0
     _check_header(names)
+    has_spaces = len(names) > 1 and all(name.startswith(" ") for name in reader.schema.names[1:])
     dtypes = {
         name: value.dtype for value, own in columns_for(inputs, names).items() for name in own
     }
     for block in reader:
+        cells = [pc.utf8_ltrim(x, " ") if has_spaces else x for x in block.columns]
         columns = {
-            name: _parsed(block[names.index(name)], name, dtype, first)
+            name: _parsed(cells[names.index(name)], name, dtype, first)
             for name, dtype in dtypes.items()
         }
         first += len(block)
         yield pa.table(columns), min(file.tell() / size, 1)
 
 
+def _unless_blank(row: Any) -> str:
+    return "error" if row.text.strip() else "skip"
+
+
 def _check_header(names: Sequence[str]) -> None:
     if len(names) == 1 and (other := next((c for c in ";\t|" if c in names[0]), None)):
         raise InputError(f"its header is one column with {other!r} in it; give that as --delimiter")
+    if names.count("") > 1:
+        raise InputError("its first line has empty cells, and must name the columns")
     is_numbered = list(names) == list(map(str, range(len(names))))
     if not is_numbered and _converts(pa.array(names), pa.float64()):
         raise InputError("its first line holds numbers, and must name the columns")
