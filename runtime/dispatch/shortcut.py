@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -63,10 +64,11 @@ class Shortcut:
 
     def __call__(self, feeds: Mapping[str, Any]) -> list[Any] | None:
         env = dict(feeds)
-        for step, names in self._steps:
-            if (results := step(env)) is None:
-                return None
-            env.update(zip(names, results, strict=True))
+        with np.errstate(all="ignore") if self._steps[1:] else nullcontext():
+            for step, names in self._steps:
+                if (results := step(env)) is None:
+                    return None
+                env.update(zip(names, results, strict=True))
         return [
             own_copy(env[name]) if is_tensor else env[name] for name, is_tensor in self._outputs
         ]
@@ -75,10 +77,7 @@ class Shortcut:
 def _on_host(node: Node, env: Mapping[str, Any]) -> Sequence[Any] | None:
     """If it fails, the long way names the cause."""
     try:
-        with np.errstate(all="ignore"):
-            results = rule_of(node).call(
-                node, np, [x and env.get(x.name, x.data) for x in node.inputs]
-            )
+        results = rule_of(node).call(node, np, [x and env.get(x.name, x.data) for x in node.inputs])
     except Exception:
         return None
     return [y if isinstance(y, list) else np.asarray(y) for y in results]

@@ -99,6 +99,8 @@ class Vocabulary:
 
     def positions(self, x: NDArray) -> NDArray:
         """The number of keys stands for a string that is not among them."""
+        if x.size == 1:
+            return np.array(self._numbers.get(x.item(), self._count), np.int32, ndmin=x.ndim)
         found = map(self._numbers.get, x.ravel().tolist(), itertools.repeat(self._count))
         return np.fromiter(found, np.int32, x.size).reshape(x.shape)
 
