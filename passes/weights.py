@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from onnxjit.compiler.ir.graph import Graph, Value
@@ -15,22 +15,27 @@ from .driver import rebuild
 _LARGE_TABLE = 2**22
 
 
-def mark_weights(graph: Graph) -> Graph:
-    """Mark the float tensors that decide no shape and are not lone numbers or statistics."""
+def mark_weights(graph: Graph, statistics: Collection[str] = ()) -> Graph:
+    """Mark the float tensors that decide no shape, but no lone numbers or other statistics."""
     nodes = list(graph.walk())
-    parameters = {_source(v) for node in nodes for v in operands_at(node, rule_of(node).parameters)}
-    excluded = {_source(v) for node in nodes for v in operands_at(node, rule_of(node).statistics)}
+    parameters = {
+        stored_source(v) for node in nodes for v in operands_at(node, rule_of(node).parameters)
+    }
+    excluded = {
+        stored_source(v) for node in nodes for v in operands_at(node, rule_of(node).statistics)
+    }
     excluded |= trace_time_values(nodes, inspected=False)
     weights = {
         value: Value.stored(value.name, data, is_weight=True)
         for value in graph.captures
         if (data := value.constant) is not None and is_float(data.dtype)
-        if value not in excluded and (data.size > 1 or value in parameters)
+        if value.name in statistics
+        or (value not in excluded and (data.size > 1 or value in parameters))
     }
     return rebuild(graph, substitutes=weights)
 
 
-def _source(value: Value) -> Value:
+def stored_source(value: Value) -> Value:
     # PyTorch stores equal tensors once and hands them out through Identity nodes.
     while value.producer is not None and value.producer.op == "Identity":
         value = value.producer.input(0)

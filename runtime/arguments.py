@@ -94,8 +94,8 @@ def _as_tensor(name: str, type: Type, feed: Any) -> Any:
             is_ready = feed.__class__ is np.ndarray and feed.dtype == STRING
             texts = feed if is_ready else np.asarray(feed, STRING)
             return texts if holds_str(texts) else np.vectorize(_as_text, otypes=[STRING])(texts)
-        array = feed if isinstance(feed, jax.Array) else np.asarray(_without_gradient(feed))
-    except (ValueError, TypeError, RuntimeError) as error:
+        array = feed if isinstance(feed, jax.Array) else _foreign(feed)
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise InputError(f"input {name!r} must be {type}: {error}") from error
     if array.dtype.kind in "OSU" and isinstance(type, TensorType):
         raise InputError(f"input {name!r} must be {type}, but is {_described(feed, array)}")
@@ -125,9 +125,18 @@ def _described(feed: Any, array: Any) -> str:
     return "an array of Python objects, or of integers beyond 64 bits"
 
 
-def _without_gradient(feed: Any) -> Any:
-    """PyTorch refuses to hand over a tensor that is part of its own differentiation."""
-    return feed.detach() if getattr(feed, "requires_grad", False) else feed
+def _foreign(feed: Any) -> Any:
+    """Another library's array, in its own memory: as NumPy's on the host, and else as JAX's."""
+    # PyTorch refuses to hand over a tensor that is part of its own differentiation.
+    feed = feed.detach() if getattr(feed, "requires_grad", False) else feed
+    if not hasattr(feed, "__dlpack__"):
+        return np.asarray(feed)
+    try:
+        return np.asarray(feed) if hasattr(feed, "__array__") else np.from_dlpack(feed)
+    except (TypeError, RuntimeError, BufferError):
+        # It is on a device, or of a type that NumPy lacks.
+        array = jax.dlpack.from_dlpack(feed)
+        return np.asarray(array) if array.device.platform == "cpu" else array
 
 
 def holds_str(array: Any) -> bool:

@@ -44,14 +44,29 @@ def to_host(array: Any) -> NDArray:
     return np.asarray(array)
 
 
-def on_automatic_axes(function: Callable[..., Any], *arguments: Any) -> Any:
-    """On explicit mesh axes, which jax.make_mesh gives, every reshape and gather would raise."""
-    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arguments))
+def on_automatic_axes(function: Callable[..., Any], weights: Any, inputs: Any, seed: Any) -> Any:
+    """On explicit mesh axes, which jax.make_mesh gives, every reshape and gather would raise.
+
+    An output is split as an input is, along an axis that has the same place and size in both.
+    """
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves([weights, inputs, seed]))
     if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
-        return function(*arguments)
+        return function(weights, inputs, seed)
+    types = [jax.typeof(array) for array in jax.tree.leaves(inputs)]
+    splits = [
+        (i, t.shape[i], axes) for t in types for i, axes in enumerate(t.sharding.spec) if axes
+    ]
+
+    def sharding(output: Any) -> NamedSharding:
+        specs = ([*[None] * i, axes] for i, n, axes in splits if output.shape[i : i + 1] == (n,))
+        return NamedSharding(mesh, PartitionSpec(*next(specs, ())))
+
+    plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (weights, inputs, seed))
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        outputs = jax.eval_shape(function, *plain)
     with jax.sharding.use_abstract_mesh(mesh):
-        whole = NamedSharding(mesh, PartitionSpec())
-        return jax.sharding.auto_axes(function, out_sharding=whole)(*arguments)
+        split = jax.tree.map(sharding, outputs)
+        return jax.sharding.auto_axes(function, out_sharding=split)(weights, inputs, seed)
 
 
 def may_commit(dtype: DType) -> bool:

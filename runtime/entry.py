@@ -18,6 +18,7 @@ from onnxjit.compiler.read.reader import read_model
 from onnxjit.errors import InputError, unknown_name
 from onnxjit.lowering.registry import DATA_SIZED, RULES, Rule, Rules
 from onnxjit.passes import rebuild
+from onnxjit.passes.dynamic.bounds import check_bounds
 from onnxjit.passes.targets import Tuning
 
 from .cpu.heap import without_collections
@@ -41,6 +42,7 @@ def compile(
     precision: str | None = None,
     dims: Mapping[Key, int] | None = None,
     outputs: Sequence[str] | None = None,
+    bounds: Mapping[str, int] | None = None,
     ops: Mapping[str, Callable[..., Any]] | None = None,
     optimize: bool = True,
     bucketing: bool = True,
@@ -57,6 +59,8 @@ def compile(
         precision: "tf32", "bfloat16" or "float16" make float32 products faster and coarser.
         dims: Sizes for open dims, by name or by input and axis: {"batch": 1, ("ids", 1): 128}.
         outputs: The names of the tensors to return, inner ones too. The rest is pruned.
+        bounds: Fixed sizes for the results of NonMaxSuppression, NonZero, Unique and Compress, by
+            node name: {"nms": 100}. The true count of each follows the model's outputs.
         ops: Rules for custom operators: {"my.domain::Foo": fn}, called in JAX as
             fn(*inputs, **attributes).
         optimize: False skips every optional rewrite.
@@ -74,7 +78,8 @@ def compile(
     unused: set[Value] = set()
     if outputs is not None:
         unused = set(graph.inputs).difference(graph.outputs, *(n.operands for n in graph.nodes))
-    target = Target(_custom_rules(ops or {}), placement, options, bucketing, seed)
+    check_bounds(graph, bounds := dict(bounds or {}))
+    target = Target(_custom_rules(ops or {}), placement, options, bucketing, seed, bounds)
     return Model(graph, target, frozenset(value.name for value in unused), loaded.inferred)
 
 

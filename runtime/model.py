@@ -30,7 +30,7 @@ from .dispatch import Tracing
 from .exporting import Exporter, sample_spec
 from .frames import frame_feeds, is_frame
 from .program import warm_all
-from .programs import Programs, detached, map_tensors, traced
+from .programs import Mode, Programs, detached, map_tensors, traced
 from .report import Report, SegmentReport
 from .state import Stateful
 from .state.steps import Steps
@@ -91,19 +91,33 @@ class Model:
     def apply(
         self, params: Mapping[str, Any], /, *args: Any, rng: Any = None, **kwargs: Any
     ) -> Any:
-        """A pure call with these weights in place of the model's own. `rng` is a JAX key."""
+        """A pure call with these weights in place of the model's own. `rng` is a JAX key.
+
+        With `training=True`, BatchNormalization uses the batch's statistics and Dropout is on.
+        The result is then (outputs, running statistics), and `params` may hold such statistics.
+        """
         check_not_forked()
-        self._target.last_plan = {}
+        self._target.last_plan, statistics = {}, self._programs.statistics
+        training = "training" not in self._programs.inputs and kwargs.pop("training", False)
         with jax.enable_x64(True):
             weights = map_tensors(detached, self._converted(params))
-            if len(weights) < len(self._weights):
+            if not weights.keys() >= self._weights.keys():
                 weights = self._own_params | weights
-            run_seed = None if rng is None else _run_seed(rng)
-            with self._programs.accepting(by_name(self._input_names, args, kwargs)) as (
-                program,
-                feeds,
-            ):
-                return returned(traced(program, feeds, Tracing(weights, run_seed)))
+            mode = Mode.INFERENCE
+            if training or not statistics.keys().isdisjoint(weights):
+                mode = Mode.TRAINING if training else Mode.OWN_STATISTICS
+                weights = {name: value.data for name, value in statistics.items()} | weights
+            tracing = Tracing(weights, None if rng is None else _run_seed(rng))
+            given = by_name(self._input_names, args, kwargs)
+            with self._programs.accepting(given, mode=mode) as (program, feeds):
+                results = traced(program, feeds, tracing)
+        if not training:
+            return returned(results)
+        # They lie between the model's outputs and the counts of its bounded nodes.
+        end = len(results) - len(self._target.bounds)
+        start = end - len(statistics)
+        updated = dict(zip(statistics, results[start:end], strict=True))
+        return returned(results[:start] + results[end:]), updated
 
     def save(
         self, path: str | os.PathLike[str] | BinaryIO, params: Mapping[str, Any] | None = None
@@ -143,6 +157,8 @@ class Model:
 
         By default `present.*` feeds `past_key_values.*` or `past.*`.
         """
+        if self._target.bounds:
+            raise InputError("a model with bounds cannot be stateful")
         wiring = (
             Wiring.by_convention(self.graph)
             if pairs is None
@@ -189,7 +205,7 @@ class Model:
             raise InputError(
                 f"params must be a dict like model.params, not {type(params).__name__}"
             )
-        return convert_feeds(self._weights, params, kind="weight")
+        return convert_feeds(self._weights | self._programs.statistics, params, kind="weight")
 
 
 def _run_seed(key: Any) -> jax.Array:

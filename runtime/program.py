@@ -13,7 +13,7 @@ from onnxjit.compiler.ir.dag import closed, upstream
 from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.errors import InputError, ModelError, UnsupportedError
 from onnxjit.lowering.evaluation import evaluate, naming_errors
-from onnxjit.lowering.registry import static_operands
+from onnxjit.lowering.registry import PADDED, static_operands
 from onnxjit.passes import rebuild
 from onnxjit.passes.dynamic.masks import mask_selections
 from onnxjit.passes.dynamic.segments import Kind, Segment, split_segments
@@ -35,9 +35,9 @@ from .target import Target
 Environment = dict[str, Any]
 
 _MOST_VARIANTS = 16
-_NOT_TRACEABLE = (
-    "the model cannot be traced whole; call it outside the JAX transformation,"
-    " or compile the part before that node with outputs="
+_NOT_TRACEABLE = "the model cannot be traced whole"
+_OTHER_WAYS = (
+    "call it outside the JAX transformation, or compile the part before that node with outputs="
 )
 
 
@@ -75,6 +75,10 @@ class Program:
             variant = self._by_setting.get(self._switches.setting(feeds))
             return variant.run_again(feeds) if variant else None
         return None if self._shortcut is None else self._shortcut(feeds)
+
+    def whole(self, feeds: Mapping[str, Any]) -> Program:
+        """The program for inputs of these shapes, whatever they hold."""
+        return self
 
     def variant(self, feeds: Mapping[str, Any]) -> Program:
         """The program without the branches that these inputs rule out."""
@@ -135,7 +139,7 @@ class Program:
                 continue
             (node,) = segment.graph.nodes
             if tracing:
-                raise UnsupportedError(f"{node} needs Python, so {_NOT_TRACEABLE}")
+                raise UnsupportedError(f"{node} needs Python, so {_NOT_TRACEABLE}; {_OTHER_WAYS}")
             results = zip(node.outputs, self._run_in_python(node, env), strict=False)
             env.update((value.name, result) for value, result in results if value)
         return env
@@ -206,8 +210,11 @@ def _call(segment: Segment, env: Environment, fixed: Collection[Value] = ()) -> 
             dynamic[value] = item
         elif isinstance(item, jax.core.Tracer):
             user = next(node for node in segment.graph.nodes if value in node.operands)
+            ways = _OTHER_WAYS
+            if value.producer is not None and value.producer.op.startswith(PADDED):
+                ways = f"give its largest size as bounds={{{value.producer.name!r}: N}}, {ways}"
             raise UnsupportedError(
-                f"{user} takes a size from the data in {value.name!r}, so {_NOT_TRACEABLE}"
+                f"{user} takes a size from the data in {value.name!r}, so {_NOT_TRACEABLE}; {ways}"
             )
         else:
             static[value] = to_host(item).copy()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,16 +23,27 @@ from onnxjit.lowering.forks import check_not_forked
 from onnxjit.lowering.settings import computing_now
 from onnxjit.lowering.support import check_supported
 from onnxjit.passes import optimize, rebuild
+from onnxjit.passes.dynamic.bounds import with_counts
 from onnxjit.passes.state.wiring import implied_sizes
+from onnxjit.passes.training import in_training_mode, running_statistics, untie_batch_norms
 from onnxjit.passes.weights import align_tables, mark_weights
 
 from .arguments import blank_feeds, convert_feeds, find_clash, holds_str
+from .control.bounded import BoundedProgram
 from .cpu.results import own_copy
 from .dispatch import Tracing
 from .program import Program
 from .target import Target
 
 _MOST_ACCEPTED = 4096
+
+
+class Mode(enum.Enum):
+    INFERENCE = enum.auto()
+    # The running statistics are weights, so a call may give others.
+    OWN_STATISTICS = enum.auto()
+    # So too, and their new values follow the outputs.
+    TRAINING = enum.auto()
 
 
 class _Form(NamedTuple):
@@ -41,6 +53,7 @@ class _Form(NamedTuple):
     overridden: frozenset[str] = frozenset()
     # Whether it has two sizes for one named dim, so that no rewrite may take them to be equal.
     untied: bool = False
+    mode: Mode = Mode.INFERENCE
 
 
 class Programs:
@@ -48,7 +61,8 @@ class Programs:
         self, source: Graph, target: Target, unused: frozenset[str], is_rewritten: bool
     ) -> None:
         """`unused` inputs may be left out. A pass may rely on the names of dims."""
-        self.source, self.target, self._is_rewritten = align_tables(source), target, is_rewritten
+        self.source = source = untie_batch_norms(align_tables(source))
+        self.target, self._is_rewritten = target, is_rewritten
         self.inputs = {value.name: value for value in (*source.inputs, *source.defaults)}
         self.absent = {v.name: None for v in source.inputs if isinstance(v.type, OptionalType)}
         self._required = {value.name for value in source.inputs} - unused - self.absent.keys()
@@ -56,7 +70,8 @@ class Programs:
         self.overridable = frozenset(value.name for value in source.defaults)
         marked = self._marked(_Form())
         self.weights = {value.name: value for value in marked.captures if value.is_weight}
-        self.plain = self._prepare(marked)
+        self.statistics = running_statistics(marked)
+        self.plain = self._new_program(marked)
         self._programs = {_Form(): self.plain}
         # The names, shapes and dtypes of calls that have needed no conversion.
         self._accepted: set[Hashable] = set()
@@ -127,7 +142,7 @@ class Programs:
 
     @contextmanager
     def accepting(
-        self, feeds: Mapping[str, Any], *, whole: bool = False
+        self, feeds: Mapping[str, Any], *, whole: bool = False, mode: Mode = Mode.INFERENCE
     ) -> Iterator[tuple[Program, dict[str, Any]]]:
         """The converted feeds and their program, which has every branch only if `whole`.
 
@@ -136,9 +151,11 @@ class Programs:
         feeds = self.checked(feeds)
         if (clash := find_clash(self.inputs, feeds)) and self._is_rewritten:
             raise clash
-        program = self._program(_Form(self.overridable.intersection(feeds), clash is not None))
+        program = self._program(
+            _Form(self.overridable.intersection(feeds), clash is not None, mode)
+        )
         try:
-            yield program if whole else program.variant(feeds), self.absent | feeds
+            yield program.whole(feeds) if whole else program.variant(feeds), self.absent | feeds
         except ModelError as error:
             if clash is None:
                 raise
@@ -158,7 +175,7 @@ class Programs:
         if form not in self._programs:
             with self.target.lock:
                 if form not in self._programs:
-                    self._programs[form] = self._prepare(self._marked(form))
+                    self._programs[form] = self._new_program(self._marked(form))
         return self._programs[form]
 
     def _marked(self, form: _Form) -> Graph:
@@ -172,15 +189,23 @@ class Programs:
         graph = rebuild(source, substitutes=substitutes)
         graph = replace(graph, inputs=(*graph.inputs, *graph.defaults), defaults={})
         check_supported(graph, self.target.rules)
-        return mark_weights(graph)
+        if form.mode is Mode.INFERENCE:
+            return mark_weights(graph)
+        graph = mark_weights(graph, statistics := running_statistics(graph))
+        return in_training_mode(graph, statistics) if form.mode is Mode.TRAINING else graph
 
-    def _prepare(self, graph: Graph) -> Program:
+    def _new_program(self, graph: Graph) -> Program:
+        if bounds := self.target.bounds:
+            return BoundedProgram(with_counts(graph, bounds), self.target, self._prepare)
+        return Program(self._prepare(graph), self.target)
+
+    def _prepare(self, graph: Graph) -> Graph:
         # Until the first call, a process can still fork. What needs JAX to fold is folded then.
         with without_starting_jax():
             graph = optimize(graph) if self.target.options.optimize else graph
         check_tensor_sizes(graph)
         self.target.placement.check_types(graph)
-        return Program(graph, self.target)
+        return graph
 
 
 def traced(program: Program, feeds: Mapping[str, Any], tracing: Tracing) -> list[Any]:

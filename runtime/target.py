@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -66,11 +66,12 @@ class Target:
         options: Tuning,
         bucketing: bool,
         seed: int | None,
+        bounds: Mapping[str, int],
     ) -> None:
         """`options` lack the platform, which is not asked for before a call needs it."""
-        self._arguments = custom, placement, options, bucketing, seed
+        self._arguments = custom, placement, options, bucketing, seed, bounds
         self.rules: Rules = {**RULES, **custom}
-        self.placement, self.options = placement, options
+        self.placement, self.options, self.bounds = placement, options, bounds
         self.bucketing = bucketing and options.optimize
         self.compilations = 0
         self.watchers: list[Watcher] = []

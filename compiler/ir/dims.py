@@ -11,7 +11,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from functools import reduce
+from typing import Any, TypeAlias
 
 from onnxjit.text import quote
 
@@ -66,6 +67,13 @@ class Expr:
     def anonymous(self) -> bool:
         """Whether it involves a size that has no name in the model."""
         return any(atom.anonymous for monomial, _ in self.terms for atom in monomial)
+
+    @property
+    def symbols(self) -> set[str]:
+        """The names of those that it involves."""
+        atoms = [atom for monomial, _ in self.terms for atom in monomial]
+        inner = (arg.symbols for atom in atoms for arg in atom.args if isinstance(arg, Expr))
+        return {atom.name for atom in atoms if atom.name}.union(*inner)
 
     @property
     def shape_env(self) -> ShapeEnv | None:
@@ -224,8 +232,8 @@ def estimate(dim: Dim) -> int:
 def pinned(dim: Dim) -> int:
     """Its value in the sample, which becomes a guard."""
     size = estimate(dim)
-    if isinstance(dim, Expr):
-        is_equal(dim, size)
+    if not is_equal(dim, size):
+        raise ValueError(f"{dim} has no fixed value")
     return size
 
 
@@ -308,6 +316,24 @@ def substitute(dim: Dim, sizes: Mapping[str, int]) -> Dim:
         return result
 
     return sum(c * product(map(value, m)) for m, c in _terms(dim))
+
+
+def computed(dim: Dim, sizes: Mapping[str, Any], xp: Any) -> Any:
+    """Its values for arrays of sizes, computed with NumPy or jax.numpy."""
+    functions = {
+        "min": xp.minimum,
+        "max": xp.maximum,
+        "broadcast": lambda a, b: xp.where(a == 1, b, a),
+        "nonzero": lambda a, b: xp.where(a == 0, b, a),
+        "floordiv": xp.floor_divide,
+    }
+
+    def value(atom: Atom) -> Any:
+        if atom.function is None:
+            return sizes[atom.name or ""]
+        return reduce(functions[atom.function], (computed(arg, sizes, xp) for arg in atom.args))
+
+    return sum(c * math.prod(map(value, m)) for m, c in _terms(dim))
 
 
 def evaluated(size: Dim, sample: Mapping[str, int]) -> int:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.graph import Node
 from onnxjit.compiler.ir.types import NDArray, TensorType, Type
 
@@ -49,16 +50,23 @@ def _greedy(boxes: Array, scores: Array, open: Array, none: Array, overlap: Arra
     return lax.while_loop(lambda state: (state[0] < most) & state[2].any(), pick, varying(start))[1]
 
 
-@data_sized("NonMaxSuppression", lambda attrs: [0], static="most")
+def _suppression_types(node: Node) -> list[Type]:
+    int64 = np.dtype(np.int64)
+    return [TensorType(int64, (1,)), TensorType(int64, (dims.fresh(), 3))]
+
+
+@data_sized("NonMaxSuppression", lambda attrs: [0], static="most", types=_suppression_types)
 def non_max_suppression(
     boxes: Array,
     scores: Array,
     most: NDArray | None = None,
     overlap: Array | None = None,
     least_score: Array | None = None,
+    true_count: Array | None = None,
     *,
     center_point_box: int,
 ) -> tuple[Array, Array]:
+    """The boxes from `true_count` on are padding."""
     batch, classes, count = scores.shape
     if boxes.shape != (batch, count, 4):
         raise ValueError(f"the boxes must have the shape {(batch, count, 4)}")
@@ -74,6 +82,7 @@ def non_max_suppression(
     def for_class(row: Array) -> Array:
         own = scores.reshape(-1, count)[row]
         open = jnp.ones(count, bool) if least_score is None else own > least_score.reshape(())
+        open = open if true_count is None else open & (jnp.arange(count) < true_count)
         threshold = 0.0 if overlap is None else overlap.reshape(())
         return suppress(corners[row // classes], own, open, limit, threshold)
 

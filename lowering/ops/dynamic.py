@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from onnxjit.compiler.ir.dims import Dim, computed
 from onnxjit.compiler.ir.graph import INTERNAL
 
 from ..faults import require
@@ -29,3 +31,15 @@ def checked_index(indices: Array, sizes: Array) -> Array:
     """Counted from the front. An index past the true size fails the call."""
     require((indices >= -sizes) & (indices < sizes), "an index is out of range")
     return jnp.where(indices < 0, indices + sizes, indices).astype(indices.dtype)
+
+
+@op(INTERNAL + "Bounded", shape=like_first_operand)
+def bounded(count: Array, *, bound: int) -> Array:
+    require(count <= bound, f"it has more results than its bound of {bound}")
+    return jnp.minimum(count, bound)
+
+
+@op(INTERNAL + "Size", shape=like_first_operand)
+def size_of(*counts: Array, dim: Dim, names: tuple[str, ...]) -> Array:
+    """A size that follows from the counts that these symbols stand for."""
+    return jnp.asarray(computed(dim, dict(zip(names, counts, strict=True)), jnp), np.int64)

@@ -41,14 +41,25 @@ def nonzero(x: Array) -> tuple[Array, Array]:
     return count, jnp.array(rows, np.int64).reshape(x.ndim, x.size)
 
 
-@data_sized("Compress", lambda attrs: [attrs.get("axis", 0)])
+def _selection_types(node: Node) -> list[Type]:
+    """Those of Compress, and of Unique with its three vectors."""
+    x, axis, int64 = node.input(0), node.attrs.get("axis"), np.dtype(np.int64)
+    assert x.dtype is not None
+    shape = (dims.product(shape_of(x)),) if axis is None else shape_of(x)
+    vector = TensorType(int64, (shape[axis or 0],))
+    return [TensorType(int64, (1,)), TensorType(x.dtype, shape), *[vector] * 3][: len(node.outputs)]
+
+
+@data_sized("Compress", lambda attrs: [attrs.get("axis", 0)], types=_selection_types)
 def compress(x: Array, condition: Array, *, axis: int | None = None) -> tuple[Array, Array]:
     x, axis = (x.ravel(), 0) if axis is None else (x, axis_index(axis, x.ndim))
     count, positions = true_positions(condition.ravel()[: x.shape[axis]])
     return count, jnp.take(x, positions, axis, mode="clip") if x.shape[axis] else x
 
 
-@data_sized("Unique", lambda attrs: [attrs.get("axis", 0), 0, None, 0], steps=True)
+@data_sized(
+    "Unique", lambda attrs: [attrs.get("axis", 0), 0, None, 0], types=_selection_types, steps=True
+)
 def unique(x: Array, *, sorted: int, axis: int | None = None) -> tuple[Array, ...]:
     x, axis = (x.ravel(), 0) if axis is None else (x, axis_index(axis, x.ndim))
     size = x.shape[axis]

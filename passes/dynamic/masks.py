@@ -6,6 +6,8 @@ the index of one that is, so its row is computed twice and written twice, to no 
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import onnx
 
 from onnxjit.compiler.ir.dag import downstream
@@ -17,8 +19,11 @@ from ..driver import Rewriter, rebuild, rewrite
 from .rows import Role, role_of
 
 
-def mask_selections(graph: Graph) -> Graph:
-    selections = [node for node in graph.nodes if node.op == "NonZero" and node.input(0).rank]
+def mask_selections(graph: Graph, keep: Collection[str] = ()) -> Graph:
+    """The nodes named in `keep` stay as they are."""
+    selections = [
+        n for n in graph.nodes if n.op == "NonZero" and n.input(0).rank and n.name not in keep
+    ]
     regions = {node.output.name: region for node in selections if (region := _region(graph, node))}
     if not regions:
         return graph

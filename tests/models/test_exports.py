@@ -78,3 +78,43 @@ def test_pytorch_tensors_are_inputs(exports):
     tensor = exports.torch.tensor(x, requires_grad=True)
     given = tensor, tensor.detach(), tensor.T.contiguous().T, tensor.double()
     assert_close(map(model, given), [-x] * len(given))
+
+
+def test_ten_training_steps_match_pytorch(tmp_path):
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3)]
+    layers += [nn.BatchNorm2d(8, momentum=0.3), nn.Flatten(), nn.Linear(128, 5), nn.BatchNorm1d(5)]
+    network, batches = nn.Sequential(*layers), torch.randn(10, 6, 3, 8, 8)
+    path, targets = tmp_path / "m.onnx", torch.randn(6, 5)
+    torch.onnx.export(network, (batches[0],), path, dynamo=False, do_constant_folding=False)
+    model, optimizer = onnxjit.compile(path), torch.optim.SGD(network.parameters(), lr=0.05)
+
+    def loss(params, statistics, x):
+        y, statistics = model.apply(params | statistics, x, training=True)
+        return ((y - targets.numpy()) ** 2).mean(), statistics
+
+    step, params, statistics = jax.jit(jax.value_and_grad(loss, has_aux=True)), model.params, {}
+    for x in batches:
+        (ours, statistics), gradients = step(params, statistics, x.numpy())
+        params = jax.tree.map(lambda w, g: w - 0.05 * g, params, gradients)
+        optimizer.zero_grad()
+        (theirs := nn.functional.mse_loss(network(x), targets)).backward()
+        optimizer.step()
+        assert abs(float(ours) - theirs.item()) < 1e-5
+    running = {name: x.numpy() for name, x in network.state_dict().items() if "running" in name}
+    assert statistics.keys() == running.keys()
+    assert_close([np.asarray(statistics[name]) for name in running], list(running.values()))
+    model.save(path, params | statistics)
+    expected = network.eval()(batches[0]).detach().numpy()
+    assert_close([onnxjit.compile(path)(batches[0])], [expected], rtol=1e-4, atol=1e-4)
+
+
+def test_a_strided_bfloat16_tensor_is_an_input():
+    import torch
+
+    model = onnxjit.compile(parse("g (bfloat16[n,2] x) => (y) { y = Neg(x) }"))
+    x = torch.arange(6, dtype=torch.bfloat16, requires_grad=True).reshape(2, 3).T
+    assert model(x).tolist() == (-x).tolist()

@@ -99,6 +99,10 @@ def one_process():
         results.append(jax.jit(model)(jax.device_put(x, rows)))
     assert_close(map(np.asarray, results), expected * len(results))
 
+    for split in (jax.jit(model), onnxjit.compile(NETWORK, mesh=each)):
+        y = split(jax.device_put(x, rows))
+        assert {shard.data.shape[0] for shard in y.addressable_shards} == {2}
+
     with jax.set_mesh(jax.make_mesh((4,), ("data",))):
         inside = onnxjit.compile(NETWORK)
         assert_close([inside(x), inside(x), np.asarray(jax.jit(inside)(x))], expected * 3)

@@ -177,3 +177,24 @@ def test_one_name_may_stand_for_two_sizes():
 def test_two_sizes_are_refused_if_the_graph_needs_them_equal(source, sizes):
     with pytest.raises(onnxjit.InputError, match=f"and n is {sizes[0]} in input 'a'"):
         onnxjit.compile(source)(*map(random, sizes))
+
+
+class Capsule:
+    """Offers DLPack and nothing else."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize(
+    ("type", "array"),
+    [
+        ("float", np.arange(12, dtype=np.float32)[::2]),
+        ("int64", np.array([2**40, -1])),
+        ("bfloat16", jax.numpy.arange(3, dtype=jax.numpy.bfloat16)),
+    ],
+)
+def test_a_dlpack_array_is_an_input(type, array):
+    y = onnxjit.compile(parse(f"g ({type}[n] x) => (y) {{ y = Neg(x) }}"))(Capsule(array))
+    assert isinstance(y, np.ndarray)
+    assert (y.dtype, y.tolist()) == (array.dtype, (-array).tolist())

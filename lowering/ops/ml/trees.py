@@ -104,7 +104,8 @@ def _listed(attrs: Mapping[str, Any], prefix: str) -> Trees:
         found = order[np.searchsorted(keys[order], wanted, side="right") - 1]
         if (keys[found] != wanted).any():
             raise ValueError("a tree leads to a node that it lacks")
-        return np.take(positions, found)
+        taken: NDArray = positions[found]
+        return taken
 
     sides = (_array(attrs, f"nodes_{side}nodeids")[is_branch] for side in ("false", "true"))
     owners = find(_array(attrs, f"{prefix}_treeids"), _array(attrs, f"{prefix}_nodeids"))

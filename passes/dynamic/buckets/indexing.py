@@ -16,7 +16,7 @@ from .padder import Padder, demand, known_shape, padding_rule, true_shape, varyi
 
 def _indices(pad: Padder, indices: Value, sizes: Shape) -> Value:
     """For axes of these sizes. In the padding they are 0, which no check objects to."""
-    demand(all(dims.is_nonnegative(size - 1) for size in sizes), "it indexes an empty axis")
+    sizes = tuple(pad.index_limit(size, indices) for size in sizes)
     masked = pad.masked(indices)
     if not any(isinstance(size, Expr) for size in sizes):
         return masked
@@ -83,7 +83,8 @@ def scatter_elements(node: Node, pad: Padder) -> Results:
     x, indices, _ = node.operands
     axis = axis_index(node.attrs["axis"], len(true_shape(x)))
     # Checked here in any case, since the further row would pass the operator's own check.
-    checked = pad(INTERNAL + "CheckedIndex", pad.masked(indices), pad.size(true_shape(x)[axis]))
+    limit = pad.size(pad.index_limit(true_shape(x)[axis], indices))
+    checked = pad(INTERNAL + "CheckedIndex", pad.masked(indices), limit)
     return _scattered(pad, node, _within(pad, x, indices, axis), checked, axis, true_shape(indices))
 
 
@@ -91,7 +92,8 @@ def scatter_elements(node: Node, pad: Padder) -> Results:
 def scatter_nd(node: Node, pad: Padder) -> Results:
     x, indices, _ = node.operands
     indexed, rest = true_shape(x)[: _depth(indices)], true_shape(x)[_depth(indices) :]
-    checked = pad(INTERNAL + "CheckedIndex", pad.masked(indices), pad.vector(indexed))
+    limits = pad.vector([pad.index_limit(size, indices) for size in indexed])
+    checked = pad(INTERNAL + "CheckedIndex", pad.masked(indices), limits)
     return _scattered(pad, node, pad[x], checked, 0, (*true_shape(indices)[:-1], *rest))
 
 

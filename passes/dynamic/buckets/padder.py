@@ -225,6 +225,15 @@ class Padder(Builder):
             demand(dims.is_nonnegative(room - dim), "a result outgrows its padding")
             self._fitting.add((dim, room))
 
+    def index_limit(self, size: Dim, indices: Value) -> Dim:
+        """What indices into an axis of this size are checked against. Their padding is 0."""
+        demand(dims.is_nonnegative(size - 1), "it indexes an empty axis")
+        return size
+
+    def divisor(self, dim: Dim) -> Value:
+        """The true size, to divide positions by. Where it is 0, they are all padding."""
+        return self.size(dims.maximum(dim, 1))
+
     def aligned(self, value: Value, shape: Shape, *, broadcasts: bool = True) -> Value:
         """The operand, padded to go with a tensor of this shape. Axes pair up from the last."""
         own, agreed = true_shape(value), []

@@ -87,7 +87,7 @@ def _sources(pad: Padder, old: Shape, new: Shape) -> Value:
     for axis in range(1, len(old)):
         if isinstance(old[axis], Expr):
             # Each whole run of this axis that comes earlier is followed by padding.
-            runs = pad("Div", offset, pad.size(dims.product(old[axis:])))
+            runs = pad("Div", offset, pad.divisor(dims.product(old[axis:])))
             gap = (pad.limit(old[axis]) - old[axis]) * math.prod(pad.limits(old[axis + 1 :]))
             source = pad("Add", source, pad("Mul", runs, pad.size(gap)))
     return source
@@ -123,7 +123,7 @@ def tile(node: Node, pad: Padder) -> Value:
         zip(true_shape(node.input(0)), true_shape(node.output), strict=True)
     ):
         if old != new:
-            x = pad.take(x, pad("Mod", pad.positions(new), pad.size(old)), axis)
+            x = pad.take(x, pad("Mod", pad.positions(new), pad.divisor(old)), axis)
     return x
 
 
