@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnxjit.compiler.ir.graph import Node, Value
+from onnxjit.compiler.ir.onnx_inference import complaint
 from onnxjit.compiler.ir.schemas import has_mixed_dtypes
 from onnxjit.compiler.ir.types import STRING, TensorType, Type
 from onnxjit.errors import Error, InputError, ModelError, TooLargeError, UnsupportedError
@@ -115,11 +117,24 @@ def naming_errors(node: Node, operands: Sequence[Any]) -> Iterator[None]:
         raise
     except Exception as error:
         kind = next((ours for cause, ours in _KINDS if isinstance(error, cause)), ModelError)
-        types = map(_actual_type, node.inputs, operands)
-        reason = printable(str(error).partition("\n")[0])
+        types = list(map(_actual_type, node.inputs, operands))
+        reason = _in_onnx_words(error, node, types) if kind is ModelError else None
+        reason = printable((reason or str(error)).partition("\n")[0])
         failure = kind(f"{node.describe(types)}: {reason}")
         failure.node_name = node.name
         raise failure from error
+
+
+def _in_onnx_words(error: Exception, node: Node, types: Sequence[Type | None]) -> str | None:
+    """In place of the words of Python, NumPy or JAX. A rule's own are clear enough."""
+    for name, value in node.attrs.items():
+        if isinstance(error, KeyError) and isinstance(value, str) and error.args == (value,):
+            return f"{name} cannot be {value!r}"
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = frame.f_globals.get("__name__", "").startswith("onnxjit.") and isinstance(
+        error, ValueError
+    )
+    return None if is_ours else complaint(node, types)
 
 
 def _actual_type(value: Value | None, operand: Any) -> Type | None:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
+from collections.abc import Collection
 
 from onnxjit.compiler.ir.graph import Graph, Node
 from onnxjit.compiler.ir.schemas import find_schema
 from onnxjit.compiler.read.expansions import EXPANSIONS, refusal
-from onnxjit.errors import UnsupportedError
+from onnxjit.errors import UnsupportedError, suggestion
 from onnxjit.text import printable, quote
 
-from .registry import DATA_SIZED, Rule, Rules
+from .registry import DATA_SIZED, Rules
 
 
 def find_unsupported(graph: Graph, rules: Rules) -> dict[str, list[Node]]:
@@ -25,7 +26,9 @@ def find_unsupported(graph: Graph, rules: Rules) -> dict[str, list[Node]]:
 
 def check_supported(graph: Graph, rules: Rules) -> None:
     lines = [
-        f"  {problem}: {first}" + (f" and {len(others)} more" if others else "")
+        f"  {problem}: {first}"
+        + (f" and {len(others)} more" if others else "")
+        + _hint(first, rules)
         for problem, (first, *others) in find_unsupported(graph, rules).items()
     ]
     if lines:
@@ -37,13 +40,28 @@ def _problems(node: Node, rules: Rules) -> list[str]:
     if node.op not in rules and node.op not in DATA_SIZED:
         reason = f" where {printable(refusal(node))}" if node.op in EXPANSIONS else ""
         return [f"operator {quote(node.op)}{reason}"]
+    return [f"attribute {quote(name)} of {quote(node.op)}" for name in _strange(node, rules)]
+
+
+def _strange(node: Node, rules: Rules) -> list[str]:
+    """The attributes that its operator does not have."""
+    known = _attributes(node, rules)
+    return [] if known is None else [name for name in node.attrs if name not in known]
+
+
+def _attributes(node: Node, rules: Rules) -> Collection[str] | None:
+    """None if the rule takes any."""
     if schema := find_schema(node.op):
-        strange = node.attrs.keys() - schema.attribute_kinds.keys()
-    else:
-        strange = {name for name in node.attrs if not _takes(rules[node.op], name)}
-    return [f"attribute {quote(name)} of {quote(node.op)}" for name in strange]
+        return schema.attribute_kinds.keys()
+    function = rules[node.op].function if node.op in rules else EXPANSIONS[node.op]
+    parameters = inspect.signature(function).parameters
+    return None if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else parameters
 
 
-def _takes(rule: Rule, attribute: str) -> bool:
-    parameters = inspect.signature(rule.function).parameters.values()
-    return any(p.name == attribute or p.kind is p.VAR_KEYWORD for p in parameters)
+def _hint(node: Node, rules: Rules) -> str:
+    if node.op not in (operators := {*rules, *DATA_SIZED, *EXPANSIONS}):
+        # Only a slip: an operator that is missing often has a near name that means something else.
+        near = [op for op in operators if abs(len(op) - len(node.op)) <= 1]
+        return "" if find_schema(node.op) or "::" in node.op else suggestion(node.op, near)
+    known = _attributes(node, rules) or ()
+    return "".join(suggestion(name, known) for name in _strange(node, rules)[:1])

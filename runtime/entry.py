@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,11 @@ def compile(
     """
     if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
         raise InputError(f"seed must be an integer, 0 or more, not {seed!r}")
+    for name, option in {"dims": dims, "bounds": bounds, "ops": ops}.items():
+        if not isinstance(option, Mapping | None):
+            raise InputError(f"{name} must be a dict, not {option!r}")
+    if not isinstance(outputs, Iterable | None):
+        raise InputError(f"outputs must be a list of names, not {outputs!r}")
     if mesh is not None and device is not None:
         raise InputError("give a device or a mesh, not both")
     placement = Placement(device) if mesh is None else MeshPlacement(mesh, batch_axis)

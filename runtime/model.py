@@ -34,7 +34,7 @@ from .programs import Mode, Programs, detached, map_tensors, traced
 from .report import Report, SegmentReport
 from .state import Stateful
 from .state.steps import Steps
-from .target import Target, Watcher
+from .target import GraphWatcher, Target, Watcher
 
 _NO_KERNELS = "none, since they need llvmlite and a CPU with AVX2 or NEON"
 
@@ -173,6 +173,10 @@ class Model:
     def watch(self, watcher: Watcher) -> None:
         """Have each later compilation reported, with JAX's traced and compiled forms of it."""
         self._target.watchers.append(watcher)
+
+    def watch_graphs(self, watcher: GraphWatcher) -> None:
+        """Have each graph reported that is later specialised to exact sizes, and its tile count."""
+        self._target.graph_watchers.append(watcher)
 
     def report(self) -> Report:
         device = str(self._target.placement)

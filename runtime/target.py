@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from onnxjit.compiler.ir.graph import Graph
 from onnxjit.compiler.ir.types import NDArray
 from onnxjit.errors import Error
 from onnxjit.lowering.registry import RULES, Rules
@@ -25,6 +26,7 @@ from .devices import Placement
 from .weight_store import WeightStore
 
 Watcher: TypeAlias = Callable[[jax.stages.Traced, jax.stages.Compiled], None]
+GraphWatcher: TypeAlias = Callable[[Graph, float], None]
 
 
 class Background:
@@ -75,6 +77,7 @@ class Target:
         self.bucketing = bucketing and options.optimize
         self.compilations = 0
         self.watchers: list[Watcher] = []
+        self.graph_watchers: list[GraphWatcher] = []
         self.store = WeightStore(placement)
         # The kernels of each executable that the last call has run, by the executable's identity.
         self.last_plan: dict[int, Counter[str]] = {}

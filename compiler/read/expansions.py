@@ -64,6 +64,10 @@ def _expand(
     try:
         signature.bind(build, *inputs, **attrs)
     except TypeError as error:
+        strange = attrs.keys() - signature.parameters.keys()
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        if strange and not takes_any:
+            raise NotImplementedError(f"it has an attribute {min(strange)!r}") from error
         raise NotImplementedError(f"its signature differs: {error}") from error
     replacement = EXPANSIONS[op](build, *inputs, **attrs)
     results = [replacement] if isinstance(replacement, Value) else replacement

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxjit.errors import ModelError, UnsupportedError, malformed
+from onnxjit.errors import ModelError, UnsupportedError, malformed, suggestion
 from onnxjit.text import quote
 
 from ..ir.builder import Builder, Names, Results
@@ -65,7 +65,9 @@ class _Scope:
 
     def find(self, name: str, user: str) -> Value | None:
         if name and name not in self.values:
-            raise ModelError(f"{user} reads {name!r}, which nothing defines")
+            raise ModelError(
+                f"{user} reads {name!r}, which nothing defines{suggestion(name, self.values)}"
+            )
         return self.values[name] if name else None
 
 

@@ -26,7 +26,7 @@ from ..registry import op
 from ..settings import is_on_a_mesh, tracing
 from .codegen.isa import runnable
 from .ffi import foreign_function, prepare_function
-from .handler import LEAST_WORK_PER_THREAD, Signature, doing_nothing, generate
+from .handler import LEAST_WORK_PER_THREAD, Handler, Signature, doing_nothing, generate
 from .kernel import Broadcast, Kernel, Rows, Sizes
 from .pool import start_workers, usable_cores
 
@@ -175,10 +175,13 @@ def _launch(
 def prepare_kernels(nodes: Iterable[Node]) -> None:
     """Start compiling their code, to go on while weights are packed and the graph is traced."""
     turns = threading.Semaphore(usable_cores())
-    for node in filter(is_kernel, nodes):
-        kernel, types = node.attrs["kernel"], [x.type for x in node.operands]
-        handler = generate(kernel, node.attrs.get("signature") or Signature.of(kernel, types))
+    for handler in map(handler_of, filter(is_kernel, nodes)):
         prepare_function(handler.name, handler.module, turns)
+
+
+def handler_of(node: Node) -> Handler:
+    kernel, types = node.attrs["kernel"], [x.type for x in node.operands]
+    return generate(kernel, node.attrs.get("signature") or Signature.of(kernel, types))
 
 
 def is_kernel(node: Node) -> bool:

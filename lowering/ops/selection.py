@@ -47,7 +47,8 @@ def _selection_types(node: Node) -> list[Type]:
     assert x.dtype is not None
     shape = (dims.product(shape_of(x)),) if axis is None else shape_of(x)
     vector = TensorType(int64, (shape[axis or 0],))
-    return [TensorType(int64, (1,)), TensorType(x.dtype, shape), *[vector] * 3][: len(node.outputs)]
+    others = [vector] * (len(node.outputs) - 2)
+    return [TensorType(int64, (1,)), TensorType(x.dtype, shape), *others]
 
 
 @data_sized("Compress", lambda attrs: [attrs.get("axis", 0)], types=_selection_types)
@@ -65,12 +66,19 @@ def unique(x: Array, *, sorted: int, axis: int | None = None) -> tuple[Array, ..
     size = x.shape[axis]
     if size == 0:
         return jnp.zeros(1, np.int64), x, *[jnp.zeros(0, np.int64)] * 3
-    _, first, inverse, counts = jnp.unique(x, True, True, True, axis, size=size)
-    first, inverse, counts = (a.ravel().astype(np.int64) for a in (first, inverse, counts))
+    rows = jnp.moveaxis(x, axis, 0).reshape(size, x.size // size)
+    order = jnp.lexsort(rows.T[::-1]) if x.size else jnp.arange(size)
+    earlier, later = rows[order[:-1]], rows[order[1:]]
+    # All NaNs count as one value.
+    differs = (earlier != later) & ((earlier == earlier) | (later == later))
+    is_new = jnp.concatenate([jnp.ones(1, bool), differs.any(1)])
+    total, starts = true_positions(is_new)
+    first = order[starts].astype(np.int64)
+    inverse = jnp.zeros_like(first).at[order].set(jnp.cumsum(is_new, dtype=np.int64) - 1)
+    counts = jnp.zeros_like(first).at[inverse].add(1)
     if not sorted:
         order = jnp.argsort(jnp.where(counts > 0, first, size))
         first, inverse, counts = first[order], jnp.argsort(order)[inverse], counts[order]
-    total = (counts > 0).sum(dtype=np.int64, keepdims=True)
     return total, jnp.take(x, first, axis), first, inverse.astype(np.int64), counts
 
 

@@ -64,7 +64,7 @@ def apply_bounds(graph: Graph, bounds: Mapping[str, int]) -> Graph:
     def name_the_size(node: Node, build: Rewriter) -> Results | None:
         if node.name not in symbols:
             return None
-        names = [value and value.name for value in node.outputs]
+        names = [None if value is None else value.name for value in node.outputs]
         sized = build.make_node(node.op, node.inputs, node.attrs, names)
         padded = build.make_node(PADDED + node.op, node.inputs, node.attrs, ["size", *names])
         axes = _sized_results(sized)

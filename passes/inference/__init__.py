@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.onnx_inference import infer_with_onnx
 from onnxjit.compiler.ir.schemas import element_types
 from onnxjit.compiler.ir.types import UNKNOWN, Shape, TensorType, Type, without_shapes
 from onnxjit.lowering.ops.inference import (
@@ -24,7 +25,6 @@ from onnxjit.lowering.registry import PADDED, rule_of
 
 from .contents import with_contents
 from .control import infer_subgraph
-from .fallback import infer_with_onnx
 
 __all__ = ["infer_node", "infer_subgraph"]
 

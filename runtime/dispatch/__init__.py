@@ -202,6 +202,8 @@ class Dispatcher:
         found = specialize(self._segment, call.substitutes(), tuning, tunable=tunable)
         if found is None:
             return Entry(None)
+        for watcher in self._target.graph_watchers:
+            watcher(found.graph, found.tiling.batch / found.tiling.rows if found.tiling else 1)
         executable = self._executable(found.graph)
         return Entry(Tiled(executable, found.tiling) if found.tiling else executable, found.weights)
 

@@ -45,7 +45,12 @@ def malformed(subject: object) -> Iterator[None]:
         raise ModelError(f"{subject} is malformed: {printable(repr(error))}") from error
 
 
+def suggestion(name: str, known: Collection[str]) -> str:
+    """The end of a message about a name that may be misspelt."""
+    spellings = {other.lower(): other for other in known}
+    nearest = difflib.get_close_matches(str(name).lower(), spellings, n=1)
+    return f"; did you mean {spellings[nearest[0]]!r}?" if nearest else ""
+
+
 def unknown_name(kind: str, name: str, known: Collection[str]) -> InputError:
-    nearest = difflib.get_close_matches(str(name), known, n=1)
-    hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
-    return InputError(f"the model has no {kind} {name!r}{hint}")
+    return InputError(f"the model has no {kind} {name!r}{suggestion(name, known)}")

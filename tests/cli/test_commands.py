@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import jax
 import numpy as np
@@ -94,12 +95,33 @@ def test_bad_inputs(linear, given, problem):
     assert (result.status, problem in result.err) == (2, True)
 
 
-def test_bench(linear):
-    lines = cli("bench", linear, "--seconds", "0", "--profile", "--dim", "n=5000").out.splitlines()
+def test_bench(linear, tmp_path):
+    options = "--seconds", "0", "--dim", "n=5000", "--profile", "-o", "profile.svg"
+    lines = cli("bench", linear, *options).out.splitlines()
     assert [line.split()[0] for line in lines[1:3]] == ["onnxjit", "ONNX"]
     (row,) = (line.split() for line in lines if line.startswith("product"))
-    assert row[1:-2] == ["MatMul", *["dense"][: len(runnable())], "f32[n,4]"]
-    assert float(row[-2]) > 0
+    assert row[1] == "MatMul"
+    if runnable():
+        assert row[2:4] == ["dense", "f32[n,4]"]
+        milliseconds, _, gigaflops, _ = row[4:]
+        assert float(gigaflops) * float(milliseconds) == pytest.approx(2 * 5000 * 12 / 1e6, rel=0.3)
+    texts = ElementTree.parse(tmp_path / "profile.svg").getroot().itertext()
+    assert any(text.startswith("product") for text in texts)
+
+
+def test_version():
+    result = cli("--version")
+    assert result.status == 0
+    assert all(text in result.out for text in (jax.__version__, onnx.__version__, "cpu"))
+
+
+@pytest.mark.skipif(not runnable(), reason="no kernels on this CPU")
+def test_dump_shows_kernels_and_their_code(linear):
+    graph = cli("dump", linear, "--after", "specialize", "--dim", "n=5000").out
+    assert all(text in graph for text in ("f32[5000,4]", "kernel=Dense(", "[Tanh]"))
+    for format, text in (("llvm", "define "), ("asm", ".p2align")):
+        code = cli("dump", linear, "--format", format, "--dim", "n=5000").out
+        assert (text in code, "onnxjit_dense" in code.splitlines()[0]) == (True, True)
 
 
 def test_without_onnxruntime(linear, monkeypatch):

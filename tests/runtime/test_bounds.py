@@ -55,7 +55,7 @@ def test_a_detector_runs_under_jit_and_vmap_and_exports():
             artifact = exported.call(x)
         for found, best, likely, kept in (model(x), [y[index] for y in batched], artifact):
             assert (found.shape, best.shape) == ((5, 4), (5,))
-            assert (likely, min(kept, 5)) == ((x[:, 4] > 0).sum(), len(expected[1]))
+            assert (int(likely), min(int(kept), 5)) == ((x[:, 4] > 0).sum(), len(expected[1]))
             assert_padded([found, best], expected)
         sizes.append(len(expected[1]))
     assert {0, 5} < set(sizes)

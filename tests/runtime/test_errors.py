@@ -136,3 +136,26 @@ def test_running_out_of_memory_is_an_error_of_ours(monkeypatch):
 def test_what_is_no_tensor_is_called_by_its_name(feed, called):
     with pytest.raises(onnxjit.InputError, match=f"must be f32.2., but is.* {called}"):
         onnxjit.compile(one_node("Neg", random(2))[0])(feed)
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("Softmax<axes=1>(x)", "did you mean 'axis'"),
+        ("com.microsoft.FusedMatMul<transa=1>(x, x)", "did you mean 'transA'"),
+        ("Sofmax(x)", "did you mean 'Softmax'"),
+        ("Relu(X)", "did you mean 'x'"),
+        ("MatMul(x, x)", "Incompatible dimensions for matrix multiplication"),
+        ('Resize<mode="bilinear">(x, , scales)', "mode cannot be 'bilinear'"),
+    ],
+)
+def test_a_slip_is_told_in_the_words_of_onnx(node, message):
+    proto = parse(f"g (float[n,3] x) => (y) {{ y = {node} }}", scales=np.float32([1, 2]))
+    with pytest.raises(onnxjit.Error, match=message):
+        onnxjit.compile(proto)(np.ones((2, 3), np.float32))
+
+
+@pytest.mark.parametrize("option", ["dims", "bounds", "ops", "outputs"])
+def test_an_option_of_the_wrong_type(option):
+    with pytest.raises(onnxjit.InputError, match=f"{option} must be a"):
+        onnxjit.compile(parse("g (float x) => (y) { y = Neg(x) }"), **{option: 3})

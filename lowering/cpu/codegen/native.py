@@ -54,6 +54,10 @@ def object_code(module: Module, triple: str | None = None) -> bytes:
     return _emitted(_optimized(module, triple), module.isa, triple)
 
 
+def assembly(module: Module) -> str:
+    return str(_machine(module.isa, None).emit_assembly(_optimized(module, None)))
+
+
 def _optimized(module: Module, triple: str | None) -> Any:
     llvm, (machine, builder) = _llvm(), _pass_builder(module.isa, triple)
     parsed = llvm.parse_assembly(str(module), llvm.create_context())

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.ir.graph import Graph
 from onnxjit.compiler.read.files import open_model
 from onnxjit.compiler.read.reader import read_file
-from onnxjit.errors import UnsupportedError
+from onnxjit.errors import InputError, UnsupportedError
 from onnxjit.runtime.entry import compile
 from onnxjit.tools import peer
+from onnxjit.tools.plans import specialized
+from onnxjit.tools.roofline import kernel_loads, machine_limits
 from onnxjit.tools.timing import interleaved, kernels_by_node, node_times
 
 from .feeds import Request
+from .outputs import spare
+from .profile import draw_profile, profile_rows, show_profile
 from .terminal import note, progress, say, table
 
 _PERCENTILES = (50, 90, 99)
@@ -27,9 +29,17 @@ _MOST_PROFILED_CALLS = 50
 
 
 def bench_model(
-    path: Path, request: Request, seconds: float, profile: bool, **options: Any
+    path: Path,
+    request: Request,
+    seconds: float,
+    profile: bool,
+    picture: Path | None,
+    **options: Any,
 ) -> None:
+    if picture is not None and picture.suffix.lower() != ".svg":
+        raise InputError(f"{str(picture)!r} must end in .svg")
     graph = read_file(file := open_model(path))
+    spare(picture, [*file.paths, *request.paths])
     feeds, executables = request.feeds(graph), []
 
     def ours() -> Any:
@@ -64,30 +74,15 @@ def bench_model(
     table(["", "compile, s", *(f"p{share}, ms" for share in _PERCENTILES)], rows)
     if len(times) > 1:
         say(f"onnxjit takes {np.median(times[0]) / np.median(times[1]):.2f} of ONNX Runtime's time")
-    if profile:
+    if profile or picture:
         with progress("Profiling"):
             spent = node_times(calls[0], executables, min(len(times[0]), _MOST_PROFILED_CALLS))
-        _show_profile(spent, kernels_by_node(executables), graph, runtimes["onnxjit"].graph)
-
-
-def _show_profile(
-    spent: Mapping[str, float], kernels: Mapping[str, list[str]], *graphs: Graph
-) -> None:
-    nodes = {node.name: node for graph in graphs for node in graph.walk() if node.results}
-    total, rows, by_operator = sum(spent.values()), [], Counter[str]()
-
-    def figures(seconds: float) -> tuple[str, str]:
-        return f"{seconds * 1e3:.3f}", f"{seconds / (total or 1):.1%}"
-
-    for name, seconds in sorted(spent.items(), key=lambda item: -item[1]):
-        op, type = (nodes[name].op, nodes[name].results[0].type) if name in nodes else ("", "")
-        kinds = ", ".join(dict.fromkeys(kernels.get(name, ())))
-        rows.append((name or "(added by XLA)", op, kinds, type, *figures(seconds)))
-        by_operator[op or "(added by XLA)"] += round(seconds * 1e9)
-    say()
-    table(
-        ["operator", "ms", "share"],
-        ((op, *figures(t / 1e9)) for op, t in by_operator.most_common()),
-    )
-    say()
-    table(["node", "operator", "kernel", "result", "ms", "share"], rows, texts=4)
+            loads = kernel_loads(specialized(graph, feeds, **options))
+            limits = machine_limits(device=options["device"])
+        # How often a node in a subgraph runs is not known.
+        once = {node.name: loads[node.name] for node in graph.nodes if node.name in loads}
+        kernels, rewritten = kernels_by_node(executables), runtimes["onnxjit"].graph
+        show_profile(found := profile_rows(spent, kernels, once, graph, rewritten), limits)
+        if picture is not None:
+            draw_profile(found, limits, picture)
+            say(f"wrote {picture}")

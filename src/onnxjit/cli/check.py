@@ -71,12 +71,11 @@ def _trials(
         raise InputError(f"{str(data)!r} is not a folder with input_N.pb or output_N.pb files")
     for folder in [None] if data is None else sorted(data.glob("test_data_set*")) or [data]:
         given = read_data_set(folder, "input", [*graph.inputs, *graph.defaults]) if folder else {}
-        feeds = request.feeds(graph, given)
         if expected := folder and read_data_set(folder, "output", graph.outputs):
-            yield str(folder), feeds, expected
+            yield str(folder), request.feeds(graph, given), expected
             continue
         with progress(f"Running {_PEER}"):
-            expected = Peer(file, optimize=False).run(feeds)
+            feeds, expected = request.tried(Peer(file, optimize=False).run, graph, given)
         yield _PEER, feeds, expected
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from .formats import Format
+from .formats import Format, Layout
 
 DIFFERENT, BAD_INPUT = 1, 2
 
@@ -22,7 +22,7 @@ Inputs = Annotated[
         "--input",
         "-i",
         metavar="[NAME=]FILE",
-        help="An .npy, .npz, .pb, .csv or .parquet file, a test_data_set folder, or a literal.",
+        help="A file of arrays, rows, a picture or sound; a test_data_set folder; or a literal.",
     ),
 ]
 Seed = Annotated[int, Option(min=0, help="For the inputs that are made up, and random operators.")]
@@ -40,9 +40,33 @@ def _sizes(assignments: list[str] | None) -> dict[str, int]:
     return sizes
 
 
+def _numbers(text: str, option: str) -> list[float]:
+    try:
+        return [float(number) for number in text.split(",")]
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not N or N,N,N", param_hint=option) from None
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from .version import show_version
+
+        show_version()
+        raise typer.Exit
+
+
 @app.callback()
 def describe(
     debug: Annotated[bool, Option("--debug", help="Show the traceback of an error.")] = False,
+    version: Annotated[
+        bool,
+        Option(
+            "--version",
+            callback=_show_version,
+            is_eager=True,
+            help="Show the versions, the devices and the CPU features.",
+        ),
+    ] = False,
 ) -> None:
     """Look inside ONNX models, run them, and find what goes wrong or is slow."""
 
@@ -63,7 +87,8 @@ def info(
 def dump(
     model: ModelPath,
     after: Annotated[
-        str, Option(metavar="PASS", help="The last stage to run: load, a pass, or optimize.")
+        str,
+        Option(metavar="PASS", help="The last stage to run: load, a pass, optimize or specialize."),
     ] = "infer_shapes",
     final: Annotated[bool, Option("--final", help="The same as --after optimize.")] = False,
     diff: Annotated[bool, Option("--diff", help="Show what each pass changes.")] = False,
@@ -90,23 +115,37 @@ def run(
     model: ModelPath,
     inputs: Inputs = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="The .npz, .csv or .parquet file to write.")
+        Path | None,
+        Option("--output", "-o", help="The file to write, in the format that its suffix says."),
     ] = None,
     delimiter: Annotated[
         str | None, Option(help="What separates the cells of a CSV input.")
     ] = None,
+    layout: Annotated[
+        Layout | None, Option(help="Of an image, if the input's shape leaves it open.")
+    ] = None,
+    bgr: Annotated[bool, Option("--bgr", help="Put an image's blue first.")] = False,
+    scale: Annotated[
+        float | None, Option(help="White, or the loudest sample: 1, or 255 for integers.")
+    ] = None,
+    mean: Annotated[str, Option(metavar="N,N,N", help="Subtracted from a scaled image.")] = "0",
+    std: Annotated[str, Option(metavar="N,N,N", help="What it is then divided by.")] = "1",
+    rate: Annotated[int | None, Option(min=1, help="Resample sound to this many Hz.")] = None,
     dim: Dims = None,
     seed: Seed = 0,
     device: Device = None,
     precision: Precision = None,
 ) -> None:
     """Run a model. Inputs that are not given are made up."""
+    from onnxjit.tools.media import Conversion
+
     from .feeds import Request
     from .run import run_model
 
+    how = Conversion(layout, bgr, scale, _numbers(mean, "--mean"), _numbers(std, "--std"), rate)
     run_model(
         model,
-        Request(inputs or [], _sizes(dim), seed, delimiter),
+        Request(inputs or [], _sizes(dim), seed, delimiter, how),
         output,
         device=device,
         precision=precision,
@@ -150,6 +189,9 @@ def bench(
     inputs: Inputs = None,
     seconds: Annotated[float, Option(min=0, help="How long to time each runtime for.")] = 2,
     profile: Annotated[bool, Option("--profile", help="Give the time of each node.")] = False,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="An .svg file to draw the profile in.")
+    ] = None,
     dim: Dims = None,
     seed: Seed = 0,
     device: Device = None,
@@ -160,7 +202,7 @@ def bench(
     from .feeds import Request
 
     request = Request(inputs or [], _sizes(dim), seed)
-    bench_model(model, request, seconds, profile, device=device, precision=precision)
+    bench_model(model, request, seconds, profile, output, device=device, precision=precision)
 
 
 @app.command()

@@ -22,17 +22,29 @@ from onnxjit.compiler.write.views.origins import Origins, find_origins, summary
 from onnxjit.compiler.write.views.page import to_page
 from onnxjit.compiler.write.views.picture import draw, to_dot
 from onnxjit.errors import InputError, unknown_name
+from onnxjit.lowering.cpu.call import handler_of, is_kernel
+from onnxjit.lowering.cpu.codegen.native import assembly
+from onnxjit.lowering.cpu.handler import Handler
 from onnxjit.passes import PASSES, infer_shapes, optimize
 from onnxjit.passes.pipeline import stages
 from onnxjit.runtime.entry import compile, narrow
-from onnxjit.text import printable
+from onnxjit.text import printable, quote
+from onnxjit.tools.plans import specialized
 
 from .feeds import Request
 from .formats import Format
 from .outputs import spare
 from .terminal import progress, say
 
-_SUFFIXES = {"": "text", "txt": "text", "gv": "dot", "htm": "html", "mlir": "stablehlo"}
+_SUFFIXES = {
+    "": "text",
+    "txt": "text",
+    "gv": "dot",
+    "htm": "html",
+    "mlir": "stablehlo",
+    "ll": "llvm",
+    "s": "asm",
+}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan", "=": "bold"}
 _MOST_ORIGINS = 8
 
@@ -55,6 +67,9 @@ class Dump:
         if output is None and format in ("png", "onnx") and sys.stdout.isatty():
             raise InputError(f"{format} is not text; give a file to write with -o")
 
+        if self.after == "specialize" and format in ("diff", "onnx", "jaxpr", "stablehlo"):
+            raise InputError(f"the graph after specialize cannot be written as {format}")
+
         with progress("Rewriting and drawing"):
             if format == "onnx" and output is not None:
                 graph, external = self._view(self.after)[0], bool(self._file.external_bytes)
@@ -73,6 +88,8 @@ class Dump:
             sys.stdout.write(content)
 
     def _render(self, format: str) -> str | bytes:
+        if format in ("llvm", "asm"):
+            return self._kernel_code(format)
         if format == "diff":
             return "".join(f"{line}\n" for line in self._changes()) or "no pass changes anything\n"
         if format == "html":
@@ -108,13 +125,38 @@ class Dump:
     def _passes(self, stage: str) -> list[str] | None:
         names = ["load", *PASSES, "optimize"]
         if stage not in names:
-            raise InputError(f"there is no stage {stage!r}; choose from {', '.join(names)}")
+            raise InputError(
+                f"there is no stage {stage!r}; choose from {', '.join(names)}, specialize"
+            )
         return None if stage == "optimize" else names[1 : names.index(stage) + 1]
 
     def _view(self, stage: str) -> tuple[Graph, Origins]:
-        graph = optimize(self._source, self._passes(stage))
+        is_last = stage == "specialize"
+        graph = self._specialized() if is_last else optimize(self._source, self._passes(stage))
         origins = find_origins(self._source, graph)
         return self._near(graph, origins), origins
+
+    def _specialized(self) -> Graph:
+        """Its segments, one after another, at the sizes of made-up inputs."""
+        feeds = Request([], {}, 0).feeds(self._source)
+        parts = [graph for graph, _ in specialized(self._source, feeds)]
+        inputs = tuple(value for part in parts for value in part.inputs)
+        outputs = tuple(value for part in parts for value in part.outputs)
+        return Graph(self._source.name, inputs, outputs, tuple(n for g in parts for n in g.nodes))
+
+    def _kernel_code(self, format: str) -> str:
+        """Each kernel once, under the names of the nodes that it runs."""
+        users: dict[Handler, list[str]] = {}
+        for node in filter(is_kernel, self._view("specialize")[0].walk()):
+            users.setdefault(handler_of(node), []).append(quote(node.name))
+        comment, render = (";", str) if format == "llvm" else ("//", assembly)
+        return (
+            "".join(
+                f"{comment} {handler.name}: {', '.join(names)}\n{render(handler.module)}\n"
+                for handler, names in users.items()
+            )
+            or f"{comment} no node runs as a kernel\n"
+        )
 
     def _near(self, graph: Graph, origins: Origins) -> Graph:
         if self.around is None:

@@ -1,5 +1,6 @@
-"""What `onnxjit dump` can write."""
+"""What `onnxjit dump` can write, and how `run` can lay an image out."""
 
 import enum
 
-Format = enum.StrEnum("Format", "text json dot svg png html onnx jaxpr stablehlo")
+Format = enum.StrEnum("Format", "text json dot svg png html onnx jaxpr stablehlo llvm asm")
+Layout = enum.StrEnum("Layout", "chw hwc")

@@ -1,10 +1,12 @@
-"""Tensors in NumPy's files, and in the test_data_set folders of ONNX's test cases."""
+"""Tensors in NumPy, JSON and safetensors files, and in ONNX's test_data_set folders."""
 
 from __future__ import annotations
 
+import json
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from onnxjit.compiler.ir.graph import Value
 from onnxjit.compiler.ir.types import (
     STRING,
     UNKNOWN,
+    MapType,
     NDArray,
     OptionalType,
     SequenceType,
@@ -26,24 +29,53 @@ from onnxjit.compiler.ir.types import (
 from onnxjit.compiler.write.replacing import replacing
 from onnxjit.errors import InputError
 
+ARRAY_SUFFIXES = (".npy", ".npz", ".pb", ".json", ".safetensors")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
+
 
 def is_table(path: Path) -> bool:
-    return path.suffix.lower() in (".csv", ".tsv", ".parquet")
+    return path.suffix.lower() in TABLE_SUFFIXES
 
 
 def read_arrays(path: Path, type: Type = UNKNOWN) -> dict[str, Any]:
     """By name, which is empty where the file has none. Nothing is unpickled."""
-    try:
-        if path.suffix.lower() == ".pb":
-            return _from_proto(path.read_bytes(), type)
+    with reading(path):
+        match path.suffix.lower():
+            case ".pb":
+                return _from_proto(path.read_bytes(), type)
+            case ".json":
+                parsed = json.loads(path.read_bytes())
+                is_named = isinstance(parsed, dict) and not isinstance(type, MapType)
+                return parsed if is_named else {"": parsed}
+            case ".safetensors":
+                return _from_safetensors(path)
+        with path.open("rb") as file:
+            if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
+                raise ValueError("it is not a file of NumPy's")
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return {"": loaded}
         with loaded:
             return dict(loaded)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError, TypeError, EOFError, DecodeError, zipfile.BadZipFile) as error:
-        reason = "it holds pickled objects" if "pickle" in str(error) else error
+        reason = "it holds pickled objects" if "allow_pickle" in str(error) else error
         raise InputError(f"cannot read {str(path)!r}: {reason}") from error
+
+
+def _from_safetensors(path: Path) -> dict[str, Any]:
+    from safetensors import SafetensorError
+    from safetensors.numpy import load_file
+
+    try:
+        return dict(load_file(path))
+    except SafetensorError as error:
+        raise ValueError(error) from error
 
 
 def _from_proto(data: bytes, type: Type) -> dict[str, Any]:
@@ -79,12 +111,38 @@ def write_data_set(folder: Path, kind: str, arrays: Mapping[str, Any]) -> None:
             draft.write_bytes(convert(item, name).SerializeToString())
 
 
-def write_npz(path: Path, outputs: Mapping[str, Any]) -> None:
-    # np.savez takes names as keywords, and so cannot store one such as "file".
-    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        for name, array in flattened(outputs):
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.save(file, portable(array), allow_pickle=False)
+def write_arrays(path: Path, outputs: Mapping[str, Any]) -> None:
+    """In the format that the suffix says."""
+    suffix, arrays = path.suffix.lower(), dict(flattened(outputs))
+    if suffix in (".npy", ".pb") and len(arrays) != 1:
+        raise InputError(f"a {suffix} file holds one tensor, not {len(arrays)}; write an .npz")
+    if suffix == ".safetensors" and any(array.dtype == STRING for array in arrays.values()):
+        raise InputError("a .safetensors file cannot hold strings; write an .npz")
+    with replacing(path) as draft, draft.open("wb") as file:
+        match suffix:
+            case ".npy":
+                np.save(file, portable(*arrays.values()), allow_pickle=False)
+            case ".pb":
+                ((name, array),) = arrays.items()
+                file.write(numpy_helper.from_array(array, name).SerializeToString())
+            case ".json":
+                file.write(json.dumps(dict(outputs), default=_as_json).encode() + b"\n")
+            case ".safetensors":
+                from safetensors.numpy import save
+
+                file.write(save({k: np.asarray(portable(x), order="C") for k, x in arrays.items()}))
+            case _:
+                # np.savez takes names as keywords, and so cannot store one such as "file".
+                with zipfile.ZipFile(file, "w") as archive:
+                    for name, array in arrays.items():
+                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                            np.save(member, portable(array), allow_pickle=False)
+
+
+def _as_json(array: NDArray) -> Any:
+    if array.dtype.kind == "c":
+        raise InputError("a .json file cannot hold complex numbers; write an .npz")
+    return portable(np.asarray(array)).tolist()
 
 
 def flattened(items: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, NDArray]]:
