@@ -16,6 +16,7 @@ TASKS = {
     "test": ("test", ["pytest -q -n auto --maxprocesses 8"]),
     "test-exports": ("export", ["pytest -q -m exports tests/models/test_exports.py"]),
     "export-models": ("export", ["python -m benchmarks.exports"]),
+    "export-architectures": ("export", ["python -m benchmarks.architectures"]),
     "export-genai": ("genai", ["python -m benchmarks.export_decoders genai"]),
     "export-optimum": ("optimum", ["python -m benchmarks.export_decoders optimum"]),
     "bench": ("bench", ["python -m benchmarks"]),

@@ -16,7 +16,7 @@ from .networks import EXPORT_FOLDER
 from .workloads import tokens
 
 
-class _Wrapper(torch.nn.Module):
+class Wrapper(torch.nn.Module):
     """Takes named inputs by position and returns the first result alone."""
 
     def __init__(self, network: Any, names: list[str], **options: Any) -> None:
@@ -52,7 +52,7 @@ def vit(dynamo: bool = False) -> onnx.ModelProto:
     network = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     samples = {"image": torch.zeros(2, 3, 224, 224)}
     return export(
-        _Wrapper(network, ["pixel_values"]), samples, {"image": {0: "batch"}}, ["logits"], dynamo
+        Wrapper(network, ["pixel_values"]), samples, {"image": {0: "batch"}}, ["logits"], dynamo
     )
 
 
@@ -85,7 +85,7 @@ def whisper(dynamo: bool = False) -> onnx.ModelProto:
     network = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
     samples = {"features": torch.zeros(2, 80, 3000), "tokens": torch.zeros(2, 5, dtype=torch.int64)}
     axes = {"features": {0: "batch"}, "tokens": {0: "batch", 1: "length"}}
-    module = _Wrapper(network, ["input_features", "decoder_input_ids"], use_cache=True)
+    module = Wrapper(network, ["input_features", "decoder_input_ids"], use_cache=True)
     return export(module, samples, axes, ["logits"], dynamo)
 
 
@@ -94,11 +94,11 @@ def cross_encoder() -> onnx.ModelProto:
     network = kind.from_pretrained("cross-encoder/ms-marco-MiniLM-L6-v2")
     samples = {name: torch.from_numpy(x) for name, x in tokens(2, 5).items()}
     axes = {name: {0: "batch", 1: "length"} for name in names}
-    return export(_Wrapper(network, names), samples, axes, ["logits"], dynamo=False)
+    return export(Wrapper(network, names), samples, axes, ["logits"], dynamo=False)
 
 
 def dinov2() -> onnx.ModelProto:
-    module = _Wrapper(
+    module = Wrapper(
         transformers.AutoModel.from_pretrained("facebook/dinov2-small"), ["pixel_values"]
     )
     samples, axes = {"image": torch.zeros(2, 3, 224, 224)}, {0: "batch", 2: "height", 3: "width"}
@@ -109,7 +109,7 @@ def wav2vec2() -> onnx.ModelProto:
     """In float16."""
     network = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h").half()
     samples, axes = {"sound": torch.zeros(2, 4000).half()}, {"sound": {0: "batch", 1: "samples"}}
-    return export(_Wrapper(network, ["input_values"]), samples, axes, ["logits"], dynamo=False)
+    return export(Wrapper(network, ["input_values"]), samples, axes, ["logits"], dynamo=False)
 
 
 if __name__ == "__main__":

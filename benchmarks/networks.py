@@ -27,6 +27,7 @@ import onnxjit
 
 LIGHT_FOLDER = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 EXPORT_FOLDER = Path(__file__).parents[1] / "build" / "models"
+ARCHITECTURE_FOLDER = EXPORT_FOLDER / "architectures"
 CASE_FOLDER = Path(os.environ.get("ONNXJIT_CASES", "../shared/cases"), "public")
 _PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 

@@ -140,10 +140,18 @@ def _applied(step: Apply, values: Sequence[Any]) -> Any:
 @lru_cache(maxsize=1024)
 def _traced(epilogue: Epilogue, own: DType) -> Any:
     """The jaxpr for one element."""
-    dtypes = [own, *(operand.dtype for operand in epilogue.operands)]
+    return _jaxpr(epilogue, own, *(operand.dtype for operand in epilogue.operands))
+
+
+def emit_elementwise(function: Callable[..., Any], *inputs: Value) -> list[Value]:
+    """Write the code of a JAX function of float32 numbers, for these vectors."""
+    return _emitted(_jaxpr(function, *[np.dtype(np.float32)] * len(inputs)), inputs)
+
+
+def _jaxpr(function: Callable[..., Any], *dtypes: DType) -> Any:
     # Without x64, Python's numbers are of 32 bits too.
     with computing_now(), jax.enable_x64(False), tracing(), recording(FaultLog()) as log:
-        jaxpr = jax.make_jaxpr(epilogue)(*(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
+        jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
     if log.messages:
         raise NotImplementedError("a kernel cannot report bad data")
     return jaxpr

@@ -127,6 +127,22 @@ class Team:
             ):
                 yield unravel(task, counts)
 
+    def rounds(self, count: Index, shares: Value) -> Iterator[tuple[Value, Value]]:
+        """This thread's part of rounds that each need all of the last: a round, and a share of it.
+
+        A thread keeps to one share, and takes another only if nobody has begun that.
+        """
+        finished = self._first_seat + _FINISHED
+        with when(self.seat < shares), while_(lambda: load(finished) < count * shares):
+            round = minimum(load(finished) // shares, count - 1)
+            for turn in loop(shares):
+                share = (self.seat + turn) % shares
+                begun = self._first_seat + (share * _RECORD + _NEXT_TASK)
+                with when(load(begun).equals(round)), when(swap(begun, round, round + 1)):
+                    yield round, share
+                    fetch_and_add(finished, 1)
+            pause()
+
     def is_last(self, count: Index) -> Value:
         """Count a task as done. Whether all of this many are, so that their results can be read."""
         return (fetch_and_add(self._first_seat + _FINISHED, 1) + 1).equals(count)

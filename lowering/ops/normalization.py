@@ -154,7 +154,7 @@ def _stashed(x: Array, stash_type: int) -> Array:
     return x.astype(np.float64) if stash_type == onnx.TensorProto.DOUBLE else widened(x)
 
 
-def _local_response_norm(
+def local_response_norm(
     x: Array, *, channels: int, alpha: float, beta: float, bias: float, size: int
 ) -> Array:
     wide, axis = widened(x), axis_index(channels, x.ndim)
@@ -169,7 +169,7 @@ def _local_response_norm(
     return (wide * (bias + alpha / size * reduce(jnp.add, shifted)) ** -beta).astype(x.dtype)
 
 
-op("LRN", axes="n_...->n_...", shape=like_first_operand)(partial(_local_response_norm, channels=1))
+op("LRN", axes="n_...->n_...", shape=like_first_operand)(partial(local_response_norm, channels=1))
 op(INTERNAL + "LRN", axes="..._->..._", shape=like_first_operand)(
-    partial(_local_response_norm, channels=-1)
+    partial(local_response_norm, channels=-1)
 )

@@ -10,61 +10,23 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.graph import INTERNAL, Node
 from onnxjit.compiler.ir.types import Shape
 from onnxjit.compiler.read.expansions import MICROSOFT
 
 from ..faults import require
 from ..registry import op
 from ..settings import varying
-from . import activations as formulas
+from .cells import Cell, GruCell, LstmCell, State
 from .common import widened
 from .elementwise import materialize
-from .inference import shape_of
+from .inference import like_first_operand, shape_of
 from .integer_products import integer_matmul
 from .linalg import matmul, matmul_transposed
 from .quantization import quantize_dynamically
 
-Activation = Callable[[Array], Array]
-State = tuple[Array, ...]
-
-# Each function with the parameters that it takes and their defaults.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Array], dict[str, float]]] = {
-    "relu": (formulas.relu, {}),
-    "tanh": (jnp.tanh, {}),
-    "sigmoid": (formulas.sigmoid, {}),
-    "softsign": (formulas.softsign, {}),
-    "softplus": (formulas.softplus, {}),
-    "elu": (formulas.elu, {"alpha": 1.0}),
-    "leakyrelu": (formulas.leaky_relu, {"alpha": 0.01}),
-    "thresholdedrelu": (formulas.thresholded_relu, {"alpha": 1.0}),
-    "hardsigmoid": (formulas.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
-    "affine": (lambda x, alpha, beta: alpha * x + beta, {"alpha": 1.0, "beta": 0.0}),
-    "scaledtanh": (lambda x, alpha, beta: alpha * jnp.tanh(beta * x), {"alpha": 1.0, "beta": 1.0}),
-}
-
-
-@dataclass(frozen=True)
-class _Direction:
-    """The parameters of one direction, as a cell needs them."""
-
-    index: int
-    multiply: Callable[[Array, slice], Array]
-    recurrence_bias: Array
-    activations: Sequence[Activation]
-    clip: float | None
-
-    def activate(self, which: int, x: Array) -> Array:
-        return self.activations[which](
-            x if self.clip is None else jnp.clip(x, -self.clip, self.clip)
-        )
-
-    def recur(self, h: Array, gates: slice = slice(None)) -> Array:
-        return self.multiply(h, gates) + self.recurrence_bias[gates]
-
-
-# From the direction, one step's projected input and the state, to the next state.
-Cell = Callable[[_Direction, Array, State], State]
+BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+CHECKED_LENGTHS = INTERNAL + "CheckedLengths"
 
 
 @dataclass(frozen=True)
@@ -90,66 +52,67 @@ class _Weights:
         return product.astype(x.dtype) * (x_scale * scale[direction])
 
 
-def _activations(names: Sequence[str], **parameters: Sequence[float]) -> list[Activation]:
-    """The lists of parameters have entries only for the functions that take them."""
-    supplies = {name: iter(values) for name, values in parameters.items()}
-    chosen = []
-    for name in names:
-        if name.lower() not in _ACTIVATIONS:
-            raise NotImplementedError(f"activation {name!r} is not supported")
-        function, defaults = _ACTIVATIONS[name.lower()]
-        chosen.append(partial(function, **{k: next(supplies[k], v) for k, v in defaults.items()}))
-    return list(chosen)
+@op(CHECKED_LENGTHS, shape=like_first_operand)
+def checked_lengths(lengths: Array, steps: Array | int) -> Array:
+    require((lengths >= 0) & (lengths <= steps), "a sequence length is out of range")
+    return lengths
 
 
 def _layer(
-    cell: Cell,
-    default_activations: str,
+    kind: type[Cell],
     x: Array,
     weights: tuple[_Weights, _Weights],
-    bias: Array | None,
-    lengths: Array | None,
-    initial: Sequence[Array | None],
+    bias: Array | None = None,
+    lengths: Array | None = None,
+    h: Array | None = None,
+    c: Array | None = None,
+    peepholes: Array | None = None,
     *,
     direction: str,
     layout: int,
-    hidden_size: int | None = None,
-    clip: float | None = None,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
+    **attrs: Any,
 ) -> State:
-    w, r = (each.matrices for each in weights)
-    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    if not len(w) == len(r) == len(backwards) or hidden_size not in (None, r.shape[2]):
+    (w, r), backwards = (each.matrices for each in weights), BACKWARDS[direction]
+    size, initial = attrs.get("hidden_size", r.shape[2]), (h, c)[: kind.states]
+    if len(w) != len(r) or r.shape != (len(backwards), kind.gates * size, size):
         raise ValueError("the weights do not fit direction and hidden_size")
-    per_cell = len(default_activations.split())
-    names = activations or default_activations.split() * len(backwards)
-    functions = _activations(names, alpha=activation_alpha, beta=activation_beta)
 
     steps = widened(x.swapaxes(0, layout))
     blank = jnp.zeros((len(r), steps.shape[1], r.shape[2]), steps.dtype)
     states = [blank if s is None else widened(s.swapaxes(0, layout)) for s in initial]
     biases = jnp.zeros((len(r), 2 * r.shape[1]), steps.dtype) if bias is None else widened(bias)
     if lengths is not None:
-        require((lengths >= 0) & (lengths <= steps.shape[0]), "a sequence length is out of range")
+        checked_lengths(lengths, steps.shape[0])
 
     results = []
-    for index, reverse in enumerate(backwards):
-        input_bias, recurrence_bias = jnp.split(biases[index], 2)
-        own = functions[index * per_cell :][:per_cell]
+    for index, cell in enumerate(kind.for_each(len(backwards), attrs)):
+        input_bias, own_bias = jnp.split(biases[index], 2)
         once = partial(weights[1].multiply, index)
         multiply = once if steps.shape[0] == 1 else weights[1].for_every_step(index)
-        side = _Direction(index, multiply, recurrence_bias, own, clip)
+        step = stepper(cell, multiply, own_bias, *() if peepholes is None else [peepholes[index]])
         projected = weights[0].multiply(index, steps) + input_bias
         start = tuple(state[index] for state in states)
-        results.append(_unroll(partial(cell, side), projected, start, lengths, reverse))
+        results.append(unroll(step, projected, start, lengths, backwards[index]))
     y, *final = (jnp.stack(parts).astype(x.dtype) for parts in zip(*results, strict=True))
     y = y.transpose(2, 1, 0, 3) if layout else y.swapaxes(0, 1)
     return y, *(state.swapaxes(0, layout) for state in final)
 
 
-def _unroll(
+def stepper(
+    cell: Cell, multiply: Callable[[Array, slice], Array], bias: Array, *further: Array
+) -> Callable[[Array, State], State]:
+    """From one step's projected input and the state, to the next state."""
+    size = len(bias) // cell.gates
+
+    def recur(h: Array, gates: slice) -> Sequence[Array]:
+        first, last, _ = gates.indices(cell.gates)
+        columns = slice(first * size, last * size)
+        return jnp.split(multiply(h, columns) + bias[columns], last - first, 1)
+
+    return lambda x, state: cell(recur, jnp.split(x, cell.gates, 1), state, *further)
+
+
+def unroll(
     cell: Callable[[Array, State], State],
     inputs: Array,
     start: State,
@@ -191,50 +154,18 @@ _layer_op = partial(
 
 
 @_layer_op("RNN")
-def rnn(
-    x: Array,
-    w: Array,
-    r: Array,
-    bias: Array | None = None,
-    lengths: Array | None = None,
-    h: Array | None = None,
-    **attrs: Any,
-) -> State:
-    def cell(side: _Direction, projected: Array, state: State) -> State:
-        return (side.activate(0, projected + side.recur(state[0])),)
-
-    return _layer(cell, "Tanh", x, (_Weights(w), _Weights(r)), bias, lengths, [h], **attrs)
+def rnn(x: Array, w: Array, r: Array, *rest: Array | None, **attrs: Any) -> State:
+    return _layer(Cell, x, (_Weights(w), _Weights(r)), *rest, **attrs)
 
 
 @_layer_op("GRU")
-def gru(
-    x: Array,
-    w: Array,
-    r: Array,
-    bias: Array | None = None,
-    lengths: Array | None = None,
-    h: Array | None = None,
-    *,
-    linear_before_reset: int,
-    **attrs: Any,
-) -> State:
-    gates, rest = slice(2 * r.shape[2]), slice(2 * r.shape[2], None)
-
-    def cell(side: _Direction, projected: Array, state: State) -> State:
-        (h,) = state
-        recurred = side.recur(h) if linear_before_reset else side.recur(h, gates)
-        update, reset = jnp.split(side.activate(0, projected[:, gates] + recurred[:, gates]), 2, 1)
-        remembered = (
-            reset * recurred[:, rest] if linear_before_reset else side.recur(reset * h, rest)
-        )
-        return ((1 - update) * side.activate(1, projected[:, rest] + remembered) + update * h,)
-
-    return _layer(cell, "Sigmoid Tanh", x, (_Weights(w), _Weights(r)), bias, lengths, [h], **attrs)
+def gru(x: Array, w: Array, r: Array, *rest: Array | None, **attrs: Any) -> State:
+    return _layer(GruCell, x, (_Weights(w), _Weights(r)), *rest, **attrs)
 
 
 @_layer_op("LSTM")
 def lstm(x: Array, w: Array, r: Array, *rest: Array | None, **attrs: Any) -> State:
-    return _lstm(x, (_Weights(w), _Weights(r)), *rest, **attrs)
+    return _layer(LstmCell, x, (_Weights(w), _Weights(r)), *rest, **attrs)
 
 
 @_layer_op(MICROSOFT + "DynamicQuantizeLSTM")
@@ -242,35 +173,4 @@ def quantized_lstm(
     x: Array, w: Array, r: Array, *rest: Any, direction: str = "forward", **attrs: Any
 ) -> State:
     weights = _Weights(w.mT, (rest[5], rest[6])), _Weights(r.mT, (rest[7], rest[8]))
-    return _lstm(x, weights, *rest[:5], direction=direction, layout=0, **attrs)
-
-
-def _lstm(
-    x: Array,
-    weights: tuple[_Weights, _Weights],
-    bias: Array | None = None,
-    lengths: Array | None = None,
-    h: Array | None = None,
-    c: Array | None = None,
-    peepholes: Array | None = None,
-    *,
-    input_forget: int = 0,
-    **attrs: Any,
-) -> State:
-    def cell(side: _Direction, projected: Array, state: State) -> State:
-        h, c = state
-        *gates, candidate = jnp.split(projected + side.recur(h), 4, 1)
-
-        def gate(which: int, memory: Array) -> Array:
-            if peepholes is None:
-                return side.activate(0, gates[which])
-            return side.activate(
-                0, gates[which] + peepholes[side.index].reshape(3, -1)[which] * memory
-            )
-
-        # ONNX orders the gates input, output, forget.
-        admit = gate(0, c)
-        c = (1 - admit if input_forget else gate(2, c)) * c + admit * side.activate(1, candidate)
-        return gate(1, c) * side.activations[2](c), c
-
-    return _layer(cell, "Sigmoid Tanh Tanh", x, weights, bias, lengths, [h, c], **attrs)
+    return _layer(LstmCell, x, weights, *rest[:5], direction=direction, layout=0, **attrs)

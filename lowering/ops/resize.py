@@ -19,7 +19,7 @@ from ..axes import Along
 from ..registry import Ints, Tensor, op
 from .common import along, axis_indices, ints, widened
 from .inference import fresh_shape, numbers, numbers_in, replaced, shape_of, sizes_in
-from .resize_taps import ResizedAxis, resized_sizes
+from .resize_taps import ResizedAxis, Taps, resized_sizes
 
 
 def _resized_shape(node: Node) -> Shape:
@@ -107,6 +107,33 @@ def resize(
             along((at >= 0) & (at <= plan.old - 1), axis, x.ndim), y, outside.astype(x.dtype)
         )
     return y
+
+
+def only_stretches(node: Node) -> bool:
+    """Whether the taps along each axis follow from its two sizes and a known scale."""
+    attrs, scales = node.attrs, node.optional(2)
+    crops = attrs["coordinate_transformation_mode"] == "tf_crop_and_resize"
+    is_plain = attrs["keep_aspect_ratio_policy"] == "stretch" and not attrs["antialias"]
+    is_known = scales is None or scales.constant is not None
+    return is_plain and is_known and not crops and Along("axes").named(node) is not None
+
+
+def _factors(node: Node) -> dict[int, Any]:
+    scales = node.optional(2)
+    given = () if scales is None or scales.constant is None else scales.constant
+    return dict(zip(Along("axes").named(node) or (), given, strict=False))
+
+
+def stretched_axes(node: Node) -> list[int]:
+    old, new, factors = shape_of(node.input(0)), shape_of(node.output), _factors(node)
+    return [i for i in range(len(old)) if old[i] != new[i] or factors.get(i, 1) != 1]
+
+
+def stretching_taps(node: Node, axis: int, old: int, new: int) -> Taps:
+    factors = _factors(node)
+    scale = np.float32(factors.get(axis, np.float32(new) / np.float32(old)))
+    plan = ResizedAxis(old, new, scale, np.float32(0), np.float32(1))
+    return plan.taps(node.attrs, by_size=not factors)
 
 
 def _resampled_shape(node: Node) -> Shape:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.halves import in_float32
 from onnxjit.compiler.ir.types import Shape
@@ -75,7 +76,17 @@ def pooling(node: Node, build: Rewriter) -> Value | None:
     if not is_fixed and (node.op == "LpPool" or _has_partial_windows(node, shapes[0][2:])):
         return None
     x = to_last(node.input(0), len(shapes[0]), build)
+    if is_fixed and node.op in ("MaxPool", "AveragePool") and _covers_all(node, shapes[0][2:]):
+        return to_first(build(f"{INTERNAL}Global{node.op}", x), build)
     return to_first(build(INTERNAL + node.op, x, **node.attrs), build)
+
+
+def _covers_all(node: Node, sizes: Shape) -> bool:
+    """Whether it has one window, over the whole image. With ceil_mode that may be far larger."""
+    window = Window.of(node.attrs)
+    is_plain = {*window.dilations} == {1} and not any(map(any, window.padding(sizes)))
+    reaches = all(dims.is_nonnegative(k - n) for k, n in zip(window.kernel, sizes, strict=True))
+    return is_plain and reaches and {*window.output_shape(sizes)} == {1}
 
 
 def _has_partial_windows(node: Node, sizes: Shape) -> bool:

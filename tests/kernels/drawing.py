@@ -1,5 +1,6 @@
 """Seeded kernels of every kind, with operands of odd sizes for them."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -19,12 +20,16 @@ from onnxjit.lowering.cpu.kernels.images import GlobalPool, GroupNorm
 from onnxjit.lowering.cpu.kernels.matmul import MatMul
 from onnxjit.lowering.cpu.kernels.panels import Panels, pack
 from onnxjit.lowering.cpu.kernels.positions import Append, Rotary
-from onnxjit.lowering.cpu.kernels.rows import Elementwise, Lookup, Norm, Softmax
+from onnxjit.lowering.cpu.kernels.recurrence import Recurrence
+from onnxjit.lowering.cpu.kernels.resample import Resample
+from onnxjit.lowering.cpu.kernels.rows import Elementwise, Join, Lookup, Norm, ResponseNorm, Softmax
 from onnxjit.lowering.cpu.kernels.transforms import transform_weights
 from onnxjit.lowering.cpu.kernels.transpose import Interleave, Transpose
 from onnxjit.lowering.cpu.kernels.winograd import Winograd
 from onnxjit.lowering.ops.block_products import BLOCK_SIZES
+from onnxjit.lowering.ops.cells import CELLS
 from onnxjit.lowering.ops.ml.forests import Trees
+from onnxjit.lowering.ops.recurrent import BACKWARDS
 
 UINT8 = np.dtype(np.uint8)
 
@@ -173,6 +178,51 @@ class Draw:
 
     def elementwise(self):
         return Elementwise(isa=self.isa), self._rows
+
+    def response_norm(self):
+        channels = self.size(200)
+        kernel = ResponseNorm(
+            isa=self.isa, channels=channels, size=self.size(9), alpha=0.3, bias=2.0
+        )
+        return kernel, lambda: (self.noise(self.size(4), self.size(300), channels),)
+
+    def join(self):
+        spans = (tuple(sorted(self.sizes(2, 70))) for _ in range(self.size(4)))
+        parts = tuple(self.pick(None, (first - 1, end)) for first, end in spans)
+
+        def operands():
+            rows, ends = self.sizes(2, 30), (part[1] - 1 if part else 0 for part in parts)
+            return [self.noise(*rows, end + self.size(70)) for end in ends]
+
+        return Join(isa=self.isa, parts=parts), operands
+
+    def resample(self):
+        kernel = Resample(isa=self.isa, taps=self.pick(1, 2, 4))
+
+        def operands():
+            x = self.noise(self.size(3), *self.sizes(2, 20), self.size(70))
+            shapes = [(self.size(40), kernel.taps) for _ in range(2)]
+            tables = ((self.rng.integers(0, 25, n, np.int32), self.noise(*n)) for n in shapes)
+            return x, *itertools.chain(*tables)
+
+        return kernel, operands
+
+    def recurrence(self):
+        kind, backwards = self.pick(*CELLS.values()), self.pick(*BACKWARDS.values())
+        (cell,) = kind.for_each(
+            1, {"linear_before_reset": kind.gates == 3 or self.flip(), "clip": self.pick(None, 0.8)}
+        )
+        size, sides = self.pick(self.size(100), self.size(300, 150)), len(backwards)
+        panels = Panels.choose(self.isa, size, size, sides * cell.gates)
+        w, bias = pack(np, self.weights(panels), panels=panels), self.noise(panels.groups * size)
+
+        def operands():
+            batch, steps = self.size(20), self.size(12)
+            lengths = self.rng.integers(-1, 2 * steps, batch, np.int32)
+            states = (self.noise(batch, sides * size) for _ in range(cell.states))
+            return self.noise(batch, steps, len(bias)), lengths, *states, w, bias
+
+        return Recurrence(isa=self.isa, cell=cell, backwards=backwards, panels=panels), operands
 
     def lookup(self):
         table = self.noise(self.size(50), self.size(300))
@@ -404,4 +454,5 @@ KINDS = [
     *("pool", "global_pool", "group_norm", "norm", "softmax", "attention"),
     *("elementwise", "transpose", "interleave", "lookup"),
     *("block_dense", "cached_attention", "rotary", "append", "forest"),
+    *("recurrence", "resample", "join", "response_norm"),
 ]

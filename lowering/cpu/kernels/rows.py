@@ -1,21 +1,35 @@
-"""Kernels that take a tensor row by row: normalisation, softmax, lookups, and a bare epilogue."""
+"""Kernels that go row by row: normalisation, softmax, lookups, joins, and a bare epilogue."""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from onnxjit.compiler.ir.types import DType
 
 from ...ops.activations import softmax
-from ...ops.normalization import norm
+from ...ops.normalization import local_response_norm, norm
 from ..codegen.elementary import exp_of_nonpositive, sqrt, square
-from ..codegen.emit import F32, I64, Value, at_least, ceil_div, floats, largest, maximum, minimum
+from ..codegen.emit import (
+    F32,
+    I64,
+    Value,
+    at_least,
+    ceil_div,
+    constant,
+    floats,
+    largest,
+    maximum,
+    minimum,
+)
 from ..codegen.flow import loop, spans
 from ..codegen.memory import Pointer, Span, Variable
 from ..kernel import (
@@ -101,6 +115,85 @@ class Softmax(_Rowwise):
         whole = sum_along(columns, exponential)
         for span in spans(columns):
             target[span] /= whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResponseNorm(_Rowwise):
+    """LRN along each row, with the exponent 3/4 that networks use."""
+
+    kind = "norm"
+    channels: int
+    size: int
+    alpha: float
+    bias: float
+
+    def rule(self, x: Array) -> Array:
+        options = {"alpha": self.alpha, "beta": 0.75, "bias": self.bias}
+        return local_response_norm(x, channels=-1, size=self.size, **options)
+
+    def shape(self, x: Sizes) -> Sizes:
+        require(x[-1:] == (self.channels,) and self.size > 0)
+        return x
+
+    def work(self, *shapes: Sizes) -> int:
+        return 2 * WORK_PER_ELEMENT
+
+    def emit(self, job: Job, y: Output, x: Buffer) -> None:
+        # A load that straddles two fresh stores is slow, so a task squares all its rows first.
+        pitch, most = self.channels + self.size, ceil_div(_TASK_ELEMENTS, self.channels)
+        squares = job.scratch(F32, most * pitch, fill=0)
+        for first, count in job.pieces(x.rows, most):
+            for index in loop(count):
+                row, own = x.row(first + index), squares + (index * pitch + (self.size - 1) // 2)
+                for span in spans(self.channels):
+                    own[span] = square(row[span])
+            for index in loop(count):
+                row, target, own = (
+                    x.row(first + index),
+                    y.row(first + index),
+                    squares + index * pitch,
+                )
+                for span in spans(self.channels):
+                    sums = reduce(operator.add, (own[span + tap] for tap in range(self.size)))
+                    root = sqrt(sums * (self.alpha / self.size) + self.bias)
+                    target[span] = row[span] / (root * sqrt(root))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Join(Kernel):
+    """Some columns of each operand side by side: Concat, Slice and Split along the last axis."""
+
+    kind = "copy"
+    # The first column and the end, or None for all.
+    parts: tuple[tuple[int, int] | None, ...]
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return (FLOAT32,) * len(self.parts)
+
+    @property
+    def data_operands(self) -> int:
+        return len(self.parts)
+
+    def rule(self, *operands: Array) -> Array:
+        pairs = zip(operands, self.parts, strict=True)
+        return jnp.concatenate([x[..., slice(*part)] if part else x for x, part in pairs], -1)
+
+    def shape(self, *shapes: Sizes) -> Sizes:
+        pairs = [(part or (0, x[-1]), x[-1]) for x, part in zip(shapes, self.parts, strict=True)]
+        require(len({x[:-1] for x in shapes}) == 1)
+        require(all(0 <= first <= end <= width for (first, end), width in pairs))
+        return *shapes[0][:-1], sum(end - first for (first, end), _ in pairs)
+
+    def emit(self, job: Job, y: Output, *operands: Buffer) -> None:
+        for index in own_rows(job, y.buffer):
+            target, start = y.row(index), constant(0)
+            for x, part in zip(operands, self.parts, strict=True):
+                first, end = part or (0, x.columns)
+                row = x.row(index) + first
+                for span in spans(end - first):
+                    target[span + start] = row[span]
+                start += end - first
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ import pkgutil
 
 import numpy as np
 
+from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.types import bounded_shape
 from onnxjit.lowering.cpu.codegen.isa import host_isa
@@ -24,12 +25,14 @@ def select_kernels(threads: int | None, *, is_large: bool = False) -> Rewrite:
     """A rewrite that puts kernels in place of layers. `threads` is the most that each may use."""
 
     @rewrite(*CHOOSERS)
-    def select(node: Node, build: Rewriter) -> Value | None:
+    def select(node: Node, build: Rewriter) -> Value | Results | None:
         shapes = [bounded_shape(value.type) for value in (*node.operands, *node.results)]
-        if len(node.outputs) > 1 or any(shape is None or 0 in shape for shape in shapes):
+        if any(shape is None or 0 in shape for shape in shapes):
             return None
-        (choose, takes_any_type), isa = CHOOSERS[node.op], host_isa()
-        fits = takes_any_type or all(value.dtype == np.float32 for value in node.operands)
+        (choose, any_type, any_outputs), isa = CHOOSERS[node.op], host_isa()
+        if len(node.outputs) > 1 and not any_outputs:
+            return None
+        fits = any_type or all(value.dtype == np.float32 for value in node.operands)
         if isa is None or not fits or all(map(build.is_fixed, node.operands)):
             return None
         try:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.dims import Dim, Expr
 from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.types import bounded_shape
@@ -55,18 +56,25 @@ class Layer:
         return self.build(PACK, weight, panels=panels)
 
 
-_Chooser = Callable[[Layer], Value | None]
+_Choose = Callable[[Layer], Value | Results | None]
 
 
-CHOOSERS: dict[str, tuple[_Chooser, bool]] = {}
+class Chooser(NamedTuple):
+    choose: _Choose
+    any_type: bool
+    any_outputs: bool
 
 
-def chooses(*ops: str, any_type: bool = False) -> Callable[[_Chooser], _Chooser]:
-    """By default, the function sees only nodes whose operands are all float32."""
+CHOOSERS: dict[str, Chooser] = {}
+C = TypeVar("C", bound=_Choose)
 
-    def register(chooser: _Chooser) -> _Chooser:
-        CHOOSERS.update(dict.fromkeys(ops, (chooser, any_type)))
-        return chooser
+
+def chooses(*ops: str, any_type: bool = False, any_outputs: bool = False) -> Callable[[C], C]:
+    """By default, the function sees only nodes of one output whose operands are all float32."""
+
+    def register(choose: C) -> C:
+        CHOOSERS.update(dict.fromkeys(ops, Chooser(choose, any_type, any_outputs)))
+        return choose
 
     return register
 

@@ -8,9 +8,11 @@ from onnx import TensorProto
 from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.cpu.kernels.images import GroupNorm
-from onnxjit.lowering.cpu.kernels.rows import Lookup, Norm, Softmax
+from onnxjit.lowering.cpu.kernels.rows import Lookup, Norm, ResponseNorm, Softmax
 
 from .layer import Layer, chooses, with_rank
+
+_MOST_TAPS = 16
 
 
 @chooses(INTERNAL + "Norm", "Softmax")
@@ -28,6 +30,14 @@ def _group_norm(layer: Layer) -> Value:
     attrs = layer.node.attrs
     size = layer.result[-1] // attrs["num_groups"]
     return layer.call(GroupNorm, layer.node.input(0), group_size=size, epsilon=attrs["epsilon"])
+
+
+@chooses(INTERNAL + "LRN")
+def _response_norm(layer: Layer) -> Value | None:
+    attrs = dict(layer.node.attrs)
+    if attrs.pop("beta") != 0.75 or attrs["size"] > _MOST_TAPS:
+        return None
+    return layer.call(ResponseNorm, layer.node.input(0), channels=layer.result[-1], **attrs)
 
 
 @chooses("Gather", any_type=True)

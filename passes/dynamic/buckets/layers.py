@@ -16,10 +16,10 @@ from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.halves import in_float32
 from onnxjit.compiler.ir.types import NDArray, Shape
 from onnxjit.compiler.read.expansions import MICROSOFT
-from onnxjit.lowering.axes import Along
 from onnxjit.lowering.ops.common import axis_index, lowest
 from onnxjit.lowering.ops.inference import replaced
-from onnxjit.lowering.ops.resize_taps import ResizedAxis
+from onnxjit.lowering.ops.recurrent import CHECKED_LENGTHS
+from onnxjit.lowering.ops.resize import only_stretches, stretched_axes, stretching_taps
 from onnxjit.lowering.ops.windows import Window
 
 from .combining import mean
@@ -139,25 +139,15 @@ def layer_norm(node: Node, pad: Padder) -> Value | Results:
 @padding_rule("Resize")
 def resize(node: Node, pad: Padder) -> Value:
     """The host works out the taps for each call's sizes, as the operator's own rule does."""
-    attrs, old, new = node.attrs, true_shape(node.input(0)), true_shape(node.output)
-    demand(attrs["coordinate_transformation_mode"] != "tf_crop_and_resize", "it crops")
-    is_plain = attrs["keep_aspect_ratio_policy"] == "stretch" and not attrs["antialias"]
-    demand(is_plain, "its filter depends on the size")
-    named, scales = Along("axes").named(node) or [], node.optional(2)
-    factors = (
-        {}
-        if scales is None or scales.constant is None
-        else dict(zip(named, scales.constant, strict=False))
-    )
+    old, new = true_shape(node.input(0)), true_shape(node.output)
+    demand(only_stretches(node), "it crops, or its filter depends on the size")
 
     def taps(axis: int, which: int, sizes: Mapping[str, int]) -> NDArray:
         before, after = (evaluated(shape[axis], sizes) for shape in (old, new))
-        scale = np.float32(factors.get(axis, np.float32(after) / np.float32(before)))
-        plan = ResizedAxis(before, after, scale, np.float32(0), np.float32(1))
-        table = plan.taps(attrs, by_size=not factors)[which]
+        table = stretching_taps(node, axis, before, after)[which]
         return np.pad(table, [(0, pad.limit(new[axis]) - after), (0, 0)])
 
-    axes = [axis for axis in named if old[axis] != new[axis] or factors.get(axis, 1) != 1]
+    axes = stretched_axes(node)
     for dim in (*old, *new):
         pad.demand_room(dim, pad.limit(dim))
     tables = (pad.table(partial(taps, axis, which)) for axis in axes for which in (0, 1))
@@ -194,6 +184,11 @@ def recurrent(node: Node, pad: Padder) -> Results:
     states = (state and zeroed(state) for state in node.inputs[5:7])
     weights = (value and pad[value] for value in map(node.optional, (1, 2, 3)))
     return pad.again(node, pad.masked(x), *weights, lengths, *states)
+
+
+@padding_rule(CHECKED_LENGTHS)
+def checked_lengths(node: Node, pad: Padder) -> Results:
+    return pad.again(node, pad.masked(node.input(0)))
 
 
 @padding_rule("AffineGrid")

@@ -1,0 +1,178 @@
+"""The steps of RNN, GRU and LSTM. A dense kernel has projected the inputs of all of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from onnxjit.compiler.ir.types import DType
+
+from ...ops.cells import Cell, State
+from ...ops.linalg import matmul
+from ...ops.recurrent import stepper, unroll
+from ..codegen.emit import F32, I64, Index, Value, ceil_div, maximum, minimum, select
+from ..codegen.flow import loop, spans, when
+from ..codegen.memory import Pointer, on_stack, table
+from ..epilogue import emit_elementwise
+from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, require
+from .panels import Panels
+from .tile import TALLEST, Left, Matrix, Terms, height_for, multiply
+
+# In multiply-adds of one step. Less than this takes no longer than waiting for another thread.
+_LEAST_SHARE = 2**16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence(Kernel):
+    """Its operands are the projected inputs, the lengths, the first states, weights and biases.
+
+    The batch comes first, and the directions lie side by side along the last axis. Each row of the
+    result has the hidden state of every step, and then the last states.
+    """
+
+    kind = "recurrence"
+    takes_epilogue = False
+    cell: Cell
+    backwards: tuple[bool, ...]
+    # With a group for each gate of each direction.
+    panels: Panels
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return FLOAT32, np.dtype(np.int32), *[FLOAT32] * (self.cell.states + 2)
+
+    @property
+    def data_operands(self) -> int:
+        return 2 + self.cell.states
+
+    def rule(self, projected: Array, lengths: Array, *others: Array) -> Array:
+        (*states, weights, bias), sides = others, []
+        tensors = projected.swapaxes(0, 1), self.panels.unpack(weights), bias, *states
+        parts = (jnp.split(x, len(self.backwards), -1) for x in tensors)
+        for reverse, inputs, matrix, own_bias, *start in zip(self.backwards, *parts, strict=True):
+            step = stepper(self.cell, partial(_product, matrix), own_bias)
+            hidden, *last = unroll(
+                step, inputs, tuple(start), lengths.clip(0, len(inputs)), reverse
+            )
+            sides.append(jnp.concatenate([hidden, jnp.stack(last)]))
+        return jnp.concatenate(sides, -1).swapaxes(0, 1)
+
+    def shape(self, projected: Sizes, lengths: Sizes, *others: Sizes) -> Sizes:
+        width, groups = len(self.backwards) * self.panels.depth, self.panels.groups
+        require(self.panels.depth == self.panels.columns and self.cell.has_one_product)
+        require(len(projected) == 3 and groups == len(self.backwards) * self.cell.gates)
+        batch, steps, columns = projected
+        expected = *[(batch, width)] * self.cell.states, self.panels.shape, (columns,)
+        require(columns == self.cell.gates * width and lengths == (batch,) and others == expected)
+        return batch, steps + self.cell.states, width
+
+    def work(self, *shapes: Sizes) -> int:
+        return self.cell.gates * self.panels.depth
+
+    def advance(self, *numbers: Array) -> State:
+        """For one unit, from each gate's projection, each gate's product, and the state."""
+        count = self.cell.gates
+        projected, recurred, state = numbers[:count], numbers[count:][:count], numbers[2 * count :]
+        return self.cell(lambda _, gates: recurred[gates], projected, state)
+
+    def emit(self, job: Job, y: Output, projected: Buffer, *others: Buffer) -> None:
+        """A chain is some rows in one direction. Threads take chains, or else share each step."""
+        (batch, steps, _), panels = projected.shape, self.panels.per_group
+        sides, size = len(self.backwards), self.panels.depth
+        step = _Step(self, job, y.buffer, projected, *others)
+        blocks = ceil_div(batch, height_for(self.isa, self.panels.width))
+        height, pieces = ceil_div(batch, blocks), sides * blocks * panels
+        worthwhile = pieces * (self.cell.gates * size * self.panels.width) // _LEAST_SHARE
+        shares = minimum(minimum(job.size, pieces), worthwhile)
+
+        def run(time: Value, first: Value, count: Value | int) -> None:
+            # Going back and forth finds the weights that were used last still in the cache.
+            for turn in loop(count):
+                piece = first + select((time & 1).equals(0), turn, count - 1 - turn)
+                chain, panel = piece // panels, piece % panels
+                top = chain % blocks * height
+                step.emit(time, chain // blocks, top, minimum(batch - top, height), panel)
+
+        with when(sides * blocks >= shares):
+            for (chain,) in job.tasks(sides * blocks):
+                for time in loop(steps):
+                    run(time, chain * panels, panels)
+        with when(sides * blocks < shares):
+            for time, share in job.rounds(steps, shares):
+                first = pieces * share // shares
+                run(time, first, pieces * (share + 1) // shares - first)
+
+
+def _product(matrix: Array, h: Array, columns: slice) -> Array:
+    return matmul(h, matrix[:, columns])
+
+
+class _Step:
+    """One step of some rows, for the units of one panel."""
+
+    def __init__(
+        self, kernel: Recurrence, job: Job, y: Buffer, projected: Buffer, *others: Buffer
+    ) -> None:
+        self._kernel, self._y, self._projected = kernel, y, projected
+        self._lengths, *self._starts, self._weights, self._bias = others
+        width, self._steps = kernel.panels.width, projected.shape[1]
+        self._sums = Matrix(job.scratch(F32, kernel.cell.gates * TALLEST * width), width)
+
+    def _place(self, time: Value, side: Value, row: Value) -> tuple[Value, Value, Value]:
+        """Whether the row is still running, where this step lies, and where the last one did."""
+        length = minimum(maximum(self._lengths.data[row].cast("sext", I64), 0), self._steps)
+        is_running = time < length
+        goes_back = table(self._kernel.backwards)[side].equals(1) & is_running
+        now = select(goes_back, length - 1 - time, time)
+        return is_running, now, select(goes_back, now + 1, now - 1)
+
+    def _result(self, row: Value, position: Index) -> Value:
+        return self._y.row(row * self._y.shape[1] + position).number
+
+    def _old(self, state: int, time: Value, row: Value, position: Index) -> Pointer:
+        first = self._starts[state].row(row).number
+        return Pointer.at(select(time.equals(0), first, self._result(row, position)), F32)
+
+    def emit(self, time: Value, side: Value, top: Value, height: Value, panel: Value) -> None:
+        panels, gates = self._kernel.panels, self._kernel.cell.gates
+        addresses = on_stack(I64, TALLEST)
+        for index in loop(height):
+            *_, before = self._place(time, side, top + index)
+            addresses[index] = self._old(0, time, top + index, before).number
+        left = Left(Matrix(addresses, 0), offset=side * panels.depth)
+        for gate in loop(gates):
+            number = (side * gates + gate) * panels.per_group + panel
+            right = Matrix(self._weights.data + number * panels.size, panels.width)
+            sums = self._sums.at(gate * TALLEST)
+            multiply(sums, Terms(left, right, panels.depth), height, panels.width)
+        for index in loop(height):
+            self._finish(time, side, top + index, self._sums.at(index), panel * panels.width)
+
+    def _finish(self, time: Value, side: Value, row: Value, sums: Matrix, first: Value) -> None:
+        kernel, steps = self._kernel, self._steps
+        size, gates, states = kernel.panels.depth, range(kernel.cell.gates), kernel.cell.states
+        is_running, now, before = self._place(time, side, row)
+        inputs, unit = self._projected.row(row * steps + now), side * size + first
+        columns = [(side * len(gates) + gate) * size + first for gate in gates]
+        olds = [self._old(i, time, row, steps + i if i else before) + unit for i in range(states)]
+        positions = now, *(steps + i for i in range(states))
+        hidden, *lasts = (Pointer.at(self._result(row, at), F32) + unit for at in positions)
+        for span in spans(minimum(size - first, kernel.panels.width)):
+            with when(is_running):
+                numbers = (
+                    *(inputs[span + column] for column in columns),
+                    *(sums[g * TALLEST][span] + self._bias.data[span + columns[g]] for g in gates),
+                    *(old[span] for old in olds),
+                )
+                state = emit_elementwise(kernel.advance, *numbers)
+                for target, new in zip((hidden, *lasts), (state[0], *state), strict=True):
+                    target[span] = new
+            with when(~is_running):
+                hidden[span] = 0
+                with when(time.equals(0)):
+                    for last in lasts:
+                        last[span] = 0

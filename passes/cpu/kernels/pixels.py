@@ -1,0 +1,81 @@
+"""Kernels that move whole pixels of a channels-last image, where XLA would use one thread."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.graph import Value
+from onnxjit.compiler.ir.types import static_shape
+from onnxjit.lowering.cpu.call import KERNEL
+from onnxjit.lowering.cpu.kernels.resample import Resample
+from onnxjit.lowering.cpu.kernels.rows import Join
+from onnxjit.lowering.ops.resize import only_stretches, stretched_axes, stretching_taps
+
+from ...matching import made_by
+from ..epilogues import is_worth_a_kernel
+from .layer import Layer, chooses
+
+_FEWEST_CHANNELS, _MOST_PARTS = 8, 8
+
+
+@chooses("Resize", any_type=True)
+def _resize(layer: Layer) -> Value | None:
+    node, x, old, new = layer.node, layer.node.input(0), layer.shape(0), layer.result
+    if x.dtype != np.float32 or len(old) != 4 or not only_stretches(node):
+        return None
+    is_fixed = all(isinstance(size, int) for size in (*old[1:], *new[1:]))
+    if not is_fixed or old[-1] < _FEWEST_CHANNELS or not {*stretched_axes(node)} <= {1, 2}:
+        return None
+    try:
+        tables = [stretching_taps(node, axis, old[axis], new[axis]) for axis in (1, 2)]
+    except (ValueError, KeyError):
+        return None
+    operands = [layer.build.constant(t) for at, w in tables for t in (at, np.float32(w))]
+    return layer.call(Resample, x, *operands, taps=tables[0][0].shape[1])
+
+
+@chooses("Concat")
+def _concat(layer: Layer) -> Value | None:
+    parts = layer.node.operands
+    if not _has_long_rows(layer) or layer.node.attrs["axis"] not in (-1, len(layer.result) - 1):
+        return None
+    if len(parts) > _MOST_PARTS or not any(map(is_worth_a_kernel, parts)):
+        return None
+    sources, columns = zip(*map(_unsliced, parts), strict=True)
+    return layer.call(Join, *sources, parts=columns)
+
+
+def _unsliced(part: Value) -> tuple[Value, tuple[int, int] | None]:
+    call = made_by(part, KERNEL)
+    match call and call.attrs["kernel"]:
+        case Join(parts=(columns,)) as kernel if call and not kernel.epilogue.steps:
+            return call.input(0), columns
+    return part, None
+
+
+@chooses("Split", "Slice", any_type=True, any_outputs=True)
+def _columns(layer: Layer) -> Results | None:
+    node, x, shape = layer.node, layer.node.input(0), layer.shape(0)
+    if x.dtype != np.float32 or not _has_long_rows(layer) or not is_worth_a_kernel(x):
+        return None
+    shapes: list[Any] = [part and part.shape for part in node.outputs]
+    if not all(own and own[:-1] == shape[:-1] and own[-1] < shape[-1] for own in shapes):
+        return None
+    first = 0
+    if node.op == "Slice":
+        starts, steps = node.input(1).constant, node.optional(4)
+        if starts is None or starts.size != 1 or (steps and steps.type.contents != (1,)):
+            return None
+        first = range(shape[-1])[starts.item() :].start
+    ends = itertools.accumulate((own[-1] for own in shapes), initial=first)
+    return [layer.call(Join, x, parts=(columns,)) for columns in itertools.pairwise(ends)]
+
+
+def _has_long_rows(layer: Layer) -> bool:
+    """At fixed sizes. A bucket has one kernel for every kind of copy."""
+    shapes = [static_shape(value.type) for value in layer.node.results]
+    return all(shape and len(shape) > 1 and shape[-1] >= _FEWEST_CHANNELS for shape in shapes)
