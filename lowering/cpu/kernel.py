@@ -27,7 +27,7 @@ from .codegen.emit import (
     select,
     unravel,
 )
-from .codegen.flow import spans
+from .codegen.flow import loop, spans
 from .codegen.isa import Isa
 from .codegen.memory import CACHE_LINE, Pointer, Span
 from .epilogue import Epilogue
@@ -193,6 +193,15 @@ class Output:
             (self._row_of(operand, how, index), how.has_columns) for operand, how in self._operands
         ]
         return OutputRow(self._kernel, self.buffer.row(index), operands)
+
+    def prefetch(self, first: Value, count: Value, column: Value, width: int) -> None:
+        """A tile that is soon to be stored, and its part of the epilogue's whole operands."""
+        whole = (x for x, how in self._operands if how == Broadcast(Rows.ALL, has_columns=True))
+        arrays = [self.buffer.data, *(x.data for x in whole)]
+        for row in loop(first + count, first):
+            for data in arrays:
+                for start in range(0, width, CACHE_LINE // data.element.bytes):
+                    (data + (row * self.buffer.columns + column + start)).prefetch()
 
     def _row_of(self, operand: Buffer, how: Broadcast, index: Value) -> Pointer:
         if how.rows is Rows.ONE:

@@ -18,11 +18,13 @@ from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES, WIDENED, byte_dot
 from onnxjit.lowering.cpu.kernels.forest import Forest
 from onnxjit.lowering.cpu.kernels.images import GlobalPool, GroupNorm
 from onnxjit.lowering.cpu.kernels.matmul import MatMul
+from onnxjit.lowering.cpu.kernels.paired_panels import PairedPanels
 from onnxjit.lowering.cpu.kernels.panels import Panels, pack
 from onnxjit.lowering.cpu.kernels.positions import Append, Rotary
 from onnxjit.lowering.cpu.kernels.recurrence import Recurrence
 from onnxjit.lowering.cpu.kernels.resample import Resample
 from onnxjit.lowering.cpu.kernels.rows import Elementwise, Join, Lookup, Norm, ResponseNorm, Softmax
+from onnxjit.lowering.cpu.kernels.tilings import Lines, Squares
 from onnxjit.lowering.cpu.kernels.transforms import transform_weights
 from onnxjit.lowering.cpu.kernels.transpose import Interleave, Transpose
 from onnxjit.lowering.cpu.kernels.winograd import Winograd
@@ -122,13 +124,41 @@ class Draw:
 
     def winograd(self):
         borders = tuple((self.pick(0, 1), self.pick(0, 1)) for _ in range(2))
-        geometry, channels = Geometry((3, 3), (1, 1), (1, 1), borders), self.size(150)
-        panels = Panels.choose(self.isa, 9 * channels, self.size(150, 3))
-        kernel = Winograd(isa=self.isa, panels=panels, geometry=geometry, tile=self.pick(2, 4))
-        w = self.weights(panels)
-        transformed = transform_weights(np, w.reshape(3, 3, channels, -1), tile=kernel.tile)
+        return self._winograd(Geometry((3, 3), (1, 1), (1, 1), borders), Squares)
+
+    def winograd_lines(self):
+        while not Lines.forms(geometry := self.geometry()):
+            pass
+        return self._winograd(geometry, Lines)
+
+    def _winograd(self, geometry, tiling):
+        depth, groups, form = self.size(150), self.pick(1, 1, 3), self.pick(*tiling.forms(geometry))
+        panels = Panels.choose(
+            self.isa, math.prod(geometry.kernel) * depth, self.size(150, 3), groups
+        )
+        kernel, w = (
+            Winograd(isa=self.isa, panels=panels, geometry=geometry, form=form),
+            self.weights(panels),
+        )
+        taps = w.reshape(*geometry.kernel, depth, -1)
+        transformed = transform_weights(np, taps, form=form, axis=Lines.axis_of(geometry))
         packed = pack(np, w, panels=panels), pack(np, transformed, panels=kernel.transformed_panels)
-        return kernel, lambda: (self.image(geometry, channels), *packed)
+        return kernel, lambda: (self.image(geometry, groups * depth), *packed)
+
+    def paired_dense(self):
+        panels = PairedPanels.of(self.isa, self.size(1500, 20), self.size(200, 3))
+        w = pack(np, self.weights(panels), panels=panels)
+        return Dense(isa=self.isa, panels=panels), lambda: (
+            self.noise(self.size(3), self.size(400), panels.depth),
+            w,
+        )
+
+    def paired_convolution(self):
+        geometry, depth = self.geometry(), self.size(60)
+        panels = PairedPanels.of(self.isa, math.prod(geometry.kernel) * depth, self.size(100))
+        w = pack(np, self.weights(panels), panels=panels)
+        kernel = Convolution(isa=self.isa, panels=panels, geometry=geometry)
+        return kernel, lambda: (self.image(geometry, depth), w)
 
     def depthwise(self):
         geometry, channels = self.geometry(), self.size(150)
@@ -455,4 +485,5 @@ KINDS = [
     *("elementwise", "transpose", "interleave", "lookup"),
     *("block_dense", "cached_attention", "rotary", "append", "forest"),
     *("recurrence", "resample", "join", "response_norm"),
+    *("winograd_lines", "paired_dense", "paired_convolution"),
 ]

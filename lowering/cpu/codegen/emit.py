@@ -249,6 +249,14 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
     return intrinsic("fma", *alike(a, b, c))
 
 
+def fma_in_place(a: Value, b: Value, c: Value) -> Value:
+    """In the register of `c`. LLVM would take that of a factor that is not used again."""
+    result = fma(a, b, c)
+    for factor in (a, b):
+        write(f"call void (...) @llvm.fake.use({factor})")
+    return result
+
+
 def maximum(a: Operand, b: Operand) -> Value:
     """NaN if either is."""
     return _extreme(a, b, "smax", "maximum")
@@ -283,6 +291,10 @@ def largest(x: Value) -> Value:
     """The greatest of a vector's lanes. A NaN among floats is passed over."""
     name = "vector.reduce.fmax" if x.type.is_float else "vector.reduce.smax"
     return intrinsic(name, x, result=x.type[0])
+
+
+def any_lane(mask: Value) -> Value:
+    return intrinsic("vector.reduce.or", mask, result=BOOL)
 
 
 def smallest(x: Value) -> Value:

@@ -20,6 +20,8 @@ class Isa:
     tile_heights: tuple[int, ...]
     # Instructions beyond those of `cpu`.
     features: frozenset[str] = frozenset()
+    # Whether two additions can start beside each two multiply-adds.
+    has_spare_adders: bool = False
 
     def __repr__(self) -> str:
         return self.name
@@ -39,7 +41,7 @@ _EXTRAS = {AVX512: {"avx512vnni", "avx512bf16", "amx-bf16"}, AVX2: {"avxvnni"}, 
 def runnable() -> tuple[Isa, ...]:
     """Those that this CPU has, the fastest first. Without llvmlite there are none."""
     try:
-        from llvmlite.binding import get_host_cpu_features
+        from llvmlite.binding import get_host_cpu_features, get_host_cpu_name
     except ImportError:
         return ()
     machine = platform.machine().lower()
@@ -52,8 +54,9 @@ def runnable() -> tuple[Isa, ...]:
     if machine not in ("x86_64", "amd64"):
         return ()
     present = frozenset(name for name, has in get_host_cpu_features().items() if has)
+    is_zen_5 = get_host_cpu_name() == "znver5"
     return tuple(
-        replace(isa, features=present & _EXTRAS[isa])
+        replace(isa, features=present & _EXTRAS[isa], has_spare_adders=isa == AVX512 and is_zen_5)
         for isa, needs in ((AVX512, _AVX512_NEEDS), (AVX2, _AVX2_NEEDS))
         if needs <= present
     )

@@ -20,6 +20,8 @@ from ...registry import Namespace, Tensor, op
 from ..codegen.emit import constant
 from ..kernel import Buffer, Job, Kernel, Output, Sizes, require
 from .addresses import Geometry
+from .paired_panels import PairedPanels
+from .paired_product import PairedProduct
 from .panels import Panels
 from .product import Product
 
@@ -39,6 +41,11 @@ class _PackedProduct(Kernel):
     @property
     def own_dtype(self) -> DType:
         return self.panels.dot.sums
+
+    def product(self, geometry: Geometry, y: Output, weights: Buffer) -> Product | PairedProduct:
+        if isinstance(self.panels, PairedPanels):
+            return PairedProduct(self.panels, geometry, y, weights)
+        return Product(self.panels, geometry, y, weights)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +71,7 @@ class Dense(_PackedProduct):
 
     def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer) -> None:
         line = Buffer(x.data, [constant(1), x.rows, x.columns])
-        Product(self.panels, _ONE_TAP, y, weights).emit(job, line, [1, x.rows])
+        self.product(_ONE_TAP, y, weights).emit(job, line, [1, x.rows])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +101,8 @@ class Convolution(_PackedProduct):
     def shape(self, x: Sizes, weights: Sizes) -> Sizes:
         require(x[-1:] == (self.channels,) and weights == self.panels.shape)
         require(self.channels // self.panels.groups % self.panels.dot.terms == 0)
-        require(self.panels.dot.terms == 1 or not self.geometry.transposed)
+        is_plain = self.panels.dot.terms == 1 and not isinstance(self.panels, PairedPanels)
+        require(is_plain or not self.geometry.transposed)
         return self.geometry.output_shape(x, self.panels.groups * self.panels.columns)
 
     def work(self, *shapes: Sizes) -> int:
@@ -105,7 +113,7 @@ class Convolution(_PackedProduct):
         if self.panels.groups == 1 and has_solid_rows(geometry):
             geometry = replace(geometry, kernel=(*geometry.kernel[:-1], 1))
         run = self.geometry.kernel[-1] // geometry.kernel[-1]
-        Product(self.panels, geometry, y, weights).emit(job, x, y.buffer.shape[:-1], run, self.fill)
+        self.product(geometry, y, weights).emit(job, x, y.buffer.shape[:-1], run, self.fill)
 
 
 @op(TAPS_BY_PHASE, shape=like_first_operand)

@@ -73,6 +73,22 @@ class Panels:
         width = minimum(self.columns - panel % self.per_group * self.width, self.width)
         return cases(width, sorted({last, min(self.width, self.columns)}))
 
+    def pack(self, xp: Namespace, matrix: Tensor) -> Tensor:
+        groups = matrix.astype(self.dot.right, copy=False).reshape(self.depth, self.groups, -1)
+        if missing := -self.columns % self.width:
+            groups = xp.pad(groups, [(0, 0), (0, 0), (0, missing)])
+        words = groups.reshape(self.words, self.dot.terms, self.count, self.width)
+        ordered = words.transpose(2, 0, 3, 1)
+        if xp is not np:
+            return ordered.reshape(self.shape)
+        packed = aligned_bytes(ordered.nbytes).view(ordered.dtype).reshape(ordered.shape)
+        for panel, source in zip(packed, ordered, strict=True):
+            panel[...] = source
+            # Training decays unused weights to denormals, which some CPUs multiply very slowly.
+            if packed.dtype == np.float32:
+                panel[np.abs(panel) < np.finfo(np.float32).tiny] = 0
+        return packed.reshape(self.shape)
+
     def unpack(self, packed: Array) -> Array:
         words = packed.reshape(self.count, self.words, self.width, self.dot.terms)
         groups = words.transpose(1, 3, 0, 2).reshape(self.depth, self.groups, -1)
@@ -86,17 +102,4 @@ def _packed_type(node: Node) -> list[Type]:
 
 @op(PACK, types=_packed_type)
 def pack(xp: Namespace, matrix: Tensor, *, panels: Panels) -> Tensor:
-    groups = matrix.astype(panels.dot.right, copy=False).reshape(panels.depth, panels.groups, -1)
-    if missing := -panels.columns % panels.width:
-        groups = xp.pad(groups, [(0, 0), (0, 0), (0, missing)])
-    words = groups.reshape(panels.words, panels.dot.terms, panels.count, panels.width)
-    ordered = words.transpose(2, 0, 3, 1)
-    if xp is not np:
-        return ordered.reshape(panels.shape)
-    packed = aligned_bytes(ordered.nbytes).view(ordered.dtype).reshape(ordered.shape)
-    for panel, source in zip(packed, ordered, strict=True):
-        panel[...] = source
-        # Training decays unused weights to denormals, which some CPUs multiply very slowly.
-        if packed.dtype == np.float32:
-            panel[np.abs(panel) < np.finfo(np.float32).tiny] = 0
-    return packed.reshape(panels.shape)
+    return panels.pack(xp, matrix)

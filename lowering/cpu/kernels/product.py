@@ -59,6 +59,10 @@ class Product:
                 turn = piece * piece_tiles + top // height
                 for panel in loop(first_panel + self._task_panels, first_panel):
                     terms = self._terms(addresses, phase, top, panel, turn, pieces * piece_tiles)
+                    if not (self._is_cached or geometry.transposed):
+                        self._y.prefetch(
+                            first + top, tall, panels.first_column(panel), panels.width
+                        )
                     for row, sums in self._rows(terms, panel, tall):
                         target = self._y.row(phase.row_of(first + top + row))
                         for span, sum in sums:

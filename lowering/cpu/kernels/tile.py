@@ -7,7 +7,6 @@ may be a matrix's, or the pixels under a window.
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass, field
 
 from jax.tree_util import register_dataclass
@@ -83,6 +82,10 @@ class Ahead:
     data: Pointer
     step: Index
 
+    def fetch(self, index: Index) -> None:
+        for line in range(_PREFETCHES):
+            (self.data + (index * self.step + line * LINE_WORDS)).prefetch()
+
     @staticmethod
     def share(right: Matrix, distance: int, depth: Index, turn: Value, turns: Index) -> Ahead:
         """One tile's part of the weights that come next, `distance` rows on from its own.
@@ -132,8 +135,7 @@ def tile_of(terms: Terms, height: int, width: int) -> list[list[Variable]]:
             index = tap * terms.depth + k
             factors = [dot.loaded(terms.right[index][span]) for span in columns]
             if ahead is not None:
-                for line in range(_PREFETCHES):
-                    (ahead.data + (index * ahead.step + line * LINE_WORDS)).prefetch()
+                ahead.fetch(index)
             for piece, sums in zip(pieces, tile, strict=True):
                 element = piece[k * left.step]
                 for factor, sum in zip(factors, sums, strict=True):
@@ -151,13 +153,16 @@ def multiply(
 def _multiply(vectors: int, sums: Matrix, terms: Terms, height: Value, add: Value) -> None:
     width = vectors * lanes()
     for rows in cases(height, range(1, height_for(current().isa, width) + 1)):
-        places = itertools.product(range(rows), map(Span, range(0, width, lanes())))
-        cells = list(zip(places, itertools.chain(*tile_of(terms, rows, width)), strict=True))
-        with when(add):
-            for (row, span), sum in cells:
-                sum.value += sums[row][span]
-        for (row, span), sum in cells:
-            sums[row][span] = sum.value
+        store_tile(sums, tile_of(terms, rows, width), add)
+
+
+def store_tile(sums: Matrix, tile: list[list[Variable]], add: Value) -> None:
+    cells = [(r, Span(c * lanes()), x) for r, row in enumerate(tile) for c, x in enumerate(row)]
+    with when(add):
+        for row, span, sum in cells:
+            sum.value += sums[row][span]
+    for row, span, sum in cells:
+        sums[row][span] = sum.value
 
 
 def multiply_matrices(

@@ -14,11 +14,15 @@ from onnxjit.lowering.cpu.call import KERNEL
 from onnxjit.lowering.cpu.codegen.isa import Isa
 from onnxjit.lowering.cpu.kernel import Kernel, Sizes
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, WIDENED, Dot
+from onnxjit.lowering.cpu.kernels.paired_panels import PairedPanels
 from onnxjit.lowering.cpu.kernels.panels import PACK, Panels
 
 from ...driver import Rewriter
 from ...prologue import is_stored
 from ..halves import narrowest
+
+# A larger matrix is a classifier's or a vocabulary's, which meets few rows and is slow to scale.
+_LEAST_DEPTH, _FEWEST_COLUMNS, _MOST_PAIRED = 192, 96, 2**23
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,15 @@ class Layer:
         """In a large model, a weight that 16 bits hold exactly stays in those."""
         narrow = narrowest(weight) if self.is_large else None
         return FLOATS if narrow is None else WIDENED[narrow]
+
+    def panels(self, depth: int, columns: int, dot: Dot) -> Panels:
+        """The form of a weight does not depend on the number of rows, so all sizes share it."""
+        pays = (
+            depth >= _LEAST_DEPTH and columns >= _FEWEST_COLUMNS and depth * columns <= _MOST_PAIRED
+        )
+        if pays and dot == FLOATS and self.isa.has_spare_adders:
+            return PairedPanels.of(self.isa, depth, columns)
+        return Panels.choose(self.isa, depth, columns, dot=dot)
 
     def packed(self, weight: Value, panels: Panels) -> Value:
         return self.build(PACK, weight, panels=panels)

@@ -17,7 +17,6 @@ from onnxjit.lowering.cpu.kernels.convolution import (
 )
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES, Dot, byte_dot
 from onnxjit.lowering.cpu.kernels.matmul import MatMul
-from onnxjit.lowering.cpu.kernels.panels import Panels
 from onnxjit.lowering.ops.block_products import BLOCK_SIZES, N_BITS
 from onnxjit.lowering.ops.inference import shape_of
 
@@ -67,7 +66,7 @@ def dense(layer: Layer, x: Value, weight: Value, dot: Dot) -> Value | None:
     )
     if not (fits and dot.is_in(layer.isa) and layer.is_stored(weight)) or shape[0] % dot.terms:
         return None
-    panels = Panels.choose(layer.isa, shape[0], shape[1], dot=dot)
+    panels = layer.panels(shape[0], shape[1], dot)
     return layer.call(Dense, x, layer.packed(weight, panels), panels=panels)
 
 

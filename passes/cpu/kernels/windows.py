@@ -21,9 +21,10 @@ from onnxjit.lowering.cpu.kernels.convolution import (
 from onnxjit.lowering.cpu.kernels.dots import FLOATS
 from onnxjit.lowering.cpu.kernels.images import GlobalPool
 from onnxjit.lowering.cpu.kernels.panels import Panels
-from onnxjit.lowering.cpu.kernels.transforms import WINOGRAD_WEIGHTS
+from onnxjit.lowering.cpu.kernels.tilings import Lines, Squares, tiling_of
+from onnxjit.lowering.cpu.kernels.transforms import WINOGRAD_WEIGHTS, Form
 from onnxjit.lowering.cpu.kernels.transpose import Interleave
-from onnxjit.lowering.cpu.kernels.winograd import Winograd, suits_winograd
+from onnxjit.lowering.cpu.kernels.winograd import Winograd
 from onnxjit.lowering.ops.inference import shape_of
 from onnxjit.lowering.ops.pooling import window_counts
 from onnxjit.lowering.ops.windows import Window
@@ -36,6 +37,7 @@ _FEW_CHANNELS = 16
 _FEWEST_WINOGRAD_CHANNELS = 16
 # For each size of tile. Its weights are larger, and reading them pays only over enough tiles.
 _FEWEST_WINOGRAD_TILES = {4: 36, 2: 25}
+_FEWEST_LINES, _FEWEST_IN_A_LINE = 20, 3
 
 
 @chooses(INTERNAL + "Conv", INTERNAL + "ConvTranspose")
@@ -59,19 +61,19 @@ def _convolution(layer: Layer) -> Value | None:
     by_tap = build("Reshape", w, [taps, depth, filters])
     if geometry.transposed:
         by_tap = build(TAPS_BY_PHASE, by_tap, geometry=geometry)
-    if (
-        groups == 1
-        and panels.dot == FLOATS
-        and layer.is_stored(w)
-        and (tile := _winograd_tile(layer, geometry))
-    ):
-        panels = Panels.choose(layer.isa, depth, filters)
-        direct, transformed = (replace(panels, depth=n * depth) for n in (taps, (tile + 2) ** 2))
+    if panels.dot == FLOATS and layer.is_stored(w) and (form := _winograd_form(layer, geometry)):
+        deep = tiling_of(form).pieces(geometry, form) * depth
+        direct = replace(
+            Panels.choose(layer.isa, deep, filters // groups, groups), depth=taps * depth
+        )
+        spectra = build(WINOGRAD_WEIGHTS, w, form=form, axis=Lines.axis_of(geometry))
         weights = (
             layer.packed(by_tap, direct),
-            layer.packed(build(WINOGRAD_WEIGHTS, w, tile=tile), transformed),
+            layer.packed(spectra, replace(direct, depth=form.positions * deep)),
         )
-        return layer.call(Winograd, x, *weights, panels=direct, geometry=geometry, tile=tile)
+        return layer.call(Winograd, x, *weights, panels=direct, geometry=geometry, form=form)
+    if groups == 1 and not geometry.transposed and layer.is_stored(w):
+        panels = layer.panels(panels.depth, filters, panels.dot)
     return layer.call(
         Convolution, x, layer.packed(by_tap, panels), panels=panels, geometry=geometry
     )
@@ -95,14 +97,20 @@ def with_solid_rows(
     return layer.build("Pad", x, pads, layer.build.constant_like(fill, x), [-2, -1]), solid
 
 
-def _winograd_tile(layer: Layer, geometry: Geometry) -> int | None:
-    """The size of tile at which Winograd's form wins, if there is one."""
+def _winograd_form(layer: Layer, geometry: Geometry) -> Form | None:
+    """The one that wins over a direct convolution, if there is one."""
     batch, *sizes, filters = map(estimate, layer.result)
-    if not suits_winograd(geometry) or min(layer.shape(0)[-1], filters) < _FEWEST_WINOGRAD_CHANNELS:
+    if min(layer.shape(1)[-2], filters // layer.node.attrs["group"]) < _FEWEST_WINOGRAD_CHANNELS:
         return None
-    for tile, fewest in _FEWEST_WINOGRAD_TILES.items():
-        if min(sizes) > tile and batch * math.prod(-(-size // tile) for size in sizes) >= fewest:
-            return tile
+    for form in Squares.forms(geometry):
+        tiles = batch * math.prod(-(-size // form.tile) for size in sizes)
+        if min(sizes) > form.tile and tiles >= _FEWEST_WINOGRAD_TILES[form.tile]:
+            return form
+    axis = Lines.axis_of(geometry)
+    for form in Lines.forms(geometry)[:1]:
+        is_long = sizes[axis] >= _FEWEST_IN_A_LINE * form.tile * geometry.dilations[axis]
+        if is_long and batch * math.prod(sizes) >= form.tile * _FEWEST_LINES:
+            return form
     return None
 
 
