@@ -21,7 +21,7 @@ from onnxjit.tools.tensor_files import read_data_set
 
 from . import classics, networks, runtimes
 from .runtimes import header, row
-from .workloads import Feeds, Runner, images, once
+from .workloads import WORKLOADS, Feeds, Runner, images, once
 
 _LIGHT = "bvlc_alexnet densenet121 inception_v1 inception_v2 shufflenet squeezenet zfnet512"
 _CLASSICS = "tiny_yolov2 arcface emotion_ferplus"
@@ -60,6 +60,11 @@ def feeds_of(name: str, proto: onnx.ModelProto, batch: int) -> Feeds | None:
     return {key: np.repeat(x[:1], batch, 0) for key, x in feeds.items()} if is_open else None
 
 
+def _tolerance(name: str) -> float:
+    """In a quantised network, one tie that rounds the other way changes all that follows."""
+    return WORKLOADS["minilm_int8"].tolerance if name.startswith("quantised") else 1e-3
+
+
 def _on_device(model: onnxjit.Model, feeds: Feeds, *, jit: bool) -> Runner:
     arrays, run = jax.device_put(feeds), jax.jit(model.run) if jit else model.run
     return lambda _: jax.block_until_ready(list(run(arrays).values()))
@@ -75,7 +80,7 @@ def measure(name: str, path: Path, feeds: Feeds, options: argparse.Namespace) ->
         task(third := runtimes.openvino(path))
         peers.append(third)
     ours = [runtimes.runner(model := onnxjit.compile(path, device="cpu"))]
-    error = runtimes.checked_error(name, task(ours[0]), expected, 1e-3)
+    error = runtimes.checked_error(name, task(ours[0]), expected, _tolerance(name))
     for jit in (False, True) if options.interfaces else ():
         with suppress(onnxjit.UnsupportedError):
             task(runner := _on_device(model, feeds, jit=jit))

@@ -97,6 +97,9 @@ WORKLOADS = {
     "piper": Workload(networks.piper, lambda run: run(phonemes(72)), tolerance=2e-3),
     "silero": Workload(partial(networks.case, "silero-vad/default_16k"), listen, steps=1000),
     "vit_bf16": Workload(_vit, once(images(1)), tolerance=0.05, precision="bfloat16"),
+    "resnet50_bf16": Workload(
+        networks.resnet50, once(images(1)), tolerance=0.05, precision="bfloat16"
+    ),
     "minilm_bf16": Workload(
         networks.minilm, once(tokens(1, 128)), tolerance=0.05, precision="bfloat16"
     ),

@@ -53,4 +53,6 @@ class Tuning:
             graph = tune_for_cpu(graph, has_kernels=has_kernels)
         if self.precision in NARROW_TYPES:
             graph = narrow_products(graph, NARROW_TYPES[self.precision], self.platform)
-        return use_kernels(graph, self.threads) if self.uses_kernels else graph
+        if not self.uses_kernels:
+            return graph
+        return use_kernels(graph, self.threads, in_bfloat16=self.precision == "bfloat16")

@@ -41,9 +41,9 @@ def tune_for_cpu(graph: Graph, *, has_kernels: bool = False) -> Graph:
     return rebuild(graph, rewrites)
 
 
-def use_kernels(graph: Graph, threads: int | None = None) -> Graph:
+def use_kernels(graph: Graph, threads: int | None = None, *, in_bfloat16: bool = False) -> Graph:
     """Replace canonical layers with this machine's kernels, and fill their epilogues."""
-    select = select_kernels(threads, is_large=is_large(graph))
+    select = select_kernels(threads, is_large=is_large(graph), in_bfloat16=in_bfloat16)
     graph = rebuild(
         graph,
         [

@@ -109,9 +109,14 @@ class Draw:
 
     def convolution(self, *, transposed=False):
         geometry, groups = self.geometry(transposed=transposed), self.size(4)
-        dots = FLOATS, FLOATS, *WIDENED.values(), *[byte_dot(self.isa)] * (0 if transposed else 2)
+        dots = (
+            FLOATS,
+            FLOATS,
+            *WIDENED.values(),
+            *[byte_dot(self.isa), byte_dot(self.isa), HALVES] * (not transposed),
+        )
         dot = self.pick(*(dot for dot in dots if dot.is_in(self.isa)))
-        depth, fill = self.size(60 // dot.terms) * dot.terms, self.size(127) * (dot.terms > 1)
+        depth, fill = self.size(60 // dot.terms) * dot.terms, self.size(127) * (dot.terms > 2)
         panels = Panels.choose(
             self.isa, math.prod(geometry.kernel) * depth, self.size(100), groups, dot
         )

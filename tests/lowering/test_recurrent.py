@@ -1,7 +1,17 @@
+import jax
 import numpy as np
 import pytest
 
-from tests.helpers import assert_close, assert_matches_ort, one_node, random, run, run_ort
+import onnxjit
+from tests.helpers import (
+    assert_close,
+    assert_matches_ort,
+    needs_kernels,
+    one_node,
+    random,
+    run,
+    run_ort,
+)
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 STEPS, BATCH, WIDTH, HIDDEN = 5, 3, 4, 6
@@ -83,3 +93,61 @@ def test_dynamically_quantized(per_channel):
     inputs = x, *codes, *rest, scale, zero, scale, zero
     attrs = {"hidden_size": HIDDEN, "direction": "bidirectional"}
     assert_matches_ort(*one_node("com.microsoft::DynamicQuantizeLSTM", *inputs, outputs=3, **attrs))
+
+
+def stored_layer(op, direction="forward", lengths=None, states=True, layout=0, **attrs):
+    """With its weights in the file, and no peepholes."""
+    inputs = operands(op, 1 + (direction == "bidirectional"), lengths)[: 7 if states else 5]
+    inputs = [x.swapaxes(0, layout) if i in (0, 5, 6) else x for i, x in enumerate(inputs)]
+    attrs |= {"hidden_size": HIDDEN, "direction": direction, "layout": layout}
+    attrs |= {"linear_before_reset": 1} if op == "GRU" else {}
+    return one_node(op, *inputs, outputs=2 + (op == "LSTM"), stored=(1, 2, 3), **attrs)
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        *((op, {"direction": "bidirectional", "lengths": [5, 0, 2]}) for op in GATES),
+        ("LSTM", {"direction": "reverse", "states": False, "input_forget": 1, "clip": 0.5}),
+        ("LSTM", {"direction": "bidirectional", "layout": 1}),
+        ("LSTM", {"activations": ["HardSigmoid", "Softsign", "Elu"]}),
+        ("LSTM", {"activations": ["Affine", "ScaledTanh", "Softplus"], "activation_beta": [0.1]}),
+        ("GRU", {"activations": ["ThresholdedRelu", "LeakyRelu"], "activation_alpha": [9.0]}),
+        ("RNN", {"activations": ["Relu"]}),
+    ],
+)
+def test_the_kernel_follows_the_rule(op, options):
+    proto, feeds = stored_layer(op, **options)
+    model = onnxjit.compile(proto)
+    assert_close(model.run(feeds).values(), run(proto, feeds, optimize=False), rtol=1e-4)
+    assert model.report().kernels["recurrence"] == 1
+
+
+@needs_kernels
+def test_the_kernel_checks_lengths_and_is_differentiated_and_mapped():
+    proto, feeds = stored_layer("LSTM", "bidirectional", [5, 1, 2])
+    model, plain = onnxjit.compile(proto), onnxjit.compile(proto, optimize=False)
+    with pytest.raises(onnxjit.InputError, match="sequence length"):
+        model.run(feeds | {"in4": np.int32([6, 1, 2])})
+
+    def results(each):
+        def total(x):
+            return sum(y.sum() for y in each.run(feeds | {"in0": x}).values())
+
+        return jax.jit(jax.vmap(total))(xs), jax.jit(jax.grad(total))(xs[0])
+
+    xs = random(2, STEPS, BATCH, WIDTH)
+    assert_close(map(np.asarray, results(model)), results(plain), rtol=1e-4)
+
+
+@needs_kernels
+def test_the_kernel_serves_many_sizes_from_few_executables():
+    proto, _ = stored_layer("LSTM", "bidirectional", states=False)
+    for dim, name in zip(proto.graph.input[0].type.tensor_type.shape.dim, "tn", strict=False):
+        dim.dim_param = name
+    model = onnxjit.compile(proto)
+    for steps in range(1, 30):
+        feeds = {"in0": random(steps, 1 + steps % 11, WIDTH)}
+        assert_close(model.run(feeds).values(), run_ort(proto, feeds))
+    assert (model.report().compilations <= 6, model.report().obstacles) == (True, ())

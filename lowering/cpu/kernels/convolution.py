@@ -96,7 +96,7 @@ class Convolution(_PackedProduct):
         w = taps.reshape(*geometry.kernel, *taps.shape[1:])
         if self.own_dtype == np.int32:
             return geometry.convolve_bytes(x, w, self.fill, self.panels.groups)
-        return convolve(x, w, group=self.panels.groups, **geometry.attrs)
+        return convolve(widened(x), w, group=self.panels.groups, **geometry.attrs)
 
     def shape(self, x: Sizes, weights: Sizes) -> Sizes:
         require(x[-1:] == (self.channels,) and weights == self.panels.shape)

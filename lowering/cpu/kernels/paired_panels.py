@@ -26,7 +26,7 @@ LONGEST_RUN = 384
 # A mean square is at most this many times the square of the mean magnitude. Noise has 1.6.
 MOST_UNEVEN = 8
 _TINY = float(np.finfo(np.float32).tiny)
-_LEAST_FACTOR, _NEGLIGIBLE, _HUGE = 2.0**-30, 2.0**-100, 2.0**40
+_HOLE, _LEAST_FACTOR, _NEGLIGIBLE, _HUGE = 2.0**-8, 2.0**-30, 2.0**-100, 2.0**40
 
 
 @dataclass(frozen=True)
@@ -81,23 +81,17 @@ class PairedPanels(Panels):
         with np.errstate(all="ignore"):
             factors, scales, means = _equilibrium(xp, xp.abs(matrix))
             # Random signs keep the sums of pairs from drifting.
-            factors = factors * np.random.default_rng(0).choice(np.float32([-1, 1]), len(factors))
-            scaled = matrix * (1 / factors)[:, None]
+            factors = factors * np.random.default_rng(0).choice(
+                np.array([-1, 1], np.float32), len(factors)
+            )
+            scaled = matrix * xp.where(factors == 0, 0, 1 / factors)[:, None]
             scaled *= 1 / scales
             thirds = scaled.reshape(self.runs, 3, self.third, -1)
             pairs = thirds[:, 0] * thirds[:, 1]
-            square = xp.einsum("kn,kn->n", scaled, scaled) / len(factors)
-            pair_square = xp.einsum("rkn,rkn->n", pairs, pairs) / (self.runs * self.third)
-            is_even = (square <= MOST_UNEVEN * (means / scales) ** 2) & (
-                pair_square <= MOST_UNEVEN * square**2
-            )
+            is_even = _is_even(xp, scaled, pairs, means / scales, (factors == 0).sum())
             flags = (is_even | (means < _NEGLIGIBLE)).reshape(self.count, -1).all(1)
-            others = (
-                xp.where(means == 0, 0, scales),
-                pairs.sum((0, 1), dtype=np.float64),
-                factors,
-                flags,
-            )
+            excesses = pairs.sum((0, 1), dtype=np.float64)
+            others = xp.where(means == 0, 0, scales), excesses, factors, flags
         panels = scaled.reshape(-1, self.count, self.width).swapaxes(0, 1)
         if xp is not np:
             return xp.concatenate([x.astype(np.float32).ravel() for x in (panels, *others)])
@@ -105,6 +99,18 @@ class PairedPanels(Panels):
         packed[: panels.size].reshape(panels.shape)[...] = panels
         packed[panels.size :] = np.concatenate(others)
         return packed
+
+
+def _is_even(xp: Namespace, scaled: Tensor, pairs: Tensor, means: Tensor, empty_rows: Any) -> Any:
+    """For each column: no large elements, no large pairs, and no more holes than noise has.
+
+    A term has the error of an average one even where its weight is 0.
+    """
+    square = xp.einsum("kn,kn->n", scaled, scaled) / len(scaled)
+    pair_square = xp.einsum("rkn,rkn->n", pairs, pairs) / (len(scaled) / 3)
+    holes = (abs(scaled) < _HOLE).view(np.uint8).sum(0, dtype=np.uint32) - empty_rows
+    is_level = (square <= MOST_UNEVEN * means**2) & (pair_square <= MOST_UNEVEN * square**2)
+    return is_level & (holes <= 8 + 2 * _HOLE * len(scaled))
 
 
 def _equilibrium(xp: Namespace, magnitudes: Tensor) -> tuple[Any, Any, Any]:
@@ -121,4 +127,5 @@ def _equilibrium(xp: Namespace, magnitudes: Tensor) -> tuple[Any, Any, Any]:
     is_tame = (totals < _HUGE).all()
     factors = xp.where(is_tame, nearest_power(xp.fmax(rows / rows.max(), _LEAST_FACTOR)), 1)
     means = xp.einsum("kn,k->n", magnitudes, 1 / factors) / len(factors)
+    factors = xp.where(is_tame & (rows == 0), 0, factors)
     return factors, xp.where(is_tame, nearest_power(means), 1), xp.where(is_tame, means, np.nan)

@@ -62,6 +62,14 @@ class _Tiling:
     # The tiles of a block.
     most: int
 
+    @property
+    def reach(self) -> Value:
+        """About how many pixels lie between an output and the last input of its window."""
+        pixels = constant(0)
+        for size, last in zip(self.x.shape[1:], self.geometry.reaches[-1], strict=False):
+            pixels = pixels * size + last
+        return pixels
+
     def _ranges_widely(self, peaks: Pointer, pixels: Iterable[Pointer]) -> Value:
         """Whether one of these pixels is far smaller than the largest of the peaks."""
         # Magnitudes are in the order of their bits.
@@ -169,8 +177,8 @@ class Lines(_Tiling):
 
     @staticmethod
     def pieces(geometry: Geometry, form: Form) -> int:
-        longest = max(geometry.kernel)
-        return math.prod(geometry.kernel) // longest * ceil_div(longest, form.taps)
+        longest: int = max(geometry.kernel)
+        return int(math.prod(geometry.kernel) // longest * ceil_div(longest, form.taps))
 
     def __post_init__(self) -> None:
         geometry, self._axis = self.geometry, Lines.axis_of(self.geometry)

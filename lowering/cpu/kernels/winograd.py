@@ -13,7 +13,7 @@ from jax import Array
 
 from onnxjit.compiler.ir.types import DType
 
-from ..codegen.emit import F32, I64, Value, ceil_div, lanes, minimum, select
+from ..codegen.emit import F32, I64, Value, ceil_div, constant, lanes, minimum, select
 from ..codegen.flow import blocks, loop, unrolled_spans, when
 from ..codegen.memory import Span, Variable
 from ..kernel import FLOAT32, Buffer, Job, Output, Sizes, require
@@ -81,7 +81,7 @@ class Winograd(Convolution):
             direct = Matrix(weights.data + panel * panels.size, panels.width)
             own = transformed[0].data + panel * self.transformed_panels.size
             for width in panels.widths(panel):
-                block.multiply(Matrix(own, panels.width), count, width)
+                block.multiply(Matrix(own, panels.width), count, panels.first_column(panel), width)
                 for index in loop(count):
                     block.finish(first, index, direct, channel, panels.first_column(panel), width)
 
@@ -90,7 +90,7 @@ class _TileBlock:
     """Some tiles on their way through the transforms. Each matrix has a row for each position."""
 
     def __init__(self, kernel: Winograd, job: Job, y: Output, x: Buffer) -> None:
-        self._kernel, self._y = kernel, y
+        self._kernel, self._y, self._x = kernel, y, x
         form, width, transformed = kernel.form, kernel.panels.width, kernel.transformed_panels
         self.height = height_for(kernel.isa, width)
         is_cached = transformed.count * transformed.size <= _MOST_CACHED
@@ -109,6 +109,9 @@ class _TileBlock:
         self._spectra, self._products = matrix(self._pitch), matrix(width)
         self._results = Matrix(job.scratch(F32, form.tile**form.axes * width), width)
         self._ranges_widely = job.scratch(I64, self.most)
+        # The row of the result for each output of each tile, or -1 outside the image.
+        self._outputs = form.tile**form.axes
+        self._rows = Matrix(job.scratch(I64, self.most * self._outputs), self._outputs)
 
     def transform(self, first: Value, count: Value, channel: Value) -> None:
         self.tiling.begin(first, count)
@@ -116,8 +119,12 @@ class _TileBlock:
             spectra = self._spectra.at(0, index * self._pitch)
             is_wide = self.tiling.transform(spectra, first, index, channel)
             self._ranges_widely[index] = select(is_wide, 1, 0)
+            for span in unrolled_spans(self._outputs):
+                self._rows[index][span] = -1
+            for place, row in self.tiling.outputs(first + index):
+                self._rows[index][place] = row
 
-    def multiply(self, weights: Matrix, count: Value, width: int) -> None:
+    def multiply(self, weights: Matrix, count: Value, column: Value, width: int) -> None:
         depth, turns = self._kernel.depth, ceil_div(count, self.height)
         for position in loop(self._kernel.form.positions):
             right = weights.at(position * depth)
@@ -127,6 +134,18 @@ class _TileBlock:
                 ahead = Ahead.share(right, depth, depth, top // self.height, turns)
                 terms = Terms(Left.of(spectra.at(top)), right, depth, ahead)
                 multiply(products.at(top), terms, height, width)
+                if self._kernel.form.axes == 1:
+                    with when(position < self._outputs):
+                        for index in loop(top + height, top):
+                            self._prefetch(self._rows[index][position], count, column, width)
+
+    def _prefetch(self, row: Value, count: Value, column: Value, width: int) -> None:
+        """One output, and the input that lies about as far into the next block."""
+        self._y.prefetch(row, constant(1), column, width)
+        ahead = self._x.row(row + count * self._kernel.form.tile + self.tiling.reach)
+        with when(column.equals(0)):
+            for start in loop(self._kernel.channels, step=LINE_WORDS):
+                (ahead + start).prefetch()
 
     def finish(
         self, first: Value, index: Value, direct: Matrix, channel: Value, column: Value, width: int
@@ -138,7 +157,8 @@ class _TileBlock:
             for start, count, left in self.tiling.windows(first, index):
                 terms = Terms(replace(left, offset=channel), direct, self._channels)
                 multiply(results.at(start), terms, count, width)
-        for place, row in self.tiling.outputs(first + index):
-            target = self._y.row(row)
-            for span in unrolled_spans(width):
-                target[span + column] = results[place][Span(span.start)]
+        for place in loop(self._outputs):
+            with when((row := self._rows[index][place]) >= 0):
+                target = self._y.row(row)
+                for span in unrolled_spans(width):
+                    target[span + column] = results[place][Span(span.start)]

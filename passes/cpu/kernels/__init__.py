@@ -21,7 +21,7 @@ for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
 
-def select_kernels(threads: int | None, *, is_large: bool = False) -> Rewrite:
+def select_kernels(threads: int | None, *, is_large: bool, in_bfloat16: bool) -> Rewrite:
     """A rewrite that puts kernels in place of layers. `threads` is the most that each may use."""
 
     @rewrite(*CHOOSERS)
@@ -36,7 +36,7 @@ def select_kernels(threads: int | None, *, is_large: bool = False) -> Rewrite:
         if isa is None or not fits or all(map(build.is_fixed, node.operands)):
             return None
         try:
-            return choose(Layer(node, build, isa, threads, is_large))
+            return choose(Layer(node, build, isa, threads, is_large, in_bfloat16))
         except UnfitOperands:
             # Inference does not compare symbolic dims. The node's own rule will.
             return None

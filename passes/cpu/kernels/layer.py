@@ -35,6 +35,8 @@ class Layer:
     threads: int | None
     # Whether the model's weights are too many for the caches, so that their width matters.
     is_large: bool
+    # Whether the user allows products in that type.
+    in_bfloat16: bool
 
     def shape(self, index: int) -> Sizes:
         return bounded_shape(self.node.input(index).type) or ()

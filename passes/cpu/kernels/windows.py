@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import reduce
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import INTERNAL, Value
@@ -18,7 +19,7 @@ from onnxjit.lowering.cpu.kernels.convolution import (
     Convolution,
     has_solid_rows,
 )
-from onnxjit.lowering.cpu.kernels.dots import FLOATS
+from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES
 from onnxjit.lowering.cpu.kernels.images import GlobalPool
 from onnxjit.lowering.cpu.kernels.panels import Panels
 from onnxjit.lowering.cpu.kernels.tilings import Lines, Squares, tiling_of
@@ -57,26 +58,44 @@ def _convolution(layer: Layer) -> Value | None:
 
     if groups == 1:
         x, geometry = with_solid_rows(layer, x, geometry, channels)
-    panels = Panels.choose(layer.isa, taps * depth, filters // groups, groups, layer.float_dot(w))
-    by_tap = build("Reshape", w, [taps, depth, filters])
+    by_tap, dot = build("Reshape", w, [taps, depth, filters]), layer.float_dot(w)
+    form = _winograd_form(layer, geometry) if dot == FLOATS and layer.is_stored(w) else None
     if geometry.transposed:
         by_tap = build(TAPS_BY_PHASE, by_tap, geometry=geometry)
-    if panels.dot == FLOATS and layer.is_stored(w) and (form := _winograd_form(layer, geometry)):
-        deep = tiling_of(form).pieces(geometry, form) * depth
-        direct = replace(
-            Panels.choose(layer.isa, deep, filters // groups, groups), depth=taps * depth
-        )
-        spectra = build(WINOGRAD_WEIGHTS, w, form=form, axis=Lines.axis_of(geometry))
-        weights = (
-            layer.packed(by_tap, direct),
-            layer.packed(spectra, replace(direct, depth=form.positions * deep)),
-        )
-        return layer.call(Winograd, x, *weights, panels=direct, geometry=geometry, form=form)
+    elif _gains_from_halves(layer, form):
+        x, dot = build("Cast", x, to=TensorProto.BFLOAT16), HALVES
+    elif form is not None:
+        return _winograd(layer, x, by_tap, geometry, form)
     if groups == 1 and not geometry.transposed and layer.is_stored(w):
-        panels = layer.panels(panels.depth, filters, panels.dot)
+        panels = layer.panels(taps * depth, filters, dot)
+    else:
+        panels = Panels.choose(layer.isa, taps * depth, filters // groups, groups, dot)
     return layer.call(
         Convolution, x, layer.packed(by_tap, panels), panels=panels, geometry=geometry
     )
+
+
+def _gains_from_halves(layer: Layer, rival: Form | None) -> bool:
+    """They are twice as fast, and Winograd's larger squares are faster still."""
+    depth = layer.shape(1)[-2]
+    fits = (
+        layer.in_bfloat16 and HALVES.is_in(layer.isa) and depth >= _FEW_CHANNELS and depth % 2 == 0
+    )
+    return fits and (rival is None or rival.tile**rival.axes < 16)
+
+
+def _winograd(layer: Layer, x: Value, by_tap: Value, geometry: Geometry, form: Form) -> Value:
+    (*kernel, depth, filters), groups = layer.shape(1), layer.node.attrs["group"]
+    deep = tiling_of(form).pieces(geometry, form) * depth
+    panels = Panels.choose(layer.isa, deep, filters // groups, groups)
+    direct, transformed = (
+        replace(panels, depth=n) for n in (math.prod(kernel) * depth, form.positions * deep)
+    )
+    spectra = layer.build(
+        WINOGRAD_WEIGHTS, layer.node.input(1), form=form, axis=Lines.axis_of(geometry)
+    )
+    weights = layer.packed(by_tap, direct), layer.packed(spectra, transformed)
+    return layer.call(Winograd, x, *weights, panels=direct, geometry=geometry, form=form)
 
 
 def with_solid_rows(

@@ -145,18 +145,16 @@ class Dump:
         return Graph(self._source.name, inputs, outputs, tuple(n for g in parts for n in g.nodes))
 
     def _kernel_code(self, format: str) -> str:
-        """Each kernel once, under the names of the nodes that it runs."""
+        """Each kernel once, under the names of its nodes, and then the routines that they share."""
         users: dict[Handler, list[str]] = {}
         for node in filter(is_kernel, self._view("specialize")[0].walk()):
             users.setdefault(handler_of(node), []).append(quote(node.name))
         comment, render = (";", str) if format == "llvm" else ("//", assembly)
-        return (
-            "".join(
-                f"{comment} {handler.name}: {', '.join(names)}\n{render(handler.module)}\n"
-                for handler, names in users.items()
-            )
-            or f"{comment} no node runs as a kernel\n"
-        )
+        titles = {key.module: f"{key.name}: {', '.join(names)}" for key, names in users.items()}
+        for module in (modules := list(titles)):
+            modules += (each for each in module.dependencies if each not in modules)
+        parts = (f"{comment} {titles.get(m, 'shared')}\n{render(m)}\n" for m in modules)
+        return "".join(parts) or f"{comment} no node runs as a kernel\n"
 
     def _near(self, graph: Graph, origins: Origins) -> Graph:
         if self.around is None:

@@ -1,0 +1,79 @@
+"""The kernels that are chosen for resizing, joining, LRN, whole pools and bfloat16 images."""
+
+import numpy as np
+import pytest
+
+import onnxjit
+from onnxjit.lowering.cpu.codegen.isa import host_isa
+from onnxjit.lowering.cpu.kernels.dots import HALVES
+from tests.helpers import (
+    assert_close,
+    assert_matches_ort,
+    kernel_plan,
+    needs_kernels,
+    parse,
+    random,
+    run_ort,
+)
+
+pytestmark = needs_kernels
+
+
+def after_a_layer(nodes, **stored):
+    text = f"g (float[2,4,21,18] x) => (y) {{ c = Conv(x, w) {nodes} }}"
+    return parse(text, w=random(48, 4, 1, 1) / 2, **stored)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("placing", ["half_pixel", "align_corners", "asymmetric"])
+@pytest.mark.parametrize("operands", ["scales", ", sizes"])
+def test_resize(mode, placing, operands):
+    attrs = f'mode="{mode}", coordinate_transformation_mode="{placing}"'
+    stored = {"scales": np.float32([1, 1, 1, 2.5]), "sizes": np.array([2, 48, 8, 37])}
+    model = after_a_layer(f"r = Resize<{attrs}>(c, , {operands}) y = Relu(r)", **stored)
+    assert "resize[Relu]" in kernel_plan(model)
+    assert_matches_ort(model, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "copies"),
+    [
+        ("a, b = Split<axis=1, num_outputs=2>(c) n = Exp(a) y = Concat<axis=1>(b, n, c)", 2),
+        ("a = Slice(c, first, last, axis) y = Concat<axis=1>(c, a)", 1),
+        ("a = Slice(c, first, last, axis, step) y = Concat<axis=1>(c, a)", 1),
+        ("y = Concat<axis=2>(c, c)", 0),
+    ],
+)
+def test_channels_are_split_and_joined(nodes, copies):
+    numbers = {"first": -30, "last": 99, "axis": 1, "step": 2}
+    model = after_a_layer(nodes, **{name: np.array([n]) for name, n in numbers.items()})
+    assert sum(step.startswith("copy") for step in kernel_plan(model)) == copies
+    assert_matches_ort(model)
+
+
+@pytest.mark.parametrize(("beta", "step"), [(0.75, "norm[]"), (0.6, "LRN")])
+def test_local_response_norm(beta, step):
+    model = after_a_layer(f"y = LRN<size=5, alpha=0.3, bias=2.0, beta={beta}>(c)")
+    assert step in kernel_plan(model)
+    assert_matches_ort(model)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "AveragePool<count_include_pad=1"])
+def test_a_window_far_larger_than_the_image(op):
+    opened = f"{op}, " if "<" in op else f"{op}<"
+    model = after_a_layer(f"y = {opened}kernel_shape=[99,99], strides=[99,99], ceil_mode=1>(c)")
+    assert "pool[]" in kernel_plan(model)
+    assert_matches_ort(model)
+
+
+@pytest.mark.parametrize("attrs", ["strides=[2,2], pads=[1,1,1,1]", "group=2"])
+def test_a_convolution_in_bfloat16_is_exact_on_operands_of_that_type(attrs):
+    x, w = (
+        np.rint(random(*shape) * 9)
+        for shape in ((1, 32, 8, 7), (24, 16 if "group" in attrs else 32, 3, 3))
+    )
+    model = parse(f"g (float[1,32,8,7] x) => (y) {{ y = Conv<{attrs}>(x, w) }}", w=w)
+    coarse = onnxjit.compile(model, precision="bfloat16")
+    assert_close([coarse(x)], run_ort(model, {"x": x}), rtol=0, atol=0)
+    # A change that bfloat16 cannot hold is lost.
+    assert (coarse(x * np.float32(1.001)) == coarse(x)).all() == HALVES.is_in(host_isa())
