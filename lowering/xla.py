@@ -52,6 +52,19 @@ def runs_here_on_one_device(lowering_context: Any) -> bool:
         return False
 
 
+def put_on_one_device(array: Any, sharding: Any) -> jax.Array:
+    """`jax.device_put` in a fifth of the time."""
+    try:
+        from jax._src.interpreters.pxla import batched_device_put
+
+        type = jax.core.ShapedArray(array.shape, array.dtype)
+        placed: jax.Array = batched_device_put(type, sharding, [array], list(sharding.device_set))
+    except (ImportError, TypeError):
+        with computing_now():
+            placed = jax.device_put(array, sharding)
+    return placed
+
+
 def synchronous_cpu_device(*, has_threads: bool) -> Any:
     """A device that computes in the caller's thread, or None.
 

@@ -18,6 +18,7 @@ from onnxjit.compiler.ir.limits import check_tensor_sizes
 from onnxjit.compiler.ir.open_dims import Key, size_combinations
 from onnxjit.compiler.ir.types import STRING, OptionalType, with_unnamed_dims
 from onnxjit.errors import InputError, ModelError, TooLargeError
+from onnxjit.lowering import xla
 from onnxjit.lowering.evaluation import without_starting_jax
 from onnxjit.lowering.forks import check_not_forked
 from onnxjit.lowering.settings import computing_now
@@ -104,6 +105,10 @@ class Programs:
                 for k, x in feeds.items()
             ]
         )
+        if not all(outline) and (views := self._host_views(feeds)):
+            outputs = self.run(views)
+            with jax.enable_x64(True):
+                return [map_tensors(self._as_own_jax_array, output) for output in outputs]
         try:
             if outline in self._accepted and (outputs := self.plain.run_again(feeds)):
                 return outputs
@@ -116,6 +121,23 @@ class Programs:
                 return outputs
         except MemoryError as error:
             raise TooLargeError(f"the call needs more memory than there is: {error}") from error
+
+    def _host_views(self, feeds: Mapping[str, Any]) -> dict[str, Any] | None:
+        """On a CPU, a call on JAX arrays goes the short way of one on NumPy's."""
+        arrays = {name: x for name, x in feeds.items() if type(x) is not np.ndarray}
+        placement = self.target.placement
+        if not all(isinstance(x, jax.Array) and placement.has(x) for x in arrays.values()):
+            return None
+        if placement.is_mesh or placement.platform != "cpu":
+            return None
+        if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in arrays.values()):
+            return None
+        return {**feeds, **{name: np.asarray(x) for name, x in arrays.items()}}
+
+    def _as_own_jax_array(self, array: Any) -> Any:
+        if array.dtype == STRING:
+            return array
+        return xla.put_on_one_device(array, self.target.placement.whole)
 
     def _run_program(self, program: Program, feeds: dict[str, Any]) -> list[Any]:
         arrays = [x for x in jax.tree.leaves(list(feeds.values())) if isinstance(x, jax.Array)]

@@ -1,5 +1,7 @@
 """A product in pairs is as exact as a plain one, whatever its operands are like."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -87,3 +89,11 @@ def test_a_selection_and_a_zero_stay_exact(x, w):
 def test_a_bad_value_stays_in_its_row_or_column(value):
     for x, w in ((put(X, (3, 5), value), W), (X, put(W, (5, 3), value))):
         np.testing.assert_allclose(*products(x, w), rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+@pytest.mark.parametrize("case", ["noise", "weights of any size", "unused features"])
+def test_packing_loses_nothing(case, xp):
+    w, panels = CASES[case][1][:, :90], PairedPanels.of(host_isa(), DEPTH, 90)
+    with jax.enable_x64(True):
+        np.testing.assert_array_equal(panels.unpack(jnp.asarray(panels.pack(xp, xp.asarray(w)))), w)
