@@ -9,13 +9,14 @@ import numpy as np
 
 from onnxjit.compiler.ir.dag import downstream
 from onnxjit.compiler.ir.graph import INTERNAL, Graph, Node, Value
-from onnxjit.compiler.ir.types import is_float, static_shape
+from onnxjit.compiler.ir.types import byte_size, is_float, static_shape
+from onnxjit.lowering.ops import BROADCASTING
 from onnxjit.lowering.registry import is_pure, static_operands
 from onnxjit.lowering.staging import trace_time_values
 
 from .folding import is_worth_storing
 
-_LARGEST_LITERAL = 16
+_LARGEST_LITERAL, _LARGEST_MASK = 16, 2**21
 
 
 def split_prologue(graph: Graph) -> tuple[Graph, Graph]:
@@ -89,7 +90,14 @@ def works_on_weights(body: Graph) -> bool:
 
 def _is_worth_keeping(node: Node) -> bool:
     # A target rewrite that enlarges a weight has weighed the cost itself.
-    return node.op.startswith(INTERNAL) or is_worth_storing(node)
+    return node.op.startswith(INTERNAL) or is_worth_storing(node) or _makes_a_mask(node)
+
+
+def _makes_a_mask(node: Node) -> bool:
+    """By broadcasting or from booleans, and so unlike a node that widens a weight."""
+    if node.op not in BROADCASTING or not 0 < (byte_size(node.output.type) or 0) <= _LARGEST_MASK:
+        return False
+    return all(x.shape != node.output.shape for x in node.operands) or node.input(0).dtype == bool
 
 
 def _is_literal(value: Value) -> bool:

@@ -24,8 +24,8 @@ from onnxjit.lowering.cpu.call import is_kernel, uninitialized
 from onnxjit.lowering.cpu.pool import usable_cores
 from onnxjit.lowering.settings import computing_now
 
-# Less than this is not worth the further arguments.
-_FEWEST_BYTES = 2**21
+# Less than this stays in the allocator's heap, and is not worth the further arguments.
+_FEWEST_BYTES = 2**23
 _SMALLEST_SHARE, _MOST_SLABS = 16, 12
 
 

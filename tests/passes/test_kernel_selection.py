@@ -253,3 +253,11 @@ def test_subgraphs_get_kernels_whose_weights_are_packed_once(nodes, kernels):
     assert compiled.report().kernels == {"dense": kernels}
     for feeds in ({"x": x}, {"x": x * 0}):
         assert_matches_ort(model, feeds)
+
+
+def test_a_mask_of_constants_is_made_once():
+    text = "g (float[90,90] x) => (y) { b = Less(i, j) m = Where(b, low, high) y = Add(x, m) }"
+    steps = np.arange(90, dtype=np.float32)
+    model = parse(text, i=steps, j=steps[:, None], low=np.float32(-9), high=np.float32(0))
+    assert work_of(model) == ["Add"]
+    assert_matches_ort(model)
