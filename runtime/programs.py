@@ -106,9 +106,9 @@ class Programs:
             ]
         )
         if not all(outline) and (views := self._host_views(feeds)):
-            outputs = self.run(views)
+            results = self.run(views)
             with jax.enable_x64(True):
-                return [map_tensors(self._as_own_jax_array, output) for output in outputs]
+                return [map_tensors(self._as_own_jax_array, y) for y in results]
         try:
             if outline in self._accepted and (outputs := self.plain.run_again(feeds)):
                 return outputs
@@ -130,7 +130,7 @@ class Programs:
             return None
         if placement.is_mesh or placement.platform != "cpu":
             return None
-        if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in arrays.values()):
+        if not all(isinstance(x.dtype, np.dtype) for x in arrays.values()):
             return None
         return {**feeds, **{name: np.asarray(x) for name, x in arrays.items()}}
 
