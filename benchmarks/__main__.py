@@ -57,18 +57,17 @@ def measure(name: str, workload: Workload, path: Path, options: argparse.Namespa
             peers.append(third)
         except RuntimeError:
             print(f"OpenVINO cannot run {name}", file=sys.stderr)
-    own, peer, *others = runtimes.medians(workload.task, [ours, *peers], options.seconds)
+    own, *theirs = runtimes.medians(workload.task, [ours, *peers], options.seconds)
     row(
         name,
-        *(f"{seconds / workload.steps * 1e3:.3g}" for seconds in (own, peer)),
-        f"{own / peer:.2f}",
-        "".join(f"{seconds / peer:.2f}" for seconds in others),
+        *[*(f"{seconds / workload.steps * 1e3:.3g}" for seconds in (own, *theirs)), ""][:3],
+        f"{own / min(theirs):.2f}",
         f"{first[0]:.1f}",
         "" if options.quick else peak_megabytes(path, first[1], workload.precision),
         f"{path.stat().st_size / 2**20:.0f}",
         f"{error:.0e}",
     )
-    return own / peer
+    return own / min(theirs)
 
 
 def main() -> None:
@@ -82,7 +81,7 @@ def main() -> None:
         parser.error(f"there is no workload {min(unknown)!r}")
 
     print(f"jax {jax.__version__}, {usable_cores()} threads")
-    times = "onnxjit, ms", "ONNX Runtime, ms", "ratio", "OpenVINO's ratio", "first call, s"
+    times = "onnxjit, ms", "ONNX Runtime, ms", "OpenVINO, ms", "ratio", "first call, s"
     header("workload", *times, "peak, MB", "file, MB", "error")
     ratios = {}
     for name in options.names or WORKLOADS:
