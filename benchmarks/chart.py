@@ -1,4 +1,4 @@
-"""The benchmark's ratios as bars on either side of ONNX Runtime's time."""
+"""The benchmark's ratios as bars on either side of the faster peer's time."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def write_chart(path: Path, ratios: Mapping[str, float]) -> None:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="660" height="{height}"'
         ' font-family="sans-serif" font-size="13" fill="#28303a">',
         '<rect width="100%" height="100%" fill="white"/>',
-        f'<text x="{_MIDDLE - 8}" y="20" text-anchor="end">faster than ONNX Runtime</text>',
+        f'<text x="{_MIDDLE - 8}" y="20" text-anchor="end">faster than both peers</text>',
         f'<text x="{_MIDDLE + 8}" y="20">slower</text>',
     ]
     for index, (name, ratio) in enumerate(ratios.items()):

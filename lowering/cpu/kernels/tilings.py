@@ -37,8 +37,8 @@ from .addresses import Addresses, Geometry
 from .tile import Left, Matrix
 from .transforms import Form, transform_input
 
-# The pixels of a line, and the rows that a direct product takes on every CPU.
-_LINE, _DIRECT = 8, 5
+# The pixels of a line. Eight would save a fifth of the time, at twice the error.
+_LINE = 6
 # How many times larger than every input of some window an input of its tile may be.
 _WIDEST_RANGE = 256
 
@@ -171,7 +171,7 @@ class Lines(_Tiling):
         if geometry.transposed or geometry.strides[axis] > 1 or geometry.kernel[axis] < 3:
             return []
         forms = (
-            Form(_LINE + 1 - taps, taps, 1) for taps in (3, 4, 5) if taps <= geometry.kernel[axis]
+            Form(_LINE + 1 - taps, taps, 1) for taps in (3, 4) if taps <= geometry.kernel[axis]
         )
         return sorted(forms, key=lambda form: Lines.pieces(geometry, form) / form.tile)
 
@@ -244,12 +244,7 @@ class Lines(_Tiling):
         addresses = Matrix(on_stack(I64, len(reaches) * _LINE), _LINE)
         for tap in loop(len(reaches)):
             self._find(addresses[tap], corner, reaches, tap)
-        for start in range(0, self.form.tile, _DIRECT):
-            yield (
-                start,
-                min(self.form.tile - start, _DIRECT),
-                Left(addresses.at(0, start), taps=len(reaches)),
-            )
+        yield 0, self.form.tile, Left(addresses, taps=len(reaches))
 
     def outputs(self, number: Value) -> Iterator[tuple[Value, Value]]:
         corner, row = self._corner(number), constant(0)

@@ -28,7 +28,7 @@ from .tile import Matrix
 WINOGRAD_WEIGHTS = INTERNAL + "WinogradWeights"
 
 # For each number of inputs, the positive points. Large and small ones would magnify the error.
-_POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
+_POINTS = {4: (1.0,), 6: (0.625, 1.5)}
 
 
 @dataclass(frozen=True)

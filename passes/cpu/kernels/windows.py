@@ -38,7 +38,9 @@ _FEW_CHANNELS = 16
 _FEWEST_WINOGRAD_CHANNELS = 16
 # For each size of tile. Its weights are larger, and reading them pays only over enough tiles.
 _FEWEST_WINOGRAD_TILES = {4: 36, 2: 25}
-_FEWEST_LINES, _FEWEST_IN_A_LINE = 20, 3
+# Lines save less than squares do. These count tiles, and then what pays for the transforms.
+_FEWEST_LINES, _FEWEST_IN_A_LINE = 30, 4
+_FEWEST_LINE_CHANNELS, _FEWEST_LINE_TERMS = 32, 192
 
 
 @chooses(INTERNAL + "Conv", INTERNAL + "ConvTranspose")
@@ -125,7 +127,12 @@ def _winograd_form(layer: Layer, geometry: Geometry) -> Form | None:
         tiles = batch * math.prod(-(-size // form.tile) for size in sizes)
         if min(sizes) > form.tile and tiles >= _FEWEST_WINOGRAD_TILES[form.tile]:
             return form
-    axis = Lines.axis_of(geometry)
+    depth, axis = layer.shape(1)[-2], Lines.axis_of(geometry)
+    if (
+        min(depth, filters) < _FEWEST_LINE_CHANNELS
+        or depth * math.prod(geometry.kernel) < _FEWEST_LINE_TERMS
+    ):
+        return None
     for form in Lines.forms(geometry)[:1]:
         is_long = sizes[axis] >= _FEWEST_IN_A_LINE * form.tile * geometry.dilations[axis]
         if is_long and batch * math.prod(sizes) >= form.tile * _FEWEST_LINES:
