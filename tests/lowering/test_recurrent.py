@@ -151,3 +151,11 @@ def test_the_kernel_serves_many_sizes_from_few_executables():
         feeds = {"in0": random(steps, 1 + steps % 11, WIDTH)}
         assert_close(model.run(feeds).values(), run_ort(proto, feeds))
     assert (model.report().compilations <= 6, model.report().obstacles) == (True, ())
+
+
+@pytest.mark.parametrize("outputs", [["", "h"], ["", "", "c"], ["y"]])
+def test_outputs_that_are_left_out(outputs):
+    inputs = operands("LSTM", 1, None)[:4]
+    assert_matches_ort(
+        *one_node("LSTM", *inputs, outputs=outputs, stored=(1, 2, 3), hidden_size=HIDDEN)
+    )
