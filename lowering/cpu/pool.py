@@ -122,9 +122,8 @@ class Team:
         for turn in loop(self.size):
             share = (self.seat + turn) % self.size
             counter = self._first_seat + (share * _RECORD + _NEXT_TASK)
-            for task in _drawn(
-                counter, count * share // self.size, count * (share + 1) // self.size
-            ):
+            first, length = equal_share(count, share, self.size)
+            for task in _drawn(counter, first, first + length):
                 yield unravel(task, counts)
 
     def rounds(self, count: Index, shares: Value) -> Iterator[tuple[Value, Value]]:
@@ -151,6 +150,12 @@ class Team:
         """This thread's part of so many items: the first of each of its runs, and the length."""
         for (task,) in self.tasks(ceil_div(count, most)):
             yield task * most, minimum(count - task * most, most)
+
+
+def equal_share(count: Index, number: Value, shares: Index) -> tuple[Value, Value]:
+    """The first item and the length of one of some equal shares."""
+    first = count * number // shares
+    return first, count * (number + 1) // shares - first
 
 
 def _drawn(counter: Pointer, start: Value, stop: Value) -> Iterator[Value]:

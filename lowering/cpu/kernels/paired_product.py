@@ -38,6 +38,7 @@ from ..codegen.flow import Routine, cases, loop, spans, unrolled_spans, when
 from ..codegen.memory import Pointer, Span, Variable, on_stack
 from ..codegen.module import current
 from ..kernel import Buffer, Job, Output
+from ..pool import equal_share
 from .addresses import Addresses, Geometry, Phase
 from .paired_panels import LONGEST_RUN, MOST_UNEVEN, PairedPanels
 from .tile import LINE_WORDS, TALLEST, Ahead, Left, Matrix, Terms, height_for, multiply, store_tile
@@ -96,7 +97,7 @@ class PairedProduct:
         )
         block_count, held = self._block_count(job, phase.pixels), Variable(-1)
         for number, panel in job.tasks(block_count, panels.count):
-            first, count = _share(phase.pixels, number, block_count)
+            first, count = equal_share(phase.pixels, number, block_count)
             with when(number.differs(held.value)):
                 addresses.find(phase.shape, first, count)
                 Routine(_scale_rows)(
@@ -120,7 +121,7 @@ class PairedProduct:
         for run in loop(panels.runs):
             right = Matrix(self._weights + panel * panels.size, panels.width).at(run * length)
             for turn in loop(tiles):
-                top, height = _share(count, turn, tiles)
+                top, height = equal_share(count, turn, tiles)
                 pairs = Variable(
                     self._parts["are_even"][panel].differs(0) & (height >= _FEWEST_ROWS)
                 )
@@ -156,12 +157,6 @@ class PairedProduct:
                 for (span, whole), scale, excess in zip(columns, scales, excesses, strict=True):
                     sum = sums[row][whole] - select(pairs, excess + own[_EXCESS], 0)
                     target[span + column] = sum * (scale * own[_SCALE])
-
-
-def _share(count: Value, number: Value, shares: Index) -> tuple[Value, Value]:
-    """The first item and the length of one of some equal shares."""
-    first = count * number // shares
-    return first, count * (number + 1) // shares - first
 
 
 def _thirds(rows: Pointer) -> Left:

@@ -19,6 +19,7 @@ from ..codegen.flow import loop, spans, when
 from ..codegen.memory import Pointer, on_stack, table
 from ..epilogue import emit_elementwise
 from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, require
+from ..pool import equal_share
 from .panels import Panels
 from .tile import TALLEST, Left, Matrix, Terms, height_for, multiply
 
@@ -103,8 +104,7 @@ class Recurrence(Kernel):
                     run(time, chain * panels, panels)
         with when(sides * blocks < shares):
             for time, share in job.rounds(steps, shares):
-                first = pieces * share // shares
-                run(time, first, pieces * (share + 1) // shares - first)
+                run(time, *equal_share(pieces, share, shares))
 
 
 def _product(matrix: Array, h: Array, columns: slice) -> Array:
