@@ -22,6 +22,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
@@ -96,14 +97,18 @@ class Rule:
     takes_outputs: bool = False
     takes_node: bool = False
 
-    def call(self, node: Node, xp: Namespace, operands: Sequence[Any], **attrs: Any) -> list[Any]:
-        """The results, one for each output of the node. `attrs` replace the node's own."""
+    def bound(self, node: Node, xp: Namespace, **attrs: Any) -> Callable[..., Any]:
+        """The function of the node's operands alone. `attrs` replace the node's own."""
         attrs = {**node.attrs, **attrs}
         if self.takes_outputs:
             attrs["outputs"] = len(node.outputs)
         if self.takes_node:
             attrs["node"] = node
-        result = self.function(*[xp][: self.takes_xp], *operands, **attrs)
+        return partial(self.function, *[xp][: self.takes_xp], **attrs)
+
+    def call(self, node: Node, xp: Namespace, operands: Sequence[Any], **attrs: Any) -> list[Any]:
+        """The results, one for each output of the node."""
+        result = self.bound(node, xp, **attrs)(*operands)
         results = list(result) if isinstance(result, tuple) else [result]
         if len(results) < len(node.outputs):
             raise ValueError(f"it has {len(results)} results, not {len(node.outputs)}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -35,6 +35,12 @@ def _is_known(name: str, value: Any) -> bool:
     except (jax.errors.JaxRuntimeError, ValueError):
         return False
     return True
+
+
+def embedding_constants(most_bytes: int) -> AbstractContextManager[Any]:
+    """In this block, JAX makes no arguments of constants up to this size."""
+    setting = getattr(sys.modules.get("jax._src.config"), "embedded_constants_max_bytes", None)
+    return nullcontext() if setting is None else setting(most_bytes)
 
 
 def is_running() -> bool:

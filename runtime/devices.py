@@ -39,6 +39,8 @@ def find_device(device: str | Device | None, index: int = 0) -> Device:
 
 def to_host(array: Any) -> NDArray:
     """A view where there is one. Parts that other processes hold are fetched from them."""
+    if type(array) is np.ndarray:
+        return array
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         array = multihost_utils.process_allgather(array, tiled=True)
     return np.asarray(array)

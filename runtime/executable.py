@@ -6,6 +6,7 @@ import threading
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,7 @@ from onnxjit.passes.prologue import split_prologue, works_on_weights
 from onnxjit.text import printable
 
 from .cpu.heap import FEWEST_NODES_TO_TRIM, trim_heap, without_collections
-from .cpu.inline import inline_placement, inline_weights
+from .cpu.inline import MOST_EMBEDDED_BYTES, inline_placement, inline_weights
 from .cpu.workspace import Slabs
 from .devices import may_commit, on_automatic_axes, to_host
 from .target import Target
@@ -96,10 +97,11 @@ class Executable:
                 outputs, fault, _ = self._interrupts.run(compiled, *arguments, [])
             else:
                 outputs, fault, _ = compiled(*arguments, [])
-            if self._on_cpu and (arrays := jax.tree.leaves(outputs)):
+            if self._on_cpu:
                 # NumPy would abort the process on reading the result of a run that has failed.
-                arrays[0].block_until_ready()
-            self._check(fault)
+                _wait_for(outputs)
+            if fault is not None:
+                self._check(fault)
         except jax.errors.JaxRuntimeError as error:
             raise _refusal("run", error) from error
         released: Sequence[Any] = self._placement.release(outputs)
@@ -145,11 +147,14 @@ class Executable:
             if self._compiled is None:
                 if not all(may_commit(array.dtype) for array in jax.tree.leaves(inputs)):
                     self._receive = partial(jax.tree.map, to_host)
-                traced = self._placed_trace(inputs)
-                try:
-                    self._compiled = traced.lower().compile(self._options)
-                except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:
-                    raise _refusal("compile", error) from error
+                with (
+                    xla.embedding_constants(MOST_EMBEDDED_BYTES) if self._on_cpu else nullcontext()
+                ):
+                    traced = self._placed_trace(inputs)
+                    try:
+                        self._compiled = traced.lower().compile(self._options)
+                    except (jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:
+                        raise _refusal("compile", error) from error
                 if self._is_large:
                     trim_heap()
                 for watcher in self._target.watchers:
@@ -157,6 +162,14 @@ class Executable:
                 with self._target.lock:
                     self._target.compilations += 1
             return self._compiled
+
+
+def _wait_for(outputs: Sequence[Any]) -> None:
+    """They are all ready at once."""
+    try:
+        outputs[0].block_until_ready()
+    except (IndexError, AttributeError):
+        jax.block_until_ready(outputs)
 
 
 def _refusal(action: str, error: Exception) -> UnsupportedError:

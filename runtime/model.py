@@ -80,13 +80,13 @@ class Model:
 
     def run(self, feeds: Any) -> dict[str, Any]:
         """The outputs by name, in the graph's order, from a dict of inputs or a DataFrame."""
-        if not isinstance(feeds, Mapping):
+        if type(feeds) is not dict and not isinstance(feeds, Mapping):
             if not is_frame(feeds):
                 raise InputError(
                     f"run takes a dict of inputs or a DataFrame, not a {type(feeds).__name__}"
                 )
             feeds = frame_feeds(self._programs.required, feeds)
-        return dict(zip(self._output_names, self._programs.run(feeds), strict=True))
+        return dict(zip(self._output_names, self._programs.run(feeds)))  # noqa: B905
 
     def apply(
         self, params: Mapping[str, Any], /, *args: Any, rng: Any = None, **kwargs: Any

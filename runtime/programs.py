@@ -105,13 +105,13 @@ class Programs:
                 for k, x in feeds.items()
             ]
         )
-        if not all(outline) and (views := self._host_views(feeds)):
-            results = self.run(views)
-            with jax.enable_x64(True):
-                return [map_tensors(self._as_own_jax_array, y) for y in results]
         try:
             if outline in self._accepted and (outputs := self.plain.run_again(feeds)):
                 return outputs
+            if not all(outline) and (views := self._host_views(feeds)):
+                outputs = self.run(views)
+                with jax.enable_x64(True):
+                    return [map_tensors(self._as_own_jax_array, y) for y in outputs]
             with jax.enable_x64(True), self.accepting(feeds) as (program, converted):
                 outputs = self._run_program(program, converted)
                 if all(outline) and self._fits_as_given(feeds, converted):

@@ -17,6 +17,8 @@ class Recent(Generic[T]):
         self._capacity = capacity
         self._entries: OrderedDict[Hashable, T] = OrderedDict()
         self._lock = threading.Lock()
+        # A faster `get`, which does not count as a use.
+        self.peek = self._entries.get
 
     def get(self, key: Hashable) -> T | None:
         with self._lock:

@@ -29,7 +29,8 @@ def axis_indices(axes: Ints, rank: int) -> tuple[int, ...]:
 
 def ints(operand: NDArray) -> list[int]:
     # In an export, sizes that are symbolic come as objects.
-    return [item if operand.dtype == object else int(item) for item in operand.flat]
+    items: list[Any] = operand.ravel().tolist()
+    return items if operand.dtype.kind in "iuO" else list(map(int, items))
 
 
 def counts(operand: NDArray) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,8 @@ from .inference import (
     numbers_in,
     shape_of,
 )
+
+_MOST_UNROLLED = 4
 
 Axes = tuple[int, ...]
 # Takes the tensor and the axes, and keeps the reduced dims.
@@ -171,9 +173,20 @@ def first_extreme(x: Array, axis: int, *, largest: bool) -> Array:
     size = x.shape[axis]
     if size == 0:
         raise ValueError("the axis is empty")
+    if isinstance(size, int) and size <= _MOST_UNROLLED:
+        return _first_extreme_of_few(jnp.split(x, size, axis), jnp.greater if largest else jnp.less)
     best = (maximum if largest else minimum)(x, (axis,))
     positions = lax.broadcasted_iota(np.int64, x.shape, axis)
     return jnp.where((x == best) | (x != x), positions, size).min(axis, keepdims=True)
+
+
+def _first_extreme_of_few(parts: Sequence[Array], beats: Callable[..., Array]) -> Array:
+    """In one fused loop, where the reductions would take four."""
+    best, index = parts[0], jnp.zeros(parts[0].shape, np.int64)
+    for position, part in enumerate(parts[1:], start=1):
+        wins = beats(part, best) | ((part != part) & (best == best))
+        best, index = jnp.where(wins, part, best), jnp.where(wins, position, index)
+    return index
 
 
 def _index_shape(node: Node) -> Shape:

@@ -11,7 +11,7 @@ from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import Node
 from onnxjit.compiler.ir.types import NDArray, Shape
 
-from ..registry import Namespace, Tensor, op
+from ..registry import Ints, Namespace, Tensor, op
 from .common import axis_index, axis_indices, ints
 from .contents import moved
 from .inference import expect, fresh_shape, length_of, may_equal, numbers_in, replaced, shape_of
@@ -91,20 +91,27 @@ def _reshaped_dim(old: Shape | None, entries: Shape, axis: int, allowzero: int) 
 @op("Reshape", static="shape", shape=_reshaped, contents=moved, reshapes=True)
 def reshape(xp: Namespace, x: Tensor, shape: NDArray, *, allowzero: int) -> Tensor:
     sizes = ints(shape)
+    if sizes == [-1]:
+        return x.ravel()
     if any(size < -1 for size in sizes) or sizes.count(-1) > 1:
         raise ValueError(f"{sizes} is not a shape")
-    copied = set() if allowzero else {axis for axis, size in enumerate(sizes) if size == 0}
-    if max(copied, default=-1) >= x.ndim:
-        raise ValueError(f"a 0 in {sizes} stands for an axis that the input lacks")
-    if copied and -1 in sizes:
-        # Leaving the copied axes out of the division lets an empty batch through.
-        rest = math.prod(size for axis, size in enumerate(x.shape) if axis not in copied)
-        sizes[sizes.index(-1)] = rest // -math.prod(filter(None, sizes))
-    sizes = [x.shape[axis] if axis in copied else size for axis, size in enumerate(sizes)]
+    if not allowzero and 0 in sizes:
+        sizes = _with_copied_axes(sizes, x.shape)
     try:
         return x.reshape(sizes)
     except (TypeError, ValueError, ZeroDivisionError):
         raise ValueError(f"{x.size} elements do not fit the shape {ints(shape)}") from None
+
+
+def _with_copied_axes(sizes: list[int], shape: Ints) -> list[int]:
+    copied = {axis for axis, size in enumerate(sizes) if size == 0}
+    if max(copied) >= len(shape):
+        raise ValueError(f"a 0 in {sizes} stands for an axis that the input lacks")
+    if -1 in sizes:
+        # Leaving the copied axes out of the division lets an empty batch through.
+        rest = math.prod(size for axis, size in enumerate(shape) if axis not in copied)
+        sizes[sizes.index(-1)] = rest // -math.prod(filter(None, sizes))
+    return [shape[axis] if axis in copied else size for axis, size in enumerate(sizes)]
 
 
 def _flattened(node: Node) -> Shape:

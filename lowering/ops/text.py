@@ -20,6 +20,11 @@ from ..registry import op
 # finds the same in linear time, and all of a text's matches in one call.
 _RUN = re.compile(r"\[(?:[a-zA-Z0-9_](?:-[a-zA-Z0-9_])?)+\]\+")
 _LONGEST_MINIMUM = 16
+_CASE_CHANGES: dict[str, Callable[[str], str]] = {
+    "NONE": str,
+    "LOWER": str.lower,
+    "UPPER": str.upper,
+}
 
 
 @lru_cache(maxsize=256)
@@ -35,7 +40,7 @@ def _compiled(pattern: str, *, longest: bool = False) -> Any:
 def _table(rows: Sequence[Sequence[str]], shape: tuple[int, ...], padding: str) -> NDArray:
     """A list of tokens for each element, along a new last axis."""
     if len(rows) == 1:
-        return np.array(rows[0], STRING).reshape(*shape, len(rows[0]))
+        return np.array(rows[0], STRING, ndmin=len(shape) + 1)
     counts = np.fromiter(map(len, rows), np.int64, len(rows))
     table = np.empty((len(rows), width := counts.max(initial=0)), STRING)
     table.fill(padding)
@@ -77,14 +82,13 @@ def normalize(
         raise NotImplementedError(f"locale {locale!r} has case rules of its own")
     if x.shape[:-1] not in ((), (1,)):
         raise ValueError("the input must be a vector or a single row")
-    actions: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
-    fold = actions["NONE" if is_case_sensitive else "LOWER"]
-    texts: Any = x.flat
+    texts = x.ravel()
     if stopwords:
-        dropped = map(set(map(fold, stopwords)).__contains__, map(fold, x.flat))
-        texts = x.ravel()[~np.fromiter(dropped, bool, x.size)]
-    kept = list(map(actions[case_change_action], texts))
-    return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
+        fold = _CASE_CHANGES["NONE" if is_case_sensitive else "LOWER"]
+        dropped = map(set(map(fold, stopwords)).__contains__, map(fold, texts))
+        texts = texts[~np.fromiter(dropped, bool, x.size)]
+    kept = list(map(_CASE_CHANGES[case_change_action], texts.tolist()))
+    return np.array(kept or [""], STRING, ndmin=x.ndim or 1)
 
 
 def _tokens_types(node: Node) -> list[Type]:
@@ -103,10 +107,9 @@ def tokenize(
     tokenexp: str = "",
 ) -> NDArray:
     """scikit-learn's text vectorisers are exported with it."""
+    if not (mark or separators) and (runs := _runs(tokenexp, mincharnum)):
+        return _table(list(map(runs.findall, x.ravel().tolist())), x.shape, pad_value)
     patterns = [_compiled(pattern, longest=True) for pattern in separators or [tokenexp]]
-    if not (mark or separators) and mincharnum <= _LONGEST_MINIMUM and _RUN.fullmatch(tokenexp):
-        regex = re.compile(f"{tokenexp[:-1]}{{{max(mincharnum, 1)},}}")
-        return _table(list(map(regex.findall, x.flat)), x.shape, pad_value)
 
     def tokens(text: str) -> list[str]:
         if tokenexp == "." or tuple(separators) == ("",):
@@ -120,6 +123,14 @@ def tokenize(
 
     start, end = (["\x02"], ["\x03"]) if mark else ([], [])
     return _table([[*start, *tokens(text), *end] for text in x.flat], x.shape, pad_value)
+
+
+@lru_cache(maxsize=256)
+def _runs(pattern: str, shortest: int) -> re.Pattern[str] | None:
+    """For Python's own engine, if the pattern is a run of characters."""
+    if shortest > _LONGEST_MINIMUM or not _RUN.fullmatch(pattern):
+        return None
+    return re.compile(f"{pattern[:-1]}{{{max(shortest, 1)},}}")
 
 
 def _matches(pattern: Any, text: str, shortest: int) -> Iterator[str]:

@@ -1,17 +1,19 @@
-"""Linear models as products, in which a one-hot column is a lookup."""
+"""Linear models as products, in which one-hot columns and counts of words are lookups."""
 
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import numpy as np
 
 from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.graph import Node, Value
-from onnxjit.compiler.ir.types import NDArray
+from onnxjit.compiler.ir.types import STRING, NDArray
 from onnxjit.lowering.ops import RESHAPES
 from onnxjit.lowering.ops.ml import ML
-from onnxjit.lowering.ops.ml.preprocessing import POSITIONS
+from onnxjit.lowering.ops.ml.ngrams import NGRAM_PRODUCT
+from onnxjit.lowering.ops.ml.preprocessing import LOOK_UP, POSITIONS
 from onnxjit.lowering.ops.ml.scores import VERDICT
 
 from ..driver import Rewriter, rewrite
@@ -46,18 +48,34 @@ def linear_model(node: Node, build: Rewriter) -> Results | None:
 
 
 def _product(x: Value, weights: NDArray, build: Rewriter) -> Value:
-    parts = _parts(x)
-    if not (any(map(_positions_behind, parts)) and np.isfinite(weights).all()):
+    parts, is_finite = _parts(x), np.isfinite(weights).all()
+    if is_finite and (product := _ngram_product(x, weights, build)):
+        return product
+    if not (is_finite and any(map(_positions_behind, parts))):
         return build("MatMul", x, weights)
     terms, ends = [], itertools.accumulate(_width(part) or 0 for part in parts)
     for part, rows in zip(parts, np.split(weights, list(ends)), strict=False):
         if positions := _positions_behind(part):
-            term = build("Gather", np.pad(rows, [(0, 1), (0, 0)]), positions)
+            term = build(LOOK_UP, np.pad(rows, [(0, 1), (0, 0)]), positions)
         else:
             term = build("MatMul", part, rows)
         terms.append(build("Reshape", term, [0, 1, weights.shape[1]]))
     # Unlike a Sum, this refuses terms of different lengths, as the model's own Concat would.
     return build("ReduceSum", build("Concat", *terms, axis=1), [1], keepdims=0)
+
+
+def _ngram_product(x: Value, weights: NDArray, build: Rewriter) -> Value | None:
+    """If it is TfIdfVectorizer's result, perhaps scaled by column and normalised."""
+    scales: Any = np.ones(len(weights), np.float32)
+    norm = None
+    if node := made_by(x, ML + "Normalizer"):
+        x, norm = node.input(0), node.attrs["norm"]
+    if (node := made_by(x, "Mul")) and node.input(1).shape == scales.shape:
+        x, scales = node.operands
+    node = made_by(x, "TfIdfVectorizer")
+    if node is None or _width(x) != len(weights) or x.rank != 2 or node.input(0).dtype == STRING:
+        return None
+    return build(NGRAM_PRODUCT, node.input(0), scales, weights, norm=norm, **node.attrs)
 
 
 def _width(x: Value) -> int | None:

@@ -25,7 +25,7 @@ from .results import fresh_view
 # About two milliseconds, and a third of that, below which a second core only costs time.
 _BRIEF, _TINY = 3 * 10**8, 10**8
 # With cold caches each argument costs a call microseconds, and a constant costs it nothing.
-_MOST_EMBEDDED_BYTES = 2**14
+MOST_EMBEDDED_BYTES = 2**14
 
 
 def inline_placement(body: Graph, tuning: Tuning) -> Placement | None:
@@ -54,7 +54,7 @@ def inline_weights(
     embedded = {
         index: view
         for index, view in enumerate(views)
-        if view.nbytes <= _MOST_EMBEDDED_BYTES and view.dtype.kind in "fiu"
+        if view.nbytes <= MOST_EMBEDDED_BYTES and view.dtype.kind in "fiu"
     }
     return [None if i in embedded else placement.hold(x) for i, x in enumerate(views)], embedded
 
@@ -74,8 +74,6 @@ class _InlinePlacement(Placement):
         return viewed(arrays, fresh_view)
 
 
-def viewed(item: Any, view: Callable[[Any], NDArray] = np.asarray) -> Any:
+def viewed(items: Sequence[Any], view: Callable[[Any], NDArray] = np.asarray) -> list[Any]:
     """With NumPy views in place of the arrays. This is faster than jax.tree.map."""
-    if isinstance(item, list | tuple):
-        return [viewed(part, view) for part in item]
-    return item if item is None else view(item)
+    return [viewed(x, view) if type(x) is list else x if x is None else view(x) for x in items]

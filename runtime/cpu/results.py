@@ -26,10 +26,9 @@ class _Result:
 def fresh_view(result: Any) -> NDArray:
     """Of an array that an executable has just made."""
     view = np.asarray(result)
-    is_large = (
-        view.nbytes >= _FEWEST_BYTES and view.dtype.kind in "biufc" and view.dtype.isbuiltin == 1
-    )
-    return np.asarray(_Result(view)) if is_large else view
+    if view.nbytes < _FEWEST_BYTES or view.dtype.kind not in "biufc" or view.dtype.isbuiltin != 1:
+        return view
+    return np.asarray(_Result(view))
 
 
 def _result_behind(view: NDArray) -> _Result | None:
@@ -46,7 +45,9 @@ def _result_behind(view: NDArray) -> _Result | None:
 def own_copy(array: Any) -> NDArray:
     """A writable array that shares no memory with any other."""
     view = to_host(array)
-    result = _result_behind(view) if view.nbytes >= _FEWEST_BYTES else None
+    if view.nbytes < _FEWEST_BYTES:
+        return view.copy()
+    result = _result_behind(view)
     # A small part of a bucket's buffer would keep all of that.
     if result is None or result.is_taken or view.nbytes < min(result.view.nbytes // 2, _LARGE):
         return view.copy()

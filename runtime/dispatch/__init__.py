@@ -67,7 +67,7 @@ class Dispatcher:
     def run_again(self, env: Mapping[str, Any]) -> Sequence[Any] | None:
         """On NumPy arrays by name, if a call of their signature has been made."""
         inputs = [env[name] for name in self._names]
-        route = self._cache.routes.get(tuple([(x.shape, x.dtype) for x in inputs]))
+        route = self._cache.routes.peek(tuple([(x.shape, x.dtype) for x in inputs]))
         if route is None or (plan := self._follow(route)) is None:
             return None
         with jax.enable_x64(True):

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnxjit.compiler.ir.graph import Graph, Node
-from onnxjit.compiler.ir.types import TensorType
+from onnxjit.compiler.ir.types import TensorType, is_float
 from onnxjit.lowering.ops.ml import ML
 from onnxjit.lowering.registry import rule_of
 from onnxjit.passes.dynamic.segments import Kind, Segment
@@ -18,28 +16,23 @@ from onnxjit.passes.dynamic.segments import Kind, Segment
 from ..cpu.results import own_copy
 from . import Dispatcher
 
-# From the values so far to a segment's results. None if it takes the long way.
-_Step: TypeAlias = Callable[[Mapping[str, Any]], Sequence[Any] | None]
+# By name. None stands for an omitted operand.
+_Values: TypeAlias = dict[str | None, Any]
 
 
 class Shortcut:
     def __init__(
         self, graph: Graph, segments: Sequence[Segment], dispatchers: Mapping[Graph, Dispatcher]
     ) -> None:
-        self._outputs = [
-            (value.name, isinstance(value.type, TensorType)) for value in graph.outputs
-        ]
-        self._steps: list[tuple[_Step, list[str]]] = []
-        for segment in segments:
-            if dispatcher := dispatchers.get(segment.graph):
-                self._steps.append(
-                    (dispatcher.run_again, [value.name for value in segment.graph.outputs])
-                )
-            else:
-                (node,) = segment.graph.nodes
-                self._steps.append(
-                    (partial(_on_host, node), [v.name if v else "" for v in node.outputs])
-                )
+        self._outputs = [(v.name, isinstance(v.type, TensorType)) for v in graph.outputs]
+        (compiled,) = (segment for segment in segments if segment.kind is not Kind.HOST)
+        self._run_again = dispatchers[compiled.graph].run_again
+        self._results = [value.name for value in compiled.graph.outputs]
+        position = segments.index(compiled)
+        self._before, self._after = (
+            _host_steps([node for segment in part for node in segment.graph.nodes])
+            for part in (segments[:position], segments[position + 1 :])
+        )
 
     @staticmethod
     def suits(graph: Graph, segments: Sequence[Segment]) -> bool:
@@ -63,21 +56,51 @@ class Shortcut:
         )
 
     def __call__(self, feeds: Mapping[str, Any]) -> list[Any] | None:
-        env = dict(feeds)
-        with np.errstate(all="ignore") if self._steps[1:] else nullcontext():
-            for step, names in self._steps:
-                if (results := step(env)) is None:
-                    return None
-                env.update(zip(names, results, strict=True))
+        """None if the call has to take the long way, which also names the cause of a failure."""
+        env: Any = {**feeds}
+        if self._before and not self._before(env):
+            return None
+        if (results := self._run_again(env)) is None:
+            return None
+        env.update(zip(self._results, results))  # noqa: B905
+        if self._after and not self._after(env):
+            return None
         return [
             own_copy(env[name]) if is_tensor else env[name] for name, is_tensor in self._outputs
         ]
 
 
-def _on_host(node: Node, env: Mapping[str, Any]) -> Sequence[Any] | None:
-    """If it fails, the long way names the cause."""
-    try:
-        results = rule_of(node).call(node, np, [x and env.get(x.name, x.data) for x in node.inputs])
-    except Exception:
-        return None
-    return [y if isinstance(y, list) else np.asarray(y) for y in results]
+def _host_steps(nodes: Sequence[Node]) -> Callable[[_Values], bool] | None:
+    """A function that adds the nodes' results to the values, and says whether it could."""
+    stored: _Values = {v.name: v.data for n in nodes for v in n.operands if v.data is not None}
+    stored[None] = None
+    steps = [
+        (
+            rule_of(n).bound(n, np),
+            [v and v.name for v in n.inputs],
+            [v and v.name for v in n.outputs],
+        )
+        for n in nodes
+    ]
+
+    def run(env: _Values) -> bool:
+        env.update(stored)
+        try:
+            for function, operands, results in steps:
+                y = function(*map(env.__getitem__, operands))
+                if type(y) is np.ndarray:
+                    env[results[0]] = y
+                else:
+                    env.update(_named(results, y))
+        except Exception:
+            return False
+        return True
+
+    dtypes = (value.dtype for node in nodes for value in (*node.operands, *node.results))
+    may_warn = any(dtype is not None and is_float(dtype) for dtype in dtypes)
+    return (np.errstate(all="ignore")(run) if may_warn else run) if nodes else None
+
+
+def _named(names: Sequence[str | None], result: Any) -> _Values:
+    pairs = zip(names, result if isinstance(result, tuple) else [result], strict=False)
+    return {name: y if isinstance(y, list) else np.asarray(y) for name, y in pairs if name}

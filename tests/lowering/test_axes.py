@@ -57,6 +57,15 @@ INTERNALS = {
         ],
         {"features": 2, "targets": 1, "depth": 1, "aggregate": "SUM"},
     ),
+    "LookUp": ([W, IDS], {}),
+    "NgramProduct": (
+        [IDS, random(3), random(3, 2)],
+        {
+            **{"pool_int64s": [1, 3, 0], "ngram_counts": [0], "ngram_indexes": [2, 0, 1]},
+            **{"min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0},
+            **{"mode": "TF", "norm": "L2"},
+        },
+    ),
     "Verdict": ([X], {"transform": "SOFTMAX"}),
     "Patches": ([PIXELS, ZERO], WINDOW),
     "MaxPool": ([IMAGE], {**WINDOW, "storage_order": 0}),

@@ -197,3 +197,23 @@ def test_equal_votes_go_to_the_first_class():
     votes = np.sort(forest.predict_proba(x))
     assert (votes[:, -1] == votes[:, -2]).sum() > 10
     np.testing.assert_array_equal(labels, forest.predict(x))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"norm": "l1", "ngram_range": (1, 2)}, {"norm": None, "use_idf": False}],
+    ids=["l2", "pairs", "counts"],
+)
+def test_a_linear_model_of_words_scores_short_and_long_texts_alike(options):
+    rng = np.random.default_rng(0)
+    words = [f"w{number}" for number in range(60)]
+    texts = [" ".join(rng.choice(words[:50], 12)) for _ in range(40)]
+    vectorizer = feature_extraction.text.TfidfVectorizer(**options)
+    pipeline = make_pipeline(vectorizer, linear_model.Ridge()).fit(texts, rng.random(40))
+    proto = to_onnx(pipeline, initial_types=[("text", data_types.StringTensorType([None]))])
+    model, plain = onnxjit.compile(proto), onnxjit.compile(proto, optimize=False)
+    assert any(n.op == "onnxjit::NgramProduct" for n in model._plain.exposed.nodes)
+    for length in (7, 5, 200, 0):
+        batch = [" ".join(rng.choice(words, length)), "w1 w1 w2 w1 unseen"[: 4 * length], ""]
+        assert_near(model(batch), plain(batch))
+        assert_near(model(batch).ravel(), pipeline.predict(batch))

@@ -24,7 +24,7 @@ from ..inference import like_first_operand, shape_of
 from . import ml_op
 from .scores import Floats, feature_rows, sample_count
 
-POSITIONS = INTERNAL + "Positions"
+POSITIONS, LOOK_UP = INTERNAL + "Positions", INTERNAL + "LookUp"
 
 _LIST_TYPES: dict[str, DType] = {
     "int64s": np.dtype("int64"),
@@ -112,6 +112,18 @@ def _position_types(node: Node) -> list[Type]:
 @op(POSITIONS, host=True, types=_position_types)
 def string_positions(x: NDArray, *, vocabulary: Vocabulary) -> NDArray:
     return vocabulary.positions(x)
+
+
+def _looked_up_types(node: Node) -> list[Type]:
+    table, positions = node.operands
+    assert table.dtype is not None
+    return [TensorType(table.dtype, (*shape_of(positions), shape_of(table)[1]))]
+
+
+@op(LOOK_UP, axes="__,...->..._", types=_looked_up_types)
+def look_up(table: Array, positions: Array) -> Array:
+    """The rows at the positions of strings, which need no check."""
+    return table.at[positions].get(mode="clip")
 
 
 def positions_among(xp: Namespace, x: Tensor, keys: NDArray) -> Tensor:
