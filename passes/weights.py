@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from onnxjit.compiler.ir.graph import Graph, Value
-from onnxjit.compiler.ir.types import NDArray, aligned_bytes, is_aligned, is_float
+from onnxjit.compiler.ir.storage import aligned_bytes, is_aligned
+from onnxjit.compiler.ir.types import NDArray, is_float
 from onnxjit.lowering.registry import operands_at, rule_of
 from onnxjit.lowering.staging import trace_time_values
 

@@ -11,6 +11,7 @@ import jax
 
 from onnxjit.compiler.ir.dag import last_uses
 from onnxjit.compiler.ir.graph import Graph, Value
+from onnxjit.compiler.ir.storage import release
 from onnxjit.compiler.ir.types import NDArray
 from onnxjit.lowering.evaluation import evaluate
 from onnxjit.passes.redundancy import computation
@@ -49,6 +50,7 @@ def _recipes(prologue: Graph) -> dict[Value, bytes]:
             keys[value] = _digest(value.name)
         else:
             keys[value] = _digest((data.dtype, data.shape, hashlib.sha256(data.tobytes()).digest()))
+            release([data])
     for node in prologue.nodes:
         recipe = computation(node, keys.__getitem__)
         keys.update((value, _digest((recipe, i))) for i, value in enumerate(node.results))
@@ -68,5 +70,6 @@ def _run(prologue: Graph) -> Iterator[tuple[Value, NDArray]]:
         results = evaluate(node, [None if value is None else env[value] for value in node.inputs])
         env.update((v, data) for v, data in zip(node.outputs, results, strict=True) if v)
         yield from ((value, env[value]) for value in node.results if value in outputs)
+        release(env[value] for value in node.operands)
         for value in dying:
             del env[value]

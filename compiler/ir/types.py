@@ -27,7 +27,6 @@ HALVES = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 TWO_BITS = np.dtype(ml_dtypes.int2), np.dtype(ml_dtypes.uint2)
 MOST_CONTENTS = 64
 CONTENT_DTYPES = frozenset(map(np.dtype, ("int64", "int32", "bool")))
-_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -105,16 +104,6 @@ def is_integer(dtype: DType) -> bool:
 def is_float(dtype: DType) -> bool:
     # By name, since NumPy does not count bfloat16 and the float8 kinds as floating.
     return "float" in dtype.name
-
-
-def aligned_bytes(count: int) -> NDArray:
-    """Memory that JAX can use on the CPU without copying it."""
-    room = np.empty(count + _ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % _ALIGNMENT :][:count]
-
-
-def is_aligned(data: NDArray) -> bool:
-    return data.ctypes.data % _ALIGNMENT == 0
 
 
 def static_shape(type: Type) -> tuple[int, ...] | None:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -21,7 +22,8 @@ from onnxjit.text import printable
 
 from ..ir.protos import read_raw_tensor, read_tensor, stored_bytes
 from ..ir.schemas import qualify
-from ..ir.types import NDArray, aligned_bytes
+from ..ir.storage import Snapshot, aligned_bytes
+from ..ir.types import NDArray
 from .wire import parse_lean
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO | onnx.ModelProto
@@ -42,6 +44,7 @@ _OTHER_FILES = {
     rb"\x1f\x8b": "it is compressed with gzip; unpack it",
 }
 _FIRST_IR_WITH_OPSETS = 3
+_LEAST_SNAPSHOT = 2**26
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,13 @@ class ModelFile:
     path: Path | None
     # Whether external data stays on disk until it is used. The files must then not change.
     mapped: bool = False
+
+    @cached_property
+    def _snapshot(self) -> Snapshot | None:
+        with suppress(OSError, ModelError):
+            sizes = [stored_bytes(t) for t in _tensors(self.model) if t.data_location == t.EXTERNAL]
+            return Snapshot(sum(sizes), len(sizes)) if sum(sizes) >= _LEAST_SNAPSHOT else None
+        return None
 
     @property
     def external_bytes(self) -> Counter[str]:
@@ -101,6 +111,8 @@ class ModelFile:
                 return np.asarray(np.memmap(target, np.uint8, "r", offset, length))
             with target.open("rb") as file:
                 file.seek(offset)
+                if self._snapshot and length <= self._snapshot.room:
+                    return self._snapshot.add(file, length)
                 file.readinto((data := aligned_bytes(length)).data)
                 return data
         except (OSError, ValueError) as error:

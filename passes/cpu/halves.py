@@ -9,6 +9,7 @@ import onnx
 
 from onnxjit.compiler.ir.graph import INTERNAL, Graph, Node, Value
 from onnxjit.compiler.ir.protos import write_dtype
+from onnxjit.compiler.ir.storage import release
 from onnxjit.compiler.ir.types import HALVES, DType, NDArray, is_float
 from onnxjit.lowering.cpu.kernels.convolution import TAPS_BY_PHASE
 from onnxjit.lowering.ops import RESHAPES
@@ -73,6 +74,7 @@ def narrowest(weight: Value) -> DType | None:
         _narrowest[weight] = next(
             (half for half in HALVES[::-1] if _holds(half, weight.data)), None
         )
+        release([weight.data])
     return _narrowest[weight]
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnxjit.compiler.ir.dims import Dim, evaluated
-from onnxjit.compiler.ir.types import aligned_bytes
+from onnxjit.compiler.ir.storage import aligned_bytes
 from onnxjit.passes.cpu.tiles import Tiling
 from onnxjit.passes.dynamic.buckets import PaddedGraph
 from onnxjit.passes.dynamic.buckets.limits import Sample, snug_limits

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import onnxjit
-from onnxjit.compiler.ir.types import is_aligned
+from onnxjit.compiler.ir.storage import is_aligned
 from tests.helpers import assert_close, parse, random
 
 W, X = random(3, 400), random(2, 3)

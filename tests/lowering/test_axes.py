@@ -61,9 +61,14 @@ INTERNALS = {
     "NgramProduct": (
         [IDS, random(3), random(3, 2)],
         {
-            **{"pool_int64s": [1, 3, 0], "ngram_counts": [0], "ngram_indexes": [2, 0, 1]},
-            **{"min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0},
-            **{"mode": "TF", "norm": "L2"},
+            "pool_int64s": [1, 3, 0],
+            "ngram_counts": [0],
+            "ngram_indexes": [2, 0, 1],
+            "min_gram_length": 1,
+            "max_gram_length": 1,
+            "max_skip_count": 0,
+            "mode": "TF",
+            "norm": "L2",
         },
     ),
     "Verdict": ([X], {"transform": "SOFTMAX"}),

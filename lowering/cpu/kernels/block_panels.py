@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node
-from onnxjit.compiler.ir.types import DType, TensorType, Type, aligned_bytes
+from onnxjit.compiler.ir.storage import aligned_bytes
+from onnxjit.compiler.ir.types import DType, TensorType, Type
 
 from ...ops.block_products import dequantize_blocks, zero_points
 from ...registry import Namespace, Tensor, op

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.ir.types import aligned_bytes
+from onnxjit.compiler.ir.storage import aligned_bytes
 
 from ...registry import Namespace, Tensor
 from ..codegen.emit import ceil_div

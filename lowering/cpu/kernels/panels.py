@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node
-from onnxjit.compiler.ir.types import TensorType, Type, aligned_bytes
+from onnxjit.compiler.ir.storage import aligned_bytes
+from onnxjit.compiler.ir.types import TensorType, Type
 
 from ...registry import Namespace, Tensor, op
 from ..codegen.emit import Value, ceil_div, minimum
@@ -74,20 +76,27 @@ class Panels:
         return cases(width, sorted({last, min(self.width, self.columns)}))
 
     def pack(self, xp: Namespace, matrix: Tensor) -> Tensor:
-        groups = matrix.astype(self.dot.right, copy=False).reshape(self.depth, self.groups, -1)
-        if missing := -self.columns % self.width:
-            groups = xp.pad(groups, [(0, 0), (0, 0), (0, missing)])
-        words = groups.reshape(self.words, self.dot.terms, self.count, self.width)
-        ordered = words.transpose(2, 0, 3, 1)
+        groups = matrix.reshape(self.depth, self.groups, -1)
         if xp is not np:
-            return ordered.reshape(self.shape)
-        packed = aligned_bytes(ordered.nbytes).view(ordered.dtype).reshape(ordered.shape)
-        for panel, source in zip(packed, ordered, strict=True):
-            panel[...] = source
+            return self._in_panels(xp, groups)
+        # A few panels at a time, which stay in the cache.
+        step = max(_MOST_BYTES // (4 * self.size * self.groups), 1) * self.width
+        packed = aligned_bytes(math.prod(self.shape) * self.dot.right.itemsize).view(self.dot.right)
+        by_group = packed.reshape(self.groups, self.per_group, *self.shape[1:])
+        for first in range(0, self.columns, step):
+            part = by_group[:, first // self.width : (first + step) // self.width]
+            part[...] = self._in_panels(np, groups[..., first : first + step]).reshape(part.shape)
             # Training decays unused weights to denormals, which some CPUs multiply very slowly.
             if packed.dtype == np.float32:
-                panel[np.abs(panel) < np.finfo(np.float32).tiny] = 0
+                part[np.abs(part) < np.finfo(np.float32).tiny] = 0
         return packed.reshape(self.shape)
+
+    def _in_panels(self, xp: Namespace, groups: Tensor) -> Tensor:
+        groups = groups.astype(self.dot.right, copy=False)
+        if missing := -groups.shape[-1] % self.width:
+            groups = xp.pad(groups, [(0, 0), (0, 0), (0, missing)])
+        words = groups.reshape(self.words, self.dot.terms, -1, self.width)
+        return words.transpose(2, 0, 3, 1).reshape(-1, *self.shape[1:])
 
     def unpack(self, packed: Array) -> Array:
         words = packed.reshape(self.count, self.words, self.width, self.dot.terms)

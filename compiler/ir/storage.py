@@ -1,0 +1,75 @@
+"""The memory that large tensors lie in."""
+
+from __future__ import annotations
+
+import mmap
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from .types import NDArray
+
+_ALIGNMENT = 64
+_PIECE = 2**20
+
+
+def aligned_bytes(count: int) -> NDArray:
+    """Memory that JAX can use on the CPU without copying it."""
+    room = np.empty(count + _ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % _ALIGNMENT :][:count]
+
+
+def is_aligned(data: NDArray) -> bool:
+    return data.ctypes.data % _ALIGNMENT == 0
+
+
+class _Pages(mmap.mmap):
+    """Those of a snapshot, which the system can always read again."""
+
+
+class Snapshot:
+    """A copy of a model's weights in a temporary file that has no name, mapped into memory.
+
+    Unlike the model's own file, nothing can write over it. Unlike the heap, it takes no memory once
+    the weights are packed.
+    """
+
+    def __init__(self, size: int, count: int) -> None:
+        """For `count` tensors of `size` bytes in all. Raises OSError unless there is ample room."""
+        self._end, capacity = 0, size + count * _ALIGNMENT
+        if shutil.disk_usage(tempfile.gettempdir()).free < 2 * capacity:
+            raise OSError("the temporary folder has too little room")
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._file.truncate(capacity)
+        self._pages = _Pages(self._file.fileno(), capacity, access=mmap.ACCESS_READ)
+
+    @property
+    def room(self) -> int:
+        return len(self._pages) - self._end
+
+    def add(self, source: BinaryIO, length: int) -> NDArray:
+        """The next bytes of the source."""
+        self._file.seek(start := self._end)
+        for done in range(0, length, _PIECE):
+            self._file.write(source.read(min(length - done, _PIECE)))
+        self._file.flush()
+        self._end += length + -length % _ALIGNMENT
+        return np.frombuffer(self._pages, np.uint8, length, start)
+
+
+def release(tensors: Iterable[NDArray]) -> None:
+    """Give back the memory that reading these has taken, if they lie in a snapshot."""
+    for owner in map(_owner, tensors):
+        if isinstance(owner, _Pages) and hasattr(mmap, "MADV_DONTNEED"):
+            owner.madvise(mmap.MADV_DONTNEED)
+
+
+def _owner(data: Any) -> object:
+    while isinstance(data, np.ndarray):
+        data = data.base
+    return data.obj if isinstance(data, memoryview) else data
