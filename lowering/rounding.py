@@ -34,8 +34,14 @@ def rounded(x: T) -> T:
 
 def quotient(a: Array, b: Tensor) -> Array:
     """Float division, correctly rounded."""
-    divisor = jnp.where(a == a, jnp.asarray(b, a.dtype), np.nan)
-    return rounded(a / divisor)
+    result: Array = divide(a, jnp.asarray(b, a.dtype))
+    return result
+
+
+@jax.jit
+def divide(a: Array, b: Array) -> Array:
+    """XLA would multiply by the reciprocal of a divisor that it sees to be broadcast."""
+    return rounded(a / jnp.where(a == a, b, np.nan))
 
 
 def _hidden(x: Array) -> Array:

@@ -305,17 +305,24 @@ def substitute(dim: Dim, sizes: Mapping[str, int]) -> Dim:
     """The dim with the named symbols replaced by numbers."""
     if isinstance(dim, int):
         return dim
+    total: Dim = 0
+    for monomial, coefficient in dim.terms:
+        term: Dim = coefficient
+        for atom in monomial:
+            name = atom.name
+            term *= sizes[name] if name and name in sizes else _substituted(atom, sizes)
+        total += term
+    return total
 
-    def value(atom: Atom) -> Dim:
-        if atom.function is None:
-            return sizes[atom.name] if atom.name and atom.name in sizes else _from_atom(atom)
-        result, *others = (substitute(arg, sizes) for arg in atom.args)
-        for other in others:
-            combined = _FUNCTIONS[atom.function](result, other)
-            result = fresh() if combined is None else combined
-        return result
 
-    return sum(c * product(map(value, m)) for m, c in _terms(dim))
+def _substituted(atom: Atom, sizes: Mapping[str, int]) -> Dim:
+    if atom.function is None:
+        return _from_atom(atom)
+    result, *others = (substitute(arg, sizes) for arg in atom.args)
+    for other in others:
+        combined = _FUNCTIONS[atom.function](result, other)
+        result = fresh() if combined is None else combined
+    return result
 
 
 def computed(dim: Dim, sizes: Mapping[str, Any], xp: Any) -> Any:

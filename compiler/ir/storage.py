@@ -5,16 +5,19 @@ from __future__ import annotations
 import mmap
 import shutil
 import tempfile
+import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from .types import NDArray
+from .types import DType, NDArray
 
 _ALIGNMENT = 64
-_PIECE = 2**20
+_CHUNK, _LEAST_IN_A_CHUNK = 2**24, 2**16
+_PIECE, _HUGE_PAGE, _ZERO = 2**20, 2**21, bytes(16)
 
 
 def aligned_bytes(count: int) -> NDArray:
@@ -25,6 +28,42 @@ def aligned_bytes(count: int) -> NDArray:
 
 def is_aligned(data: NDArray) -> bool:
     return data.ctypes.data % _ALIGNMENT == 0
+
+
+def large_pages(count: int) -> mmap.mmap:
+    """Fresh memory, in huge pages where it is large and the system has those."""
+    pages = mmap.mmap(
+        -1, count + (-count % _HUGE_PAGE if count > _HUGE_PAGE // 2 else 1), access=mmap.ACCESS_COPY
+    )
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+class _Chunks:
+    """Arrays side by side in huge pages. A chunk lasts as long as one of its arrays does."""
+
+    def __init__(self) -> None:
+        self._rest: NDArray = np.empty(0, np.uint8)
+        self._lock = threading.Lock()
+
+    def take(self, count: int) -> NDArray:
+        if not _LEAST_IN_A_CHUNK <= count <= _CHUNK // 4:
+            return aligned_bytes(count)
+        with self._lock:
+            if count > self._rest.size:
+                self._rest = np.frombuffer(large_pages(_CHUNK), np.uint8)
+            taken, self._rest = self._rest[:count], self._rest[count + -count % _ALIGNMENT :]
+        return taken
+
+
+# Like `aligned_bytes`, for weights that every call streams through.
+lasting_bytes = _Chunks().take
+
+
+def blank(shape: Sequence[int], dtype: DType) -> NDArray:
+    """Zeros that take no memory."""
+    return np.ndarray(shape, dtype, _ZERO, strides=(0,) * len(shape))
 
 
 class _Pages(mmap.mmap):

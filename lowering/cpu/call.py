@@ -17,7 +17,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.dims import Dim, estimate
 from onnxjit.compiler.ir.graph import INTERNAL, Node
 from onnxjit.compiler.ir.types import TensorType, Type
 
@@ -164,12 +164,23 @@ def _launch(
     work: int,
     threads: int | None,
 ) -> Array:
-    handler, worthwhile = generate(kernel, signature), max(work // LEAST_WORK_PER_THREAD, 1)
-    start_workers(kernel.isa, count := min(worthwhile, usable_cores(), threads or worthwhile))
+    handler, count = generate(kernel, signature), _team_size(work, threads)
+    start_workers(kernel.isa, count)
     workspace = jax.ShapeDtypeStruct((count, handler.workspace_bytes), np.uint8)
     specs = jax.ShapeDtypeStruct(shape, signature.result[0]), workspace
     result: Array = foreign_function(handler.name, handler.module, specs)(*arguments)[0]
     return result
+
+
+def _team_size(work: int, threads: int | None) -> int:
+    worthwhile = max(work // LEAST_WORK_PER_THREAD, 1)
+    return min(worthwhile, usable_cores(), threads or worthwhile)
+
+
+def workspace_shape(node: Node) -> tuple[int, int]:
+    """The threads that a kernel's node may use, and the bytes that each needs."""
+    work = node.attrs.get("most_work") or estimate(kernel_work(node))
+    return _team_size(work, node.attrs.get("threads")), handler_of(node).workspace_bytes
 
 
 def prepare_kernels(nodes: Iterable[Node]) -> None:

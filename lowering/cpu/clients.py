@@ -28,10 +28,9 @@ from .codegen.module import Module, new_module
 from .ffi import (
     API_COUNT_THREADS,
     API_SCHEDULE,
-    BUFFER_DATA,
     FRAME_RESULTS,
+    buffer_data,
     call_runtime,
-    field,
     foreign_function,
     handler_function,
 )
@@ -112,7 +111,7 @@ def _module(isa: Isa) -> Module:
 
 
 def _return_zero(frame: Value) -> None:
-    Pointer(field(field(field(frame, FRAME_RESULTS), 0), BUFFER_DATA), I32)[0] = 0
+    buffer_data(frame, FRAME_RESULTS, 0, I32)[0] = 0
 
 
 def _visit_every_thread(frame: Value) -> None:

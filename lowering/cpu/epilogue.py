@@ -204,8 +204,8 @@ def _primitive(equation: Any, inputs: list[Value]) -> list[Value]:
     source, target = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
     match name:
         # A rule's own function of such a name only makes up for what XLA's lacks.
-        case "jit" if source == np.float32 and parameters["name"] in ("exp", "logistic"):
-            return [_FLOAT_FUNCTIONS[parameters["name"]](*inputs)]
+        case "jit" if source == np.float32 and parameters["name"] in _IN_PLACE_OF_XLA:
+            return [_IN_PLACE_OF_XLA[parameters["name"]](*inputs)]
         case "jit":
             return _emitted(parameters["jaxpr"], inputs)
         case "custom_jvp_call":
@@ -281,6 +281,11 @@ _FLOAT_FUNCTIONS: dict[str, Callable[..., Value]] = {
     **{name: getattr(elementary, name) for name in ("exp", "expm1", "log1p", "logistic")},
     **{name: getattr(elementary, name) for name in ("tanh", "erf", "sqrt")},
     **_ROUNDED_ONCE,
+}
+_IN_PLACE_OF_XLA: dict[str, Callable[..., Value]] = {
+    "exp": elementary.exp,
+    "logistic": elementary.logistic,
+    "divide": operator.truediv,
 }
 _PRIMITIVES: dict[DType, dict[str, Callable[..., Value]]] = {
     np.dtype(np.float32): _ARITHMETIC | _FLOAT_FUNCTIONS,

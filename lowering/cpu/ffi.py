@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from .codegen.emit import I8, I32, I64, PTR, Value, call_at
+from .codegen.emit import I8, I32, I64, PTR, Index, Type, Value, call_at
 from .codegen.flow import function, leave, when
 from .codegen.memory import Pointer, on_stack
 from .codegen.module import Module
@@ -52,8 +52,17 @@ def _answer_version_query(frame: Value) -> None:
         leave(_NULL)
 
 
-def field(structure: Value, offset: int) -> Value:
+def field(structure: Value, offset: Index) -> Value:
     return (Pointer(structure, I8) + offset).to(PTR)[0]
+
+
+def buffer_data(frame: Value, side: Index, index: Index, element: Type) -> Pointer:
+    """That of one of the frame's arguments or results."""
+    return Pointer(field(Pointer(field(frame, side), PTR)[index], BUFFER_DATA), element)
+
+
+def buffer_dims(frame: Value, side: int, index: int) -> Pointer:
+    return Pointer(field(Pointer(field(frame, side), PTR)[index], BUFFER_DIMS), I64)
 
 
 def call_runtime(frame: Value, entry: int, *arguments: Value) -> None:
@@ -70,11 +79,15 @@ def prepare_function(name: str, module: Module, turns: threading.Semaphore) -> N
     compile_ahead(_modules.setdefault(name, module), turns)
 
 
+def handler_address(name: str, module: Module) -> int:
+    return link(_modules.setdefault(name, module), name)
+
+
 def foreign_function(name: str, module: Module, results: Any) -> Callable[..., Any]:
     """The module's handler of this name, as a JAX function with results of these shapes."""
     with _REGISTERING:
         if name not in _registered:
-            address = ctypes.CFUNCTYPE(None)(link(_modules.setdefault(name, module), name))
+            address = ctypes.CFUNCTYPE(None)(handler_address(name, module))
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
             _registered.add(name)
     return jax.ffi.ffi_call(name, results)

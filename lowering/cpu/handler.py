@@ -17,14 +17,14 @@ from typing import Any
 
 from onnxjit.compiler.ir.types import DType
 
-from .codegen.emit import I8, I64, PTR, Type, Value, maximum, minimum
+from .codegen.emit import I8, I64, PTR, Value, maximum, minimum, product
 from .codegen.flow import digest, function
 from .codegen.isa import Isa
-from .codegen.memory import Pointer
 from .codegen.module import Module, new_module
 from .epilogue import TYPES
-from .ffi import BUFFER_DATA, BUFFER_DIMS, FRAME_ARGUMENTS, FRAME_RESULTS, field, handler_function
+from .ffi import FRAME_ARGUMENTS, FRAME_RESULTS, buffer_data, buffer_dims, handler_function
 from .kernel import Broadcast, Buffer, Job, Kernel, Numbers, Output
+from .pages import ask_for_huge_pages
 from .pool import run_together
 
 # In multiply-adds. Less than this takes no longer than handing it to another thread.
@@ -74,6 +74,8 @@ def generate(kernel: Kernel, signature: Signature) -> Handler:
             if signature.is_bounded:
                 work = _numbers(frame, signature)[0]
                 seats = minimum(seats, maximum(work // LEAST_WORK_PER_THREAD, 1))
+            result = _tensors(frame, signature)[0][-1]
+            ask_for_huge_pages(result.data, product(result.shape))
             run_together(Value(PTR, "@body"), frame, seats)
     return Handler(name, module, job.workspace_bytes)
 
@@ -92,7 +94,7 @@ def _tensors(frame: Value, signature: Signature) -> tuple[list[Buffer], Numbers 
     numbers = _numbers(frame, signature) + 1 if signature.is_bounded else None
     tensors = []
     for place, (dtype, rank) in zip(places, types, strict=True):
-        data, dims = _array(frame, *place, TYPES[dtype])
+        data, dims = buffer_data(frame, *place, TYPES[dtype]), buffer_dims(frame, *place)
         tensors.append(Buffer(data, [(numbers or dims)[axis] for axis in range(rank)]))
         numbers = numbers and numbers + rank
     return tensors, numbers
@@ -100,15 +102,9 @@ def _tensors(frame: Value, signature: Signature) -> tuple[list[Buffer], Numbers 
 
 def _numbers(frame: Value, signature: Signature) -> Numbers:
     first = len(signature.operands)
-    return Numbers(*(_array(frame, FRAME_ARGUMENTS, first + i, I64)[0] for i in range(2)))
+    return Numbers(*(buffer_data(frame, FRAME_ARGUMENTS, first + i, I64) for i in range(2)))
 
 
 def _workspace(frame: Value) -> Buffer:
-    data, dims = _array(frame, FRAME_RESULTS, 1, I8)
+    data, dims = buffer_data(frame, FRAME_RESULTS, 1, I8), buffer_dims(frame, FRAME_RESULTS, 1)
     return Buffer(data, [dims[0], dims[1]])
-
-
-def _array(frame: Value, side: int, index: int, element: Type) -> tuple[Pointer, Pointer]:
-    """Its data, and its dims as XLA has them."""
-    record = Pointer(field(frame, side), PTR)[index]
-    return Pointer(field(record, BUFFER_DATA), element), Pointer(field(record, BUFFER_DIMS), I64)

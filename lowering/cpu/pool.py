@@ -33,6 +33,7 @@ from .codegen.emit import (
     call_at,
     ceil_div,
     constant,
+    maximum,
     minimum,
     product,
     unravel,
@@ -44,12 +45,12 @@ from .codegen.module import Module, current, new_module
 from .codegen.native import link
 
 MOST_THREADS = 128
-_SPINS = 10_000
+_SPINS = 16_000
 
 # Records are this many 64-bit words apart, so that no two share a pair of cache lines.
 _RECORD = 16
 # The pool's record, which is followed by one for each worker.
-_WORKERS, _CALLERS, _ACQUIRE, _RELEASE = range(4)
+_WORKERS, _CALLERS, _CALLS, _ACQUIRE, _RELEASE = range(5)
 # A worker's record: its mailbox, the lock that it sleeps on, and the one that a caller waits on.
 _MAILBOX, _WAKE, _DONE = range(3)
 # A seat's record, on the caller's stack.
@@ -59,7 +60,8 @@ _IDLE, _ASLEEP = 0, 1
 _OFFERED, _RUNNING, _AWAITED = 0, 1, 2
 
 _state = np.zeros((MOST_THREADS, _RECORD), np.int64)
-_GROWING = threading.Lock()
+_words = _state[0].data
+_GROWING, _COUNTING = threading.Lock(), threading.Lock()
 
 
 @cache
@@ -93,14 +95,20 @@ def start_workers(isa: Isa, threads: int) -> None:
             pool[_WORKERS] += 1
 
 
+def count_call(change: int) -> None:
+    """Note that a whole call begins or ends. Between its kernels too, it keeps a core busy."""
+    with _COUNTING:
+        _words[_CALLS] += change
+
+
 def _address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _forget_workers() -> None:
     """A forked child has none of its parent's threads."""
-    global _GROWING
-    _GROWING, _state[:] = threading.Lock(), 0
+    global _GROWING, _COUNTING
+    _GROWING, _COUNTING, _state[:] = threading.Lock(), threading.Lock(), 0
     usable_cores.cache_clear()
 
 
@@ -200,7 +208,7 @@ def _run(body: Value, frame: Value, count: Value) -> None:
 
     pool, taken = _pool(), Variable(1)
     workers, callers = load(pool + _WORKERS), fetch_and_add(pool + _CALLERS, 1) + 1
-    fair_share = minimum(count, (workers + 1) // callers)
+    fair_share = minimum(count, (workers + 1) // maximum(callers, load(pool + _CALLS)))
     for index in loop(workers):
         with when(taken.value < fair_share):
             seat = seats + taken.value * _RECORD

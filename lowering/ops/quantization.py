@@ -45,17 +45,25 @@ def as_number(x: Array) -> Array:
     return x.astype(np.float32 if is_float(x.dtype) else np.int32)
 
 
+def clamped(x: Array, zero: Array | None, dtype: DType) -> Array:
+    """To what an integer type holds, less its zero point. NaN gets the least, as in onnxruntime."""
+    offset = 0 if zero is None else zero.astype(x.dtype)
+    low, high = jnp.iinfo(dtype).min - offset, jnp.iinfo(dtype).max - offset
+    x = jnp.where(x > low, x, low)
+    return jnp.where(x < high, x, high)
+
+
 def saturated(scaled: Array, zero: Array | None, dtype: DType, saturate: int = 1) -> Array:
-    scaled = widened(scaled) if is_float(dtype) else jnp.rint(widened(scaled))
+    scaled = widened(scaled)
+    if dtype in (np.int8, np.uint8) and scaled.dtype == np.float32:
+        # XLA's CPU code converts floats to integers one at a time.
+        codes = (clamped(scaled, zero, dtype) + _UNIT_STEPS).view(np.int32)
+        return (codes if zero is None else codes + zero.astype(np.int32)).astype(dtype)
+    scaled = scaled if is_float(dtype) else jnp.rint(scaled)
     if zero is not None:
         scaled = scaled + zero.astype(scaled.dtype)
     if not is_float(dtype):
-        # NaN gets the lowest code, as in onnxruntime.
-        low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
-        scaled = jnp.where(scaled > low, jnp.where(scaled < high, scaled, high), low)
-    if dtype in (np.int8, np.uint8) and scaled.dtype == np.float32:
-        # XLA's CPU code converts floats to integers one at a time.
-        return (scaled + _UNIT_STEPS).view(np.int32).astype(dtype)
+        scaled = clamped(scaled, None, dtype)
     converted: Array = convert(jnp, scaled, dtype, saturate=saturate)
     return converted
 
@@ -118,27 +126,25 @@ def dequantize(
 
 
 @jax.custom_jvp
-def _extremes(x: Array) -> tuple[Array, Array]:
+def extremes(x: Array) -> tuple[Array, Array]:
     """The least and the greatest of the elements and 0, in one pass that XLA vectorises.
 
     As signed bits the largest positive float is greatest, and as unsigned the largest negative.
     """
     x = materialize(x).ravel()
-    low, high = lax.reduce(
-        (x.view(np.uint32), x.view(np.int32)),
-        (np.uint32(2**31), np.int32(0)),
-        lambda a, b: tuple(map(lax.max, a, b)),
-        (0,),
-    )
+    zeros, bits = (np.uint32(2**31), np.int32(0)), (x.view(np.uint32), x.view(np.int32))
+    peaks = lax.reduce(bits, zeros, lambda a, b: tuple(map(lax.max, a, b)), (0,))
+    # Over one element, XLA leaves the initial values out.
+    low, high = map(lax.max, peaks, zeros)
     return low.view(np.float32), high.view(np.float32)
 
 
-_extremes.defjvp(partial(jax.jvp, lambda x: (x.min(initial=0), x.max(initial=0))))
+extremes.defjvp(partial(jax.jvp, lambda x: (x.min(initial=0), x.max(initial=0))))
 
 
 @op("DynamicQuantizeLinear", shape=lambda node: [shape_of(node.input(0)), (), ()], steps=True)
 def quantize_dynamically(x: Array) -> tuple[Array, Array, Array]:
-    (low, high), byte = _extremes(x), np.dtype(np.uint8)
+    (low, high), byte = extremes(x), np.dtype(np.uint8)
     scale = jnp.where(low == high, 1, quotient(high - low, jnp.float32(255)))
     zero = saturated(quotient(-low, scale), None, byte)
     return saturated(quotient(x, scale), zero, byte), scale, zero

@@ -164,15 +164,14 @@ def is_worth_a_kernel(value: Value) -> bool:
     """Whether one should start at a brief node that reads the value.
 
     XLA fuses such a node with the one before, unless the value is in memory in any case. In a
-    bucket it would also work through all the padding.
+    bucket it would also work through all the padding, and between kernels it would end their row.
     """
     count = dims.product(value.shape or ())
     while reshape := made_by(value, *RESHAPES):
         value = reshape.input(0)
-    is_in_memory, is_large = (
-        made_by(value, KERNEL, COPY, "Concat"),
-        estimate(count) >= _FEWEST_ELEMENTS,
-    )
+    is_input = value.producer is None and value.data is None
+    is_in_memory = is_input or made_by(value, KERNEL, COPY, "Concat") is not None
+    is_large = estimate(count) >= _FEWEST_ELEMENTS
     if isinstance(count, Expr):
-        return bool(is_in_memory or is_large or value.producer is None)
-    return bool(is_in_memory and is_large)
+        return is_in_memory or is_large
+    return made_by(value, KERNEL) is not None or (is_in_memory and is_large)

@@ -19,13 +19,15 @@ import numpy as np
 
 from onnxjit.compiler.ir.dag import last_uses
 from onnxjit.compiler.ir.graph import Graph, Value
+from onnxjit.compiler.ir.storage import large_pages
 from onnxjit.compiler.ir.types import byte_size
 from onnxjit.lowering.cpu.call import is_kernel, uninitialized
+from onnxjit.lowering.cpu.commands import COMMANDS
 from onnxjit.lowering.cpu.pool import usable_cores
 from onnxjit.lowering.settings import computing_now
 
 # Less than this stays in the allocator's heap, and is not worth the further arguments.
-_FEWEST_BYTES = 2**23
+LARGE_BYTES = 2**23
 _SMALLEST_SHARE, _MOST_SLABS = 16, 12
 
 
@@ -39,7 +41,7 @@ class Slabs:
     @staticmethod
     def needed_by(body: Graph) -> Slabs | None:
         """One for each large value that is live at a time. What no kernel touches may be fused."""
-        calls = (node for node in body.nodes if is_kernel(node))
+        calls = (node for node in body.nodes if is_kernel(node) or node.op == COMMANDS)
         touched = {value for call in calls for value in (*call.operands, *call.results)}
         inner = {
             value: byte_size(value.type) or 0
@@ -53,7 +55,7 @@ class Slabs:
             most_values = max(most_values, len(live))
             most_bytes = max(most_bytes, sum(map(inner.__getitem__, live)))
             live.difference_update(dying)
-        if most_bytes < _FEWEST_BYTES:
+        if most_bytes < LARGE_BYTES:
             return None
         # XLA does not pack them perfectly, so it gets one to spare.
         return Slabs(min(most_values + 1, _MOST_SLABS), 1 << (largest - 1).bit_length())
@@ -68,30 +70,52 @@ class Slabs:
         return uninitialized(self.specs, *usual)
 
 
+class Arena:
+    """Memory for the tensors that only commands read. A page that none reaches takes none."""
+
+    def __init__(self, size: int) -> None:
+        try:
+            self._pages = np.frombuffer(large_pages(size), np.uint8)
+        except OSError as error:
+            raise MemoryError(str(error)) from error
+        self.size, self.address = size, self._pages.ctypes.data
+
+
 class Workspace:
-    """The slabs of a model, which its executables share."""
+    """The slabs and the arenas of a model, which its executables share."""
 
     def __init__(self) -> None:
         self._free = defaultdict[Hashable, list[jax.Array]](list)
         self._lock = threading.Lock()
-        # Further calls would only take more memory, and push each other out of the caches.
-        self._turns = threading.Semaphore(2 * usable_cores())
+        # For calls that need much of it. More at once would push each other out of the caches.
+        self.turns = threading.Semaphore(2 * usable_cores())
+        self._arenas = list[Arena]()
+
+    def take_arena(self, size: int) -> Arena:
+        """One of at least this size."""
+        try:
+            arena = self._arenas.pop()
+        except IndexError:
+            return Arena(size)
+        return arena if arena.size >= size else Arena(size)
+
+    def give_back(self, arena: Arena) -> None:
+        self._arenas.append(arena)
 
     def run(
         self, compiled: Callable[..., Any], slabs: Slabs, sharding: Any, *arguments: Any
     ) -> Any:
         """Call an executable whose last argument and last result are slabs."""
-        with self._turns:
-            with self._lock:
-                free = self._free[slabs.size, sharding]
-                taken = [free.pop() for _ in range(min(slabs.count, len(free)))]
-            while len(taken) < slabs.count:
-                with computing_now():
-                    taken += _allocator(slabs.size, sharding)()
-            results = compiled(*arguments, taken)
-            jax.block_until_ready(returned := results[-1])
-            with self._lock:
-                free.extend(reversed(returned))
+        with self._lock:
+            free = self._free[slabs.size, sharding]
+            taken = [free.pop() for _ in range(min(slabs.count, len(free)))]
+        while len(taken) < slabs.count:
+            with computing_now():
+                taken += _allocator(slabs.size, sharding)()
+        results = compiled(*arguments, taken)
+        jax.block_until_ready(returned := results[-1])
+        with self._lock:
+            free.extend(reversed(returned))
         return results
 
 

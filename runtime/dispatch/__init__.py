@@ -143,7 +143,7 @@ class Dispatcher:
 
     def _history(self, call: Call) -> History:
         """That of the call's form, with the call in it."""
-        form, numbers = call.split()
+        form, numbers = call.parts
         with self._lock:
             history = self._histories.get(form) or self._histories.put(
                 form, History(numbers, call.declared())
@@ -159,7 +159,7 @@ class Dispatcher:
         fits = [
             (fit, entry, entry.compiled)
             for entry in self._cache.entries
-            if isinstance(entry.compiled, Bucket) and (fit := entry.compiled.fit(*call.split()))
+            if isinstance(entry.compiled, Bucket) and (fit := entry.compiled.fit(*call.parts))
         ]
         if not fits:
             return None
@@ -174,7 +174,7 @@ class Dispatcher:
         return self._cache.routes.put(call.signature, route)
 
     def _add_bucket(self, call: Call, purpose: Purpose, *, all_open: bool) -> bool:
-        (form, numbers), history = call.split(), self._history(call)
+        (form, numbers), history = call.parts, self._history(call)
         sizes, shape_env = history.generalize(numbers, all_open=all_open)
         if not shape_env.sample:
             return False

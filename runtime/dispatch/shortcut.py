@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxjit.compiler.ir.graph import Graph, Node
+from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import TensorType, is_float
 from onnxjit.lowering.ops.ml import ML
 from onnxjit.lowering.registry import rule_of
@@ -74,14 +74,7 @@ def _host_steps(nodes: Sequence[Node]) -> Callable[[_Values], bool] | None:
     """A function that adds the nodes' results to the values, and says whether it could."""
     stored: _Values = {v.name: v.data for n in nodes for v in n.operands if v.data is not None}
     stored[None] = None
-    steps = [
-        (
-            rule_of(n).bound(n, np),
-            [v and v.name for v in n.inputs],
-            [v and v.name for v in n.outputs],
-        )
-        for n in nodes
-    ]
+    steps = [(rule_of(n).bound(n, np), _names(n.inputs), _names(n.outputs)) for n in nodes]
 
     def run(env: _Values) -> bool:
         env.update(stored)
@@ -99,6 +92,10 @@ def _host_steps(nodes: Sequence[Node]) -> Callable[[_Values], bool] | None:
     dtypes = (value.dtype for node in nodes for value in (*node.operands, *node.results))
     may_warn = any(dtype is not None and is_float(dtype) for dtype in dtypes)
     return (np.errstate(all="ignore")(run) if may_warn else run) if nodes else None
+
+
+def _names(values: Sequence[Value | None]) -> list[str | None]:
+    return [value.name if value else None for value in values]
 
 
 def _named(names: Sequence[str | None], result: Any) -> _Values:

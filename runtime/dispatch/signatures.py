@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.dims import Dim, Expr, ShapeEnv
 from onnxjit.compiler.ir.graph import Value
+from onnxjit.compiler.ir.storage import blank
 from onnxjit.compiler.ir.types import NDArray, OptionalType, SequenceType, TensorType, Type, join
 
 Numbers: TypeAlias = tuple[int, ...]
@@ -27,13 +26,15 @@ class Call:
             *map(_outline, dynamic.values()),
         )
 
-    def split(self) -> tuple[Hashable, Numbers]:
+    @cached_property
+    def parts(self) -> tuple[Hashable, Numbers]:
         """The signature in two parts: what must match exactly, and the sizes that need not."""
         form: list[Hashable] = []
         numbers: list[int] = []
         for data in self.static.values():
-            form.append((data.shape, data.dtype, None if _holds_sizes(data) else data.tobytes()))
-            numbers += data.ravel().tolist() if _holds_sizes(data) else []
+            holds_sizes = _holds_sizes(data)
+            form.append((data.shape, data.dtype, None if holds_sizes else data.tobytes()))
+            numbers += data.ravel().tolist() if holds_sizes else []
         for item in self.dynamic.values():
             form.append((item.ndim, item.dtype) if _is_tensor(item) else _outline(item))
             numbers += item.shape if _is_tensor(item) else ()
@@ -53,14 +54,11 @@ class Call:
 
     def without_data(self) -> Call:
         """One of tensors with the same signature, which takes no memory."""
-        blanks = {
-            v: np.broadcast_to(np.zeros((), x.dtype), x.shape) for v, x in self.dynamic.items()
-        }
-        return Call(self.static, blanks)
+        return Call(self.static, {v: blank(x.shape, x.dtype) for v, x in self.dynamic.items()})
 
     def substitutes(self, sizes: Sequence[Dim] | None = None) -> dict[Value, Value]:
         """The inputs as the passes should see them, with `sizes` in place of the numbers."""
-        supply = iter(self.split()[1] if sizes is None else sizes)
+        supply = iter(self.parts[1] if sizes is None else sizes)
         substitutes = {}
         for value, data in self.static.items():
             contents = _next(supply, data.size if _holds_sizes(data) else 0)

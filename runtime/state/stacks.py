@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from onnxjit.compiler.ir.storage import blank
 from onnxjit.compiler.ir.types import DType
 from onnxjit.errors import TooLargeError
 from onnxjit.lowering.ops.inference import replaced
@@ -40,7 +41,7 @@ class Stack:
     def outline(self) -> Any:
         """A member that takes no memory."""
         shape: Any = replaced(self.buffer.shape[1:], self.group.axis, self.length)
-        return jax.ShapeDtypeStruct(shape, self.buffer.dtype)
+        return blank(shape, self.buffer.dtype)
 
     def fill(self, members: Sequence[Any]) -> None:
         self._write(jnp.stack(members), 0)

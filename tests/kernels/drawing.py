@@ -23,7 +23,15 @@ from onnxjit.lowering.cpu.kernels.panels import Panels, pack
 from onnxjit.lowering.cpu.kernels.positions import Append, Rotary
 from onnxjit.lowering.cpu.kernels.recurrence import Recurrence
 from onnxjit.lowering.cpu.kernels.resample import Resample
-from onnxjit.lowering.cpu.kernels.rows import Elementwise, Join, Lookup, Norm, ResponseNorm, Softmax
+from onnxjit.lowering.cpu.kernels.rows import (
+    Elementwise,
+    Extremes,
+    Join,
+    Lookup,
+    Norm,
+    ResponseNorm,
+    Softmax,
+)
 from onnxjit.lowering.cpu.kernels.tilings import Lines, Squares
 from onnxjit.lowering.cpu.kernels.transforms import transform_weights
 from onnxjit.lowering.cpu.kernels.transpose import Interleave, Transpose
@@ -210,6 +218,9 @@ class Draw:
 
     def softmax(self):
         return Softmax(isa=self.isa), self._rows
+
+    def extremes(self):
+        return Extremes(isa=self.isa), self._rows
 
     def elementwise(self):
         return Elementwise(isa=self.isa), self._rows
@@ -489,6 +500,6 @@ KINDS = [
     *("pool", "global_pool", "group_norm", "norm", "softmax", "attention"),
     *("elementwise", "transpose", "interleave", "lookup"),
     *("block_dense", "cached_attention", "rotary", "append", "forest"),
-    *("recurrence", "resample", "join", "response_norm"),
+    *("recurrence", "resample", "join", "response_norm", "extremes"),
     *("winograd_lines", "paired_dense", "paired_convolution"),
 ]

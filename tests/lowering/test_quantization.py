@@ -181,3 +181,8 @@ def test_long_integer_convolutions_are_exact_without_float64(channels):
     exact = ((x - np.int64(3)) * (w - np.int64(200))).sum((1, 2, 3)).astype(np.int32)
     assert_close([np.asarray(exported.call(*feeds.values())).ravel()], [exact])
     assert "f64" not in exported.mlir_module()
+
+
+@pytest.mark.parametrize("number", [1.5, -3.0, 0.0])
+def test_a_lone_number_is_quantised_over_a_range_that_includes_zero(number):
+    assert_matches_ort(*one_node("DynamicQuantizeLinear", np.float32([number]), outputs=3))

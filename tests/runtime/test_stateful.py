@@ -1,5 +1,7 @@
 """Models that keep their state, against onnxruntime with the state passed by hand."""
 
+import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -80,7 +82,10 @@ def test_a_step_neither_copies_nor_returns_the_context(name):
     assert step._stacks[0].buffer is buffer
     assert executables[-1].memory_analysis().output_size_in_bytes < 1000
     assert model.report().kernels["attention"] == 1
-    assert not {"copy", "append"} & model.report().kernels.keys()
+    assert "append" not in model.report().kernels
+    copies = (line for line in executables[-1].as_text().splitlines() if "onnxjit_copy" in line)
+    for sizes in (re.search(r"f32\[([\d,]+)]", line)[1] for line in copies):
+        assert math.prod(map(int, sizes.split(","))) < 1000
 
 
 def test_samples_of_different_lengths(either_path):

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node
-from onnxjit.compiler.ir.storage import aligned_bytes
+from onnxjit.compiler.ir.storage import lasting_bytes
 from onnxjit.compiler.ir.types import DType, TensorType, Type
 
 from ...ops.block_products import dequantize_blocks, zero_points
@@ -108,5 +108,5 @@ def pack_blocks(
     parts = in_panels(words), in_panels(xp.stack([x.astype(record.dtype) for x in floats], -1))
     if xp is not np:
         return xp.concatenate(parts, -1)
-    packed = aligned_bytes(sum(part.size for part in parts)).reshape(panels.shape)
+    packed = lasting_bytes(sum(part.size for part in parts)).reshape(panels.shape)
     return np.concatenate(parts, -1, out=packed)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.ir.storage import aligned_bytes
+from onnxjit.compiler.ir.storage import lasting_bytes
 
 from ...registry import Namespace, Tensor
 from ..codegen.emit import ceil_div
@@ -95,7 +95,7 @@ class PairedPanels(Panels):
         panels = scaled.reshape(-1, self.count, self.width).swapaxes(0, 1)
         if xp is not np:
             return xp.concatenate([x.astype(np.float32).ravel() for x in (panels, *others)])
-        packed = aligned_bytes(4 * self.shape[0]).view(np.float32)
+        packed = lasting_bytes(4 * self.shape[0]).view(np.float32)
         packed[: panels.size].reshape(panels.shape)[...] = panels
         packed[panels.size :] = np.concatenate(others)
         return packed

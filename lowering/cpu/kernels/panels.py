@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node
-from onnxjit.compiler.ir.storage import aligned_bytes
+from onnxjit.compiler.ir.storage import lasting_bytes
 from onnxjit.compiler.ir.types import TensorType, Type
 
 from ...registry import Namespace, Tensor, op
@@ -81,7 +81,7 @@ class Panels:
             return self._in_panels(xp, groups)
         # A few panels at a time, which stay in the cache.
         step = max(_MOST_BYTES // (4 * self.size * self.groups), 1) * self.width
-        packed = aligned_bytes(math.prod(self.shape) * self.dot.right.itemsize).view(self.dot.right)
+        packed = lasting_bytes(math.prod(self.shape) * self.dot.right.itemsize).view(self.dot.right)
         by_group = packed.reshape(self.groups, self.per_group, *self.shape[1:])
         for first in range(0, self.columns, step):
             part = by_group[:, first // self.width : (first + step) // self.width]

@@ -17,15 +17,18 @@ from onnxjit.compiler.ir.types import DType
 
 from ...ops.activations import softmax
 from ...ops.normalization import local_response_norm, norm
+from ...ops.quantization import extremes
 from ..codegen.elementary import exp_of_nonpositive, sqrt, square
 from ..codegen.emit import (
     F32,
+    I32,
     I64,
     Value,
     at_least,
     ceil_div,
     constant,
     floats,
+    lanes,
     largest,
     maximum,
     minimum,
@@ -157,6 +160,30 @@ class ResponseNorm(_Rowwise):
                     sums = reduce(operator.add, (own[span + tap] for tap in range(self.size)))
                     root = sqrt(sums * (self.alpha / self.size) + self.bias)
                     target[span] = row[span] / (root * sqrt(root))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extremes(Kernel):
+    """The least and the greatest of each row and 0, found by their bits as `extremes` does."""
+
+    kind = "extremes"
+    takes_epilogue = False
+
+    def rule(self, x: Array) -> Array:
+        return jnp.stack(jnp.vectorize(extremes, signature="(n)->(),()")(x), -1)
+
+    def shape(self, x: Sizes) -> Sizes:
+        return *x[:-1], 2
+
+    def emit(self, job: Job, y: Output, x: Buffer) -> None:
+        sign = -(2**31)
+        for index in own_rows(job, x):
+            row, target = x.row(index).to(I32), y.buffer.row(index).to(I32)
+            low, high = (Variable(constant(0, I32[lanes()])) for _ in range(2))
+            for span in spans(x.columns):
+                low.value = maximum(low.value, row[span] ^ sign)
+                high.value = maximum(high.value, row[span])
+            target[0], target[1] = largest(low.value) ^ sign, largest(high.value)
 
 
 @dataclass(frozen=True, kw_only=True)

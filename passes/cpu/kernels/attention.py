@@ -16,6 +16,7 @@ from onnxjit.lowering.ops.positions import APPEND
 from ...matching import made_by
 from ...patterns.attention import before_heads
 from .layer import Layer, chooses, with_rank
+from .pixels import unsliced
 
 
 @chooses(INTERNAL + "Attention", any_type=True)
@@ -85,7 +86,8 @@ def _rotary(layer: Layer) -> Value | None:
         return None
     if 2 * pairs != (attrs["rotary_embedding_dim"] or width // heads):
         return None
-    first, split = 0, made_by(x, "Split")
+    (x, columns), split = unsliced(x), made_by(x, "Split")
+    first = columns[0] if columns else 0
     if split and split.attrs["axis"] in (2, -1) and len(split.results) == len(split.outputs):
         before = sum(shape_of(part)[2] for part in split.results[: split.results.index(x)])
         if isinstance(before, int):

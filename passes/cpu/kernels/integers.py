@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from onnx import TensorProto
 
+from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.compiler.ir.protos import write_dtype
@@ -19,13 +20,17 @@ from onnxjit.lowering.cpu.kernels.channelwise import Depthwise
 from onnxjit.lowering.cpu.kernels.convolution import Convolution
 from onnxjit.lowering.cpu.kernels.dots import byte_dot
 from onnxjit.lowering.cpu.kernels.panels import Panels
+from onnxjit.lowering.cpu.kernels.rows import Elementwise, Extremes
 from onnxjit.lowering.ops.inference import shape_of
 from onnxjit.lowering.ops.windows import Window
 
+from ..epilogues import is_worth_a_kernel
 from ..integers import BYTES, is_symmetric, spans
-from .layer import Layer, chooses
+from .layer import Layer, chooses, may_reach
 from .products import dense
 from .windows import with_solid_rows
+
+_FEWEST_QUANTIZED, _FEWEST_COLUMNS = 2**13, 64
 
 
 def _whole(layer: Layer, x: Value) -> Value:
@@ -134,3 +139,17 @@ def _convolution(layer: Layer) -> Value | None:
     matrix = build("Reshape", w, [-1, filters])
     signed, offset, sums = build.several(3, INTERNAL + "SignedWeight", matrix, w_zero)
     return _corrected(layer, multiply, signed, sums, zero, None if is_symmetric(w_zero) else offset)
+
+
+@chooses("DynamicQuantizeLinear", any_outputs=True)
+def _dynamic_quantization(layer: Layer) -> Results | None:
+    """The extremes of the rows give the same scale and zero point as all the elements do."""
+    x, build = layer.node.input(0), layer.build
+    if len(layer.shape(0)) < 2 or estimate(math.prod(layer.shape(0))) < _FEWEST_QUANTIZED:
+        return None
+    if not may_reach(layer.shape(0)[-1], _FEWEST_COLUMNS) or not is_worth_a_kernel(x):
+        return None
+    _, scale, zero = build.several(3, layer.node.op, layer.call(Extremes, x))
+    scaled = build("Div", layer.call(Elementwise, x), scale)
+    codes = build(INTERNAL + "Requantize", scaled, np.float32(1), zero)
+    return [codes, scale, zero][: len(layer.node.outputs)]

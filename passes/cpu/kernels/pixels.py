@@ -45,11 +45,11 @@ def _concat(layer: Layer) -> Value | None:
         return None
     if len(parts) > _MOST_PARTS or not any(map(is_worth_a_kernel, parts)):
         return None
-    sources, columns = zip(*map(_unsliced, parts), strict=True)
+    sources, columns = zip(*map(unsliced, parts), strict=True)
     return layer.call(Join, *sources, parts=columns)
 
 
-def _unsliced(part: Value) -> tuple[Value, tuple[int, int] | None]:
+def unsliced(part: Value) -> tuple[Value, tuple[int, int] | None]:
     call = made_by(part, KERNEL)
     match call and call.attrs["kernel"]:
         case Join(parts=(columns,)) as kernel if call and not kernel.epilogue.steps:

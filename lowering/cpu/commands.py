@@ -1,0 +1,171 @@
+"""Command buffers: one foreign call that runs a row of kernels.
+
+XLA takes time for each call and each argument, to compile them and to run them. A command has a
+kernel's address and the places of its tensors, so XLA sees neither the weights nor the tensors that
+only kernels read. The commands lie outside the executable, which thus holds no address.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from onnxjit.compiler.ir import graph as ir
+from onnxjit.compiler.ir.types import NDArray, static_shape
+
+from ..registry import op
+from .call import handler_of, workspace_shape
+from .codegen.emit import I8, I64, PTR, VOID, Value, call_at
+from .codegen.flow import digest, function, loop, when
+from .codegen.isa import Isa
+from .codegen.memory import Pointer, Variable, on_stack
+from .codegen.module import new_module
+from .ffi import (
+    BUFFER_DATA,
+    BUFFER_DIMS,
+    FRAME_ARGUMENTS,
+    FRAME_EXTENSION,
+    FRAME_RESULTS,
+    buffer_data,
+    foreign_function,
+    handler_address,
+    handler_function,
+)
+from .handler import Handler
+from .pool import start_workers
+
+COMMANDS = ir.INTERNAL + "Commands"
+
+# Of one command: a kernel's operands, its positions in a bucket, its result and its workspace.
+MOST_TENSORS = 64
+
+
+# The words of a command, which its tensors follow, and of a tensor, which its dims follow.
+_HANDLER, _TENSORS, _COMMAND = range(3)
+_SIDE, _INDEX, _OFFSET, _RANK, _TENSOR = range(5)
+# Records of buffers lie this many words apart. They overlap, so workers fetch fewer lines.
+_RECORD = 4
+# The operands of the foreign call that come before the node's own tensors.
+_ADDRESSES, _NUMBER, FIRST_OPERAND = range(3)
+
+
+class Side(enum.IntEnum):
+    ANYWHERE, LENT, OPERANDS, RESULTS = 0, 1, FRAME_ARGUMENTS, FRAME_RESULTS
+
+
+class Place(NamedTuple):
+    """At the address that `offset` is, in lent memory, or in a buffer of the foreign call."""
+
+    side: Side
+    buffer: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Command:
+    call: ir.Node
+    # Those of its operands, its result and its workspace. A weight stands for its own.
+    places: Sequence[Place | ir.Value]
+
+
+@op(COMMANDS)
+def run_commands(
+    addresses: jax.Array,
+    *operands: jax.Array,
+    node: ir.Node,
+    number: int,
+    commands: Sequence[Command],
+) -> tuple[jax.Array, ...]:
+    """`addresses` are those of the table and of all that is lent. `number` is the row's."""
+    handler = command_handler(commands[0].call.attrs["kernel"].isa)
+    specs = [jax.ShapeDtypeStruct(static_shape(y.type), y.dtype) for y in node.results]
+    run = foreign_function(handler.name, handler.module, specs)
+    return tuple(run(addresses, np.int64(number), *operands))
+
+
+class CommandTable:
+    """The commands of a graph as words. It keeps alive all that they point to."""
+
+    def __init__(self, graph: ir.Graph, weights: Mapping[ir.Value, NDArray]) -> None:
+        """It starts with where each node's commands lie. Those start with their count."""
+        self._weights, self._kept = weights, list[NDArray]()
+        nodes = [node for node in graph.nodes if node.op == COMMANDS]
+        words = [0] * len(nodes)
+        for node in nodes:
+            words[node.attrs["number"]] = len(words)
+            words.append(len(node.attrs["commands"]))
+            for command in node.attrs["commands"]:
+                words += self._words(command)
+        self.address = self._place(np.array(words, np.int64)).offset
+
+    def _words(self, command: Command) -> Iterator[int]:
+        call, handler = command.call, handler_of(command.call)
+        threads, size = workspace_shape(call)
+        start_workers(call.attrs["kernel"].isa, threads)
+        shapes = [
+            *(static_shape(x.type) or () for x in (*call.operands, call.output)),
+            (threads, size),
+        ]
+        places = [
+            x if isinstance(x, Place) else self._place(self._weights.get(x, x.data))
+            for x in command.places
+        ]
+        if "positions" in call.attrs:
+            places.insert(-2, self._place(np.array(call.attrs["positions"], np.int64)))
+            shapes.insert(-2, ())
+        yield from (handler_address(handler.name, handler.module), len(places))
+        for place, shape in zip(places, shapes, strict=True):
+            yield from (*place, len(shape), *shape)
+
+    def _place(self, data: NDArray | None) -> Place:
+        assert data is not None
+        self._kept.append(np.ascontiguousarray(data))
+        return Place(Side.ANYWHERE, 0, self._kept[-1].ctypes.data)
+
+
+@cache
+def command_handler(isa: Isa) -> Handler:
+    with new_module(isa) as module:
+        with function("run", PTR, private=True) as (frame,):
+            _run(frame)
+        with handler_function(name := f"onnxjit_commands_{digest(module)}") as frame:
+            call_at(Value(PTR, "@run"), VOID, frame)
+    return Handler(name, module, 0)
+
+
+def _run(frame: Value) -> None:
+    """Call each handler as XLA would, with a frame that has only the fields that it reads."""
+    addresses = buffer_data(frame, FRAME_ARGUMENTS, _ADDRESSES, I64)
+    table, number = (
+        Pointer.at(addresses[0], I64),
+        buffer_data(frame, FRAME_ARGUMENTS, _NUMBER, I64)[0],
+    )
+    inner, tensors = on_stack(I64, FRAME_RESULTS // 8 + 1), on_stack(I64, MOST_TENSORS)
+    records = on_stack(I64, (MOST_TENSORS + 1) * _RECORD)
+    for index in loop(MOST_TENSORS):
+        tensors[index] = (records + index * _RECORD).number
+    inner[FRAME_EXTENSION // 8], inner[FRAME_ARGUMENTS // 8] = 0, tensors.number
+    position = Variable(table[number] + 1)
+    for _ in loop(table[table[number]]):
+        command = table + position.value
+        position.value += _COMMAND
+        for index in loop(command[_TENSORS]):
+            tensor, record = table + position.value, records + index * _RECORD
+            position.value += tensor[_RANK] + _TENSOR
+            data = Variable(tensor[_OFFSET])
+            with when(tensor[_SIDE].equals(Side.LENT)):
+                data.value += addresses[tensor[_INDEX] + 1]
+            with when(tensor[_SIDE] > Side.LENT):
+                data.value += buffer_data(frame, tensor[_SIDE], tensor[_INDEX], I8).number
+            record[BUFFER_DATA // 8], record[BUFFER_DIMS // 8] = (
+                data.value,
+                (tensor + _TENSOR).number,
+            )
+        inner[FRAME_RESULTS // 8] = (tensors + (command[_TENSORS] - 2)).number
+        call_at(command.to(PTR)[_HANDLER], PTR, inner.address)

@@ -1,0 +1,26 @@
+"""Huge pages for a kernel's result.
+
+XLA's large buffers are often new, and mapping them in small pages takes as long as filling them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+
+from .codegen.emit import I32, PTR, Value, call_at, constant
+from .codegen.flow import when
+from .codegen.memory import Pointer
+
+_HUGE_PAGE = 2**21
+
+
+def ask_for_huge_pages(data: Pointer, count: Value) -> None:
+    """Write the code that advises Linux to use them for this many elements, if those are many."""
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return
+    start, size = data.number & -mmap.PAGESIZE, count * data.element.bytes
+    address = ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0
+    advise = constant(address).cast("inttoptr", PTR)
+    with when(size >= 2 * _HUGE_PAGE):
+        call_at(advise, I32, start, size, constant(mmap.MADV_HUGEPAGE, I32))

@@ -1,0 +1,90 @@
+"""Rows of kernels that a direct call runs as one."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import onnxjit
+from onnxjit.lowering.cpu.commands import COMMANDS, Place
+from onnxjit.passes.cpu import tune_for_cpu, use_kernels
+from onnxjit.passes.cpu.commands import record_commands
+from onnxjit.passes.prologue import split_prologue
+from onnxjit.passes.weights import mark_weights
+from tests.helpers import assert_close, needs_kernels, parse, random, run_ort
+
+pytestmark = needs_kernels
+
+# `a` is read much later, `c` is an output, and XLA runs the CumSum and the Gather.
+MODEL = parse(
+    """g (float[200,64] x, int64[3] rows) => (y, c, picked) {
+        a = MatMul(x, w)  b = Softmax(a)
+        wide = Reshape(b, two_rows)  c = MatMul(wide, v)
+        summed = CumSum(c, one)  narrow = Reshape(c, one_row)
+        d = MatMul(narrow, w)  e = Softmax(d)  f = MatMul(e, w)  g = Add(f, a)
+        later = Reshape(summed, one_row)  h = MatMul(later, w)  y = Add(h, g)
+        picked = Gather(y, rows)
+    }""",
+    w=random(64, 64) / 8,
+    v=random(128, 128) / 8,
+    two_rows=np.int64([100, 128]),
+    one_row=np.int64([200, 64]),
+    one=np.int64(1),
+)
+ROWS = np.int64([0, 5, 199])
+
+
+def expected(x):
+    return run_ort(MODEL, {"x": np.ascontiguousarray(x), "rows": ROWS})
+
+
+def recorded(proto):
+    graph = tune_for_cpu(mark_weights(onnxjit.load(proto)), has_kernels=True)
+    prologue, body = split_prologue(use_kernels(graph))
+    return record_commands(body, prologue.outputs)
+
+
+def test_a_row_ends_only_where_a_kernel_needs_what_xla_makes_of_it():
+    recording = recorded(MODEL)
+    rows = [node for node in recording.graph.nodes if node.op == COMMANDS]
+    assert [len(row.attrs["commands"]) for row in rows] == [6, 1]
+    assert recording.lent == [0]
+    assert not any(value.is_weight for value in recording.graph.captures)
+
+
+def test_a_chain_of_any_length_takes_turns_in_two_places():
+    chain = " ".join(f"t{i + 1} = MatMul(t{i}, w)" for i in range(9))
+    proto = parse(f"g (float[50,64] t0) => (t9) {{ {chain} }}", w=random(64, 64))
+    (row,) = recorded(proto).graph.nodes
+    results = [command.places[-2] for command in row.attrs["commands"]]
+    assert all(isinstance(place, Place) for place in results)
+    assert len(set(results[:-1])) == 2
+
+
+@pytest.mark.parametrize(
+    "x",
+    [random(200, 64), random(64, 200).T, random(200 * 64 + 1)[1:].reshape(200, 64)],
+    ids=["plain", "transposed", "unaligned"],
+)
+def test_the_results_are_those_of_single_kernels(x):
+    model, watched, before = onnxjit.compile(MODEL), onnxjit.compile(MODEL), x.copy()
+    watched.watch(lambda *_: None)
+    for _ in range(2):
+        assert_close(model(x, ROWS), watched(x, ROWS), rtol=0, atol=0)
+    assert_close(model(x, ROWS), expected(x), atol=1e-4)
+    assert np.array_equal(x, before)
+
+
+def test_callers_have_arenas_of_their_own():
+    model, inputs = onnxjit.compile(MODEL), [random(200, 64, seed=seed) for seed in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda x: model(x, ROWS), inputs * 20))
+    for result, alone in zip(results, [model(x, ROWS) for x in inputs] * 20, strict=True):
+        assert_close(result, alone, rtol=0, atol=0)
+
+
+def test_bad_data_after_a_row_names_its_node_and_spoils_no_later_call():
+    model, x = onnxjit.compile(MODEL), random(200, 64)
+    with pytest.raises(onnxjit.InputError, match=r"Gather.*out of range"):
+        model(x, ROWS + 1)
+    assert_close(model(x, ROWS), expected(x), atol=1e-4)
