@@ -6,6 +6,7 @@ Rows and columns are scaled by powers of two, so that every element is of about 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ from .panels import Panels
 LONGEST_RUN = 384
 # A mean square is at most this many times the square of the mean magnitude. Noise has 1.6.
 MOST_UNEVEN = 8
+_BLOCK_WORDS = 2**17
 _TINY = float(np.finfo(np.float32).tiny)
 _HOLE, _LEAST_FACTOR, _NEGLIGIBLE, _HUGE = 2.0**-8, 2.0**-30, 2.0**-100, 2.0**40
 
@@ -75,30 +77,47 @@ class PairedPanels(Panels):
         return (matrix * factors[:, None] * scales)[: self.depth, : self.columns]
 
     def pack(self, xp: Namespace, matrix: Tensor) -> Tensor:
+        """NumPy takes a few panels at a time, which stay in the cache."""
         matrix = matrix.reshape(self.depth, self.columns)
-        if any(missing := (self.padded_depth - self.depth, -self.columns % self.width)):
-            matrix = xp.pad(matrix, [(0, count) for count in missing])
+        step = (max(_BLOCK_WORDS // self.size, 1) if xp is np else self.count) * self.width
+        blocks = [matrix[:, first : first + step] for first in range(0, self.columns, step)]
         with np.errstate(all="ignore"):
-            factors, scales, means = _equilibrium(xp, xp.abs(matrix))
+            factors, is_tame = _row_factors(xp, blocks)
+            factors = xp.pad(factors, (0, self.padded_depth - self.depth))
             # Random signs keep the sums of pairs from drifting.
-            factors = factors * np.random.default_rng(0).choice(
-                np.array([-1, 1], np.float32), len(factors)
-            )
-            scaled = matrix * xp.where(factors == 0, 0, 1 / factors)[:, None]
-            scaled *= 1 / scales
-            thirds = scaled.reshape(self.runs, 3, self.third, -1)
-            pairs = thirds[:, 0] * thirds[:, 1]
-            is_even = _is_even(xp, scaled, pairs, means / scales, (factors == 0).sum())
-            flags = (is_even | (means < _NEGLIGIBLE)).reshape(self.count, -1).all(1)
-            excesses = pairs.sum((0, 1), dtype=np.float64)
-            others = xp.where(means == 0, 0, scales), excesses, factors, flags
-        panels = scaled.reshape(-1, self.count, self.width).swapaxes(0, 1)
-        if xp is not np:
-            return xp.concatenate([x.astype(np.float32).ravel() for x in (panels, *others)])
-        packed = lasting_bytes(4 * self.shape[0]).view(np.float32)
-        packed[: panels.size].reshape(panels.shape)[...] = panels
-        packed[panels.size :] = np.concatenate(others)
+            signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(factors))
+            parts = (self._packed_block(xp, x, factors * signs, is_tame) for x in blocks)
+            if xp is not np:
+                panels, scales, excesses, flags = next(parts)
+                return xp.concatenate([panels.ravel(), scales, excesses, factors * signs, flags])
+            packed, notes = lasting_bytes(4 * self.shape[0]).view(np.float32), []
+            for number, (panels, *own) in enumerate(parts):
+                start = number * step * self.padded_depth
+                packed[start : start + panels.size].reshape(panels.shape)[...] = panels
+                notes.append(own)
+        scales, excesses, flags = zip(*notes, strict=True)
+        packed[self.starts["scales"] :] = np.concatenate(
+            [*scales, *excesses, factors * signs, *flags]
+        )
         return packed
+
+    def _packed_block(
+        self, xp: Namespace, block: Tensor, factors: Tensor, is_tame: Any
+    ) -> tuple[Tensor, ...]:
+        """The panels of some columns, their scales and sums of pairs, and the panels' flags."""
+        if any(missing := (self.padded_depth - self.depth, -block.shape[1] % self.width)):
+            block = xp.pad(block, [(0, count) for count in missing])
+        scaled = block * xp.where(factors == 0, 0, 1 / factors)[:, None]
+        means = xp.where(is_tame, xp.abs(scaled).sum(0) / len(scaled), np.nan)
+        scales = xp.where(is_tame, _nearest_power(xp, means), 1)
+        scaled *= 1 / scales
+        thirds = scaled.reshape(self.runs, 3, self.third, -1)
+        pairs = thirds[:, 0] * thirds[:, 1]
+        is_even = _is_even(xp, scaled, pairs, means / scales, (factors == 0).sum())
+        flags = (is_even | (means < _NEGLIGIBLE)).reshape(-1, self.width).all(1)
+        notes = xp.where(means == 0, 0, scales), pairs.sum((0, 1), dtype=np.float64), flags
+        panels = scaled.reshape(len(scaled), -1, self.width).swapaxes(0, 1)
+        return panels, *(x.astype(np.float32) for x in notes)
 
 
 def _is_even(xp: Namespace, scaled: Tensor, pairs: Tensor, means: Tensor, empty_rows: Any) -> Any:
@@ -113,19 +132,16 @@ def _is_even(xp: Namespace, scaled: Tensor, pairs: Tensor, means: Tensor, empty_
     return is_level & (holes <= 8 + 2 * _HOLE * len(scaled))
 
 
-def _equilibrium(xp: Namespace, magnitudes: Tensor) -> tuple[Any, Any, Any]:
-    """The factors of the rows, the scales of the columns, and their means after the factors.
+def _row_factors(xp: Namespace, blocks: Sequence[Tensor]) -> tuple[Tensor, Any]:
+    """And whether the matrix is tame. One with values that could overflow stays as it is."""
+    rows, is_tame = np.float32(0), np.True_
+    for magnitudes in map(xp.abs, blocks):
+        totals = magnitudes.sum(0)
+        rows = rows + xp.einsum("kn,n->k", magnitudes, 1 / _nearest_power(xp, totals))
+        is_tame = is_tame & (totals < _HUGE).all()
+    factors = _nearest_power(xp, xp.fmax(rows / rows.max(), _LEAST_FACTOR))
+    return xp.where(is_tame, xp.where(rows == 0, 0, factors), 1), is_tame
 
-    A matrix with values that could overflow stays as it is, and its means are NaN.
-    """
 
-    def nearest_power(x: Tensor) -> Any:
-        return xp.ldexp(np.float32(1), xp.frexp(xp.maximum(x * np.float32(0.9), _TINY))[1])
-
-    totals = magnitudes.sum(0)
-    rows = xp.einsum("kn,n->k", magnitudes, 1 / nearest_power(totals))
-    is_tame = (totals < _HUGE).all()
-    factors = xp.where(is_tame, nearest_power(xp.fmax(rows / rows.max(), _LEAST_FACTOR)), 1)
-    means = xp.einsum("kn,k->n", magnitudes, 1 / factors) / len(factors)
-    factors = xp.where(is_tame & (rows == 0), 0, factors)
-    return factors, xp.where(is_tame, nearest_power(means), 1), xp.where(is_tame, means, np.nan)
+def _nearest_power(xp: Namespace, x: Tensor) -> Tensor:
+    return xp.ldexp(np.float32(1), xp.frexp(xp.maximum(x * np.float32(0.9), _TINY))[1])
