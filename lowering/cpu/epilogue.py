@@ -279,7 +279,7 @@ _ROUNDED_ONCE: dict[str, Callable[..., Value]] = {
 }
 _FLOAT_FUNCTIONS: dict[str, Callable[..., Value]] = {
     **{name: getattr(elementary, name) for name in ("exp", "expm1", "log1p", "logistic")},
-    **{name: getattr(elementary, name) for name in ("tanh", "erf", "sqrt")},
+    **{name: getattr(elementary, name) for name in ("tanh", "erf", "sqrt", "log", "sin", "cos")},
     **_ROUNDED_ONCE,
 }
 _IN_PLACE_OF_XLA: dict[str, Callable[..., Value]] = {

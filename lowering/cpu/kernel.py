@@ -18,6 +18,7 @@ from onnxjit.compiler.ir.types import DType
 from .codegen.emit import (
     I8,
     Index,
+    Operand,
     Type,
     Value,
     broadcast,
@@ -241,7 +242,7 @@ class Job(Team):
         """The same place in the memory of another seat, whether or not a thread has taken that."""
         return Pointer.at(scratch.number - self._own.number + self._start(seat), scratch.element)
 
-    def scratch(self, element: Type, count: int, *, fill: float | None = None) -> Pointer:
+    def scratch(self, element: Type, count: int, *, fill: Operand | None = None) -> Pointer:
         """Memory of this thread's own, which lasts from one of its tasks to the next."""
         start = (self._own + self._taken).to(element)
         self._taken += count * element.bytes + -count * element.bytes % CACHE_LINE

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node
@@ -38,10 +39,21 @@ class _Weights:
 
     def for_every_step(self, direction: int) -> Callable[[Array, slice], Array]:
         """XLA would otherwise slice and transpose the matrix anew in each step."""
-        if self.quantization is not None:
-            return partial(self.multiply, direction)
-        matrix = materialize(widened(self.matrices[direction]).T)
-        return lambda x, gates: matmul(x, matrix[:, gates])
+        if self.quantization is None:
+            matrix = materialize(widened(self.matrices[direction]).T)
+            return lambda x, gates: matmul(x, matrix[:, gates])
+        # In a loop it multiplies few rows of bytes slowly. As floats, their products are exact too.
+        scale, zero = (each[direction] for each in self.quantization)
+        centred = materialize(
+            self.matrices[direction].T.astype(np.float32) - zero.astype(np.float32)
+        )
+
+        def multiply(x: Array, gates: slice) -> Array:
+            codes, x_scale, x_zero = quantize_dynamically(x)
+            levels = materialize(codes.astype(np.float32) - x_zero.astype(np.float32))
+            return (matmul(levels, centred) * (x_scale * scale))[:, gates]
+
+        return multiply
 
     def multiply(self, direction: int, x: Array, gates: slice = slice(None)) -> Array:
         matrix = self.matrices[direction, gates]

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxjit.lowering.cpu.epilogue import Apply, Epilogue, Number, Operand
 from onnxjit.lowering.cpu.kernel import FLOAT32
-from onnxjit.lowering.cpu.kernels.addresses import Geometry
+from onnxjit.lowering.cpu.kernels.addresses import Border, Geometry
 from onnxjit.lowering.cpu.kernels.attention import Attention
 from onnxjit.lowering.cpu.kernels.block_panels import BlockPanels, Record, pack_blocks
 from onnxjit.lowering.cpu.kernels.block_product import BlockDense, panel_width
@@ -124,13 +124,18 @@ class Draw:
             *[byte_dot(self.isa), byte_dot(self.isa), HALVES] * (not transposed),
         )
         dot = self.pick(*(dot for dot in dots if dot.is_in(self.isa)))
-        depth, fill = self.size(60 // dot.terms) * dot.terms, self.size(127) * (dot.terms > 2)
+        depth, (border, *code) = self.size(60 // dot.terms) * dot.terms, self.border(dot.terms > 2)
         panels = Panels.choose(
             self.isa, math.prod(geometry.kernel) * depth, self.size(100), groups, dot
         )
         w = pack(np, self.weights(panels), panels=panels)
-        kernel = Convolution(isa=self.isa, panels=panels, geometry=geometry, fill=fill)
-        return kernel, lambda: (self.image(geometry, groups * depth, dot.left), w)
+        kernel = Convolution(isa=self.isa, panels=panels, geometry=geometry, border=border)
+        return kernel, lambda: (self.image(geometry, groups * depth, dot.left), w, *code)
+
+    def border(self, of_bytes):
+        """And the operand that it needs, if any."""
+        code = self.size(127) * of_bytes
+        return (Border(None), np.array(code, np.int32)) if code and self.flip() else (Border(code),)
 
     def transposed_convolution(self):
         return self.convolution(transposed=True)
@@ -175,13 +180,15 @@ class Draw:
 
     def depthwise(self):
         geometry, channels = self.geometry(), self.size(150)
-        w, dtype, fill = self.noise(math.prod(geometry.kernel), channels), self.pixel_type(), 0
-        if dtype != FLOAT32:
-            w, fill = np.rint(w * 50), self.size(127)
-        kernel = Depthwise(
-            isa=self.isa, geometry=geometry, channels=channels, dtype=dtype, fill=fill
+        w, dtype = self.noise(math.prod(geometry.kernel), channels), self.pixel_type()
+        w, (border, *code) = (
+            w if dtype == FLOAT32 else np.rint(w * 50),
+            self.border(dtype != FLOAT32),
         )
-        return kernel, lambda: (self.image(geometry, channels, dtype), w)
+        kernel = Depthwise(
+            isa=self.isa, geometry=geometry, channels=channels, dtype=dtype, border=border
+        )
+        return kernel, lambda: (self.image(geometry, channels, dtype), w, *code)
 
     def pool(self):
         geometry, channels, largest = self.geometry(), self.size(150), self.flip()

@@ -20,7 +20,7 @@ SAMPLES = np.float32([MAGNITUDES, -MAGNITUDES])
 ACTIVATIONS = {
     **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "Mish", "HardSwish"), ()),
     **dict.fromkeys(("Erf", "Exp", "Expm1", "Log1p", "Sqrt", "Reciprocal", "Abs", "Neg"), ()),
-    **dict.fromkeys(("Floor", "Ceil", "Round"), ()),
+    **dict.fromkeys(("Floor", "Ceil", "Round", "Log", "Sin", "Cos"), ()),
     **dict.fromkeys(("LeakyRelu", "Elu", "Celu", "ThresholdedRelu"), (("alpha", 0.75),)),
     "Swish": (("alpha", 0.5),),
     "Selu": (("alpha", 1.5), ("gamma", 1.25)),
@@ -90,7 +90,7 @@ def test_each_node_rounds_by_itself(isa):
 @pytest.mark.parametrize(
     ("step", "dtype"),
     [
-        (Apply("Sin", (0,)), "float32"),
+        (Apply("Atan", (0,)), "float32"),
         (Apply("Cast", (0,), (("to", onnx.TensorProto.INT32),)), "float32"),
         (Apply("Gelu", (0,), (("approximate", "roughly"),)), "float32"),
         (Apply("Div", (0, 0)), "int32"),

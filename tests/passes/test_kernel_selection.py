@@ -151,7 +151,7 @@ def test_canonical_forms(nodes, plan):
         ("q = MatMul(p, w) y = Add(q, p)", ["dense[]", "dense[Add]"]),
         ("q = MatMul(x, w) a = Relu(q) y = Sub(p, a)", ["dense[]", "dense[Relu,Sub]"]),
         ("a = Relu(p) y = Concat<axis=0>(a, p)", ["dense[]", "Relu", "Concat"]),
-        ("a = Sin(p) y = Relu(a)", ["dense[]", "Sin", "Relu"]),
+        ("a = Atan(p) y = Relu(a)", ["dense[]", "Atan", "Relu"]),
         ("a = Cast<to=11>(p) b = Mul(a, a) y = Cast<to=1>(b)", ["dense[]", "Cast", "Mul", "Cast"]),
     ],
 )

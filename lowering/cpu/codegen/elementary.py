@@ -4,8 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
-from .emit import F32, I32, Value, at_least, at_most, fma, intrinsic, select
+from .emit import (
+    F32,
+    F64,
+    I32,
+    Value,
+    any_lane,
+    at_least,
+    at_most,
+    floats,
+    fma,
+    intrinsic,
+    lanes,
+    select,
+)
+from .flow import Routine, when
+from .memory import Pointer, Span, Variable, on_stack
 
 _BIAS, _FRACTION_BITS = 127, 23
 # Adding this rounds a float to a whole number, which then shows in the lowest bits.
@@ -23,6 +39,10 @@ _EXP_FITTED = 1.0, 0.9999997, 0.4999915, 0.16667636, 0.04189793, 0.008290314
 _ERF_SATURATES = 3.92
 _ERF_ABOVE = 1.1283791, 0.19040672, 0.05274876, 0.003765629, 0.0002848832, 2.0500875e-06
 _ERF_BELOW = 1.0, 0.5020763, 0.11410922, 0.01496924, 0.0011625389, 3.809174e-05
+
+# Pi/2 in three parts, which serve up to this angle. Further out, the first 196 bits of 2/pi do.
+_HALF_PI, _WIDEST_ANGLE = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15), 1e5
+_TWO_OVER_PI = 0xA2F9836, 0xE4E4415, 0x29FC275, 0x7D1F534, 0xDDC0DB6, 0x295993C, 0x439041F
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -99,18 +119,75 @@ def erf(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    # 1 + x is 2 ** n * m, with m between the square roots of a half and of 2.
-    u = x + 1
-    n = ((u * math.sqrt(2)).view(I32) >> _FRACTION_BITS) - _BIAS
-    n = at_most(n, _BIAS + 1)
-    m = (u.view(I32) - (n << _FRACTION_BITS)).view(F32)
+    n, m = _scaled_near_one(u := x + 1)
     # Where n is 0, x itself has the digits that the sum has lost.
     excess = select(n.equals(0), x, m - 1)
-    s = excess / (excess + 2)
-    log_m = s * _polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
-    result = fma(n.cast("sitofp", x.type), math.log(2), log_m)
+    result = _logarithm(n, excess)
     special = select(u.equals(0), x * math.inf, select(u < 0, math.nan, x))
     return select((u > 0) & (u < math.inf) & (abs(x) > 2**-24), result, special)
+
+
+def log(x: Value) -> Value:
+    """Of a normal number, as XLA's is."""
+    n, m = _scaled_near_one(x)
+    special = select(x.equals(0), floats(-math.inf), select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), _logarithm(n, m - 1), special)
+
+
+def _scaled_near_one(x: Value) -> tuple[Value, Value]:
+    """The n and m in x = 2 ** n * m, with m between the square roots of a half and of 2."""
+    n = at_most(((x * math.sqrt(2)).view(I32) >> _FRACTION_BITS) - _BIAS, _BIAS + 1)
+    return n, (x.view(I32) - (n << _FRACTION_BITS)).view(F32)
+
+
+def _logarithm(n: Value, excess: Value) -> Value:
+    """That of 2 ** n * (1 + excess)."""
+    s = excess / (excess + 2)
+    log_m = s * _polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])
+    return fma(n.cast("sitofp", excess.type), math.log(2), log_m)
+
+
+def sin(x: Value) -> Value:
+    return select(x.equals(0), x, _sine(*_quarter_turns(x)))
+
+
+def cos(x: Value) -> Value:
+    turns, rest = _quarter_turns(x)
+    return _sine(turns + 1, rest)
+
+
+def _sine(turns: Value, rest: Value) -> Value:
+    z = square(rest)
+    odd, even = (
+        _polynomial(z, [(-1) ** (k // 2) / math.factorial(k) for k in range(first, 11, 2)])
+        for first in (3, 0)
+    )
+    size = select((turns & 1).equals(0), fma(rest * z, odd, rest), even)
+    return (size.view(I32) ^ ((turns & 2) << 30)).view(F32)
+
+
+def _quarter_turns(x: Value) -> tuple[Value, Value]:
+    """The integer n and the small r in x = n * pi/2 + r. Only the low bits of n are right."""
+    shifted = Variable(fma(x, 2 / math.pi, _ROUNDER))
+    whole = shifted.value - _ROUNDER
+    rest = Variable(reduce(lambda r, part: fma(whole, -part, r), _HALF_PI, x))
+    with when(any_lane(is_wide := abs(x) > _WIDEST_ANGLE)):
+        room, second = on_stack(F32, 2 * lanes()), Span(lanes())
+        room[Span(0)] = x
+        Routine(_reduce_wide_angles)(room)
+        shifted.value = select(is_wide, room[Span(0)] + _ROUNDER, shifted.value)
+        rest.value = select(is_wide, room[second], rest.value)
+    return shifted.value.view(I32), rest.value
+
+
+def _reduce_wide_angles(room: Pointer) -> None:
+    """Payne and Hanek's way: each product is exact in float64, and drops its whole turns."""
+    x = room[Span(0)].cast("fpext", F64[lanes()])
+    parts = (x * (bits * 2.0 ** (-28 * (i + 1))) for i, bits in enumerate(_TWO_OVER_PI))
+    turns = reduce(Value.__add__, (t - intrinsic("roundeven", t * 0.25) * 4 for t in parts))
+    whole = intrinsic("roundeven", turns)
+    for start, y in (0, whole), (lanes(), (turns - whole) * (math.pi / 2)):
+        room[Span(start)] = y.cast("fptrunc", F32[lanes()])
 
 
 def sqrt(x: Value) -> Value:

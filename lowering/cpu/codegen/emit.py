@@ -164,7 +164,8 @@ def constant(number: float, type: Type = I64) -> Value:
         return Value(type, f"splat ({constant(number, type[0])})")
     if type.is_float:
         # LLVM spells a float as the bits of the double that equals it.
-        return Value(type, "0x" + struct.pack(">d", np.float32(number)).hex())
+        exact = np.float32(number) if type == F32 else number
+        return Value(type, "0x" + struct.pack(">d", exact).hex())
     return Value(type, str(int(number)))
 
 

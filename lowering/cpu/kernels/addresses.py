@@ -12,17 +12,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.tree_util import register_dataclass
 
 from onnxjit.compiler.ir.dims import is_nonnegative
+from onnxjit.compiler.ir.types import DType
 
 from ...ops.integer_products import integer_conv_channels_last
 from ...ops.windows import Padding, Window
 from ..codegen.emit import (
     BOOL,
+    I8,
     I64,
     Index,
+    Operand,
     Value,
     as_value,
     broadcast,
@@ -82,10 +87,10 @@ class Geometry:
         require(all(map(is_nonnegative, found)))
         return image[0], *found, channels
 
-    def convolve_bytes(self, x: Array, w: Array, fill: int, groups: int) -> Array:
+    def convolve_bytes(self, x: Array, w: Array, fill: Array | int, groups: int) -> Array:
         """In JAX, with this code in the borders."""
         borders = [(0, 0, 0), *((*border, 0) for border in self.borders), (0, 0, 0)]
-        padded = lax.pad(x, x.dtype.type(fill), borders)
+        padded = lax.pad(x, jnp.asarray(fill).astype(x.dtype), borders)
         return integer_conv_channels_last(padded, w, group=groups, **{**self.attrs, "pads": ()})
 
     @property
@@ -130,6 +135,23 @@ class Geometry:
         return None if any(rest for _, rest in steps) else tuple(whole for whole, _ in steps)
 
 
+@dataclass(frozen=True)
+class Border:
+    """The code that a window of bytes sees outside the image. None if an operand gives it."""
+
+    code: int | None = 0
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return (np.dtype(np.int32),) * (self.code is None)
+
+    def of_arrays(self, operands: Sequence[Array]) -> Array | int:
+        return operands[0] if self.code is None else self.code
+
+    def of_buffers(self, operands: Sequence[Buffer]) -> Operand:
+        return operands[0].data[0].cast("trunc", I8) if self.code is None else self.code
+
+
 class Phase:
     """The pixels of one phase, numbered through the whole batch, and its taps."""
 
@@ -171,7 +193,7 @@ class Addresses:
         steps: Sizes,
         *,
         most: int,
-        fill: float = 0,
+        fill: Operand = 0,
         run: int = 1,
     ) -> None:
         """`reaches` are where the taps of the first window lie, and `steps` how far the next is.

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
@@ -18,12 +18,12 @@ from ...ops.common import lowest
 from ...ops.convolution import conv_channels_last
 from ...ops.pooling import reduce_windows
 from ...ops.windows import Window
-from ..codegen.emit import I8, I32, Value, ceil_div, floats, fma, lanes, maximum, product
+from ..codegen.emit import I8, I32, Operand, Value, ceil_div, floats, fma, lanes, maximum, product
 from ..codegen.flow import loop, unrolled_spans, when
 from ..codegen.memory import Pointer, Span, Variable
 from ..epilogue import TYPES, as_float32
 from ..kernel import FLOAT32, WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, Sizes, require
-from .addresses import Addresses, Geometry
+from .addresses import Addresses, Border, Geometry
 from .tile import Matrix, widest
 
 # The pixels of a tile, which lie along the last axis. Most images are a multiple of this, or wide.
@@ -62,7 +62,7 @@ class _Channelwise(Kernel):
         return dict(sorted(readers.items()))
 
     def emit_windows(
-        self, job: Job, y: Output, x: Buffer, identity: float, fill: float, combiner: _Combiner
+        self, job: Job, y: Output, x: Buffer, identity: float, fill: Operand, combiner: _Combiner
     ) -> None:
         """Addresses are found for each tile, as if it were one pixel with a wider window."""
         (*leading, width, _), (*steps, last_step) = y.buffer.shape, self.geometry.strides
@@ -131,34 +131,33 @@ class Depthwise(_Channelwise):
     """The weights have a row for each tap."""
 
     kind = "depthwise"
-    # For bytes, the code that the borders have.
-    fill: int = 0
+    border: Border = field(default_factory=Border)
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
-        return self.dtype, FLOAT32
+        return self.dtype, FLOAT32, *self.border.dtypes
 
     @property
     def own_dtype(self) -> DType:
         return FLOAT32 if self.dtype == FLOAT32 else np.dtype(np.int32)
 
-    def rule(self, x: Array, weights: Array) -> Array:
+    def rule(self, x: Array, weights: Array, *code: Array) -> Array:
         w = weights.reshape(*self.geometry.kernel, 1, self.channels)
         if self.dtype != FLOAT32:
-            return self.geometry.convolve_bytes(x, w, self.fill, self.channels)
+            return self.geometry.convolve_bytes(x, w, self.border.of_arrays(code), self.channels)
         return conv_channels_last(x, w, group=self.channels, **self.geometry.attrs)
 
-    def shape(self, x: Sizes, weights: Sizes) -> Sizes:
+    def shape(self, x: Sizes, weights: Sizes, *code: Sizes) -> Sizes:
         taps = math.prod(self.geometry.kernel)
-        require(x[-1:] == (self.channels,) and weights == (taps, self.channels))
+        require(x[-1:] == (self.channels,) and weights == (taps, self.channels) and not any(code))
         return self.geometry.output_shape(x, self.channels)
 
-    def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer) -> None:
+    def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer, *code: Buffer) -> None:
         def weighted(tap: Value, span: Span) -> Callable[[Value, Value], Value]:
             weight = (weights.data + tap * self.channels)[span]
             return lambda sum, seen: fma(seen, weight, sum)
 
-        self.emit_windows(job, y, x, 0, self.fill, weighted)
+        self.emit_windows(job, y, x, 0, self.border.of_buffers(code), weighted)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from jax import Array
@@ -19,7 +19,7 @@ from ...ops.linalg import matmul
 from ...registry import Namespace, Tensor, op
 from ..codegen.emit import constant
 from ..kernel import Buffer, Job, Kernel, Output, Sizes, require
-from .addresses import Geometry
+from .addresses import Border, Geometry
 from .paired_panels import PairedPanels
 from .paired_product import PairedProduct
 from .panels import Panels
@@ -80,14 +80,17 @@ class Convolution(_PackedProduct):
 
     kind = "conv"
     geometry: Geometry
-    # For bytes, the code that the borders have.
-    fill: int = 0
+    border: Border = field(default_factory=Border)
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return *super().dtypes, *self.border.dtypes
 
     @property
     def channels(self) -> int:
         return self.panels.depth // math.prod(self.geometry.kernel) * self.panels.groups
 
-    def rule(self, x: Array, weights: Array) -> Array:
+    def rule(self, x: Array, weights: Array, *code: Array) -> Array:
         geometry, matrix = self.geometry, widened(self.panels.unpack(weights))
         taps = matrix.reshape(math.prod(geometry.kernel), -1, matrix.shape[1])
         if geometry.transposed:
@@ -95,11 +98,11 @@ class Convolution(_PackedProduct):
         convolve = conv_transpose_channels_last if geometry.transposed else conv_channels_last
         w = taps.reshape(*geometry.kernel, *taps.shape[1:])
         if self.own_dtype == np.int32:
-            return geometry.convolve_bytes(x, w, self.fill, self.panels.groups)
+            return geometry.convolve_bytes(x, w, self.border.of_arrays(code), self.panels.groups)
         return convolve(widened(x), w, group=self.panels.groups, **geometry.attrs)
 
-    def shape(self, x: Sizes, weights: Sizes) -> Sizes:
-        require(x[-1:] == (self.channels,) and weights == self.panels.shape)
+    def shape(self, x: Sizes, weights: Sizes, *code: Sizes) -> Sizes:
+        require(x[-1:] == (self.channels,) and weights == self.panels.shape and not any(code))
         require(self.channels // self.panels.groups % self.panels.dot.terms == 0)
         is_plain = self.panels.dot.terms == 1 and not isinstance(self.panels, PairedPanels)
         require(is_plain or not self.geometry.transposed)
@@ -108,12 +111,12 @@ class Convolution(_PackedProduct):
     def work(self, *shapes: Sizes) -> int:
         return self.panels.words // len(self.geometry.phases)
 
-    def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer) -> None:
-        geometry = self.geometry
+    def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer, *code: Buffer) -> None:
+        geometry, fill = self.geometry, self.border.of_buffers(code)
         if self.panels.groups == 1 and has_solid_rows(geometry):
             geometry = replace(geometry, kernel=(*geometry.kernel[:-1], 1))
         run = self.geometry.kernel[-1] // geometry.kernel[-1]
-        self.product(geometry, y, weights).emit(job, x, y.buffer.shape[:-1], run, self.fill)
+        self.product(geometry, y, weights).emit(job, x, y.buffer.shape[:-1], run, fill)
 
 
 @op(TAPS_BY_PHASE, shape=like_first_operand)

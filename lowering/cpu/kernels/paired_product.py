@@ -21,6 +21,7 @@ from ..codegen.emit import (
     I32,
     I64,
     Index,
+    Operand,
     Value,
     as_value,
     ceil_div,
@@ -83,7 +84,7 @@ class PairedProduct:
         self._most = max(min(_BLOCK_WORDS // panels.depth, _MOST_ROWS), self._height)
 
     def emit(
-        self, job: Job, x: Buffer, output: Sequence[Index], run: int = 1, fill: int = 0
+        self, job: Job, x: Buffer, output: Sequence[Index], run: int = 1, fill: Operand = 0
     ) -> None:
         panels, geometry, most = self._panels, self._geometry, self._most
         phase, taps = Phase(geometry, output), len(geometry.reaches)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..codegen.emit import I64, Index, Value, ceil_div, maximum, minimum, select
+from ..codegen.emit import I64, Index, Operand, Value, ceil_div, maximum, minimum, select
 from ..codegen.flow import blocks, cases, loop, unrolled_spans
 from ..codegen.memory import Span, on_stack
 from ..codegen.module import current
@@ -38,7 +38,7 @@ class Product:
         self._task_tiles = min(max(rows, _FEWEST_ROWS), _MOST_ROWS) // self._height
 
     def emit(
-        self, job: Job, x: Buffer, output: Sequence[Index], run: int = 1, fill: int = 0
+        self, job: Job, x: Buffer, output: Sequence[Index], run: int = 1, fill: Operand = 0
     ) -> None:
         """`output` is the result's shape without its columns. A tap reads `run` pixels on end."""
         panels, geometry, height = self._panels, self._geometry, self._height

@@ -15,7 +15,7 @@ from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.compiler.ir.protos import write_dtype
-from onnxjit.lowering.cpu.kernels.addresses import Geometry
+from onnxjit.lowering.cpu.kernels.addresses import Border, Geometry
 from onnxjit.lowering.cpu.kernels.channelwise import Depthwise
 from onnxjit.lowering.cpu.kernels.convolution import Convolution
 from onnxjit.lowering.cpu.kernels.dots import byte_dot
@@ -24,13 +24,12 @@ from onnxjit.lowering.cpu.kernels.rows import Elementwise, Extremes
 from onnxjit.lowering.ops.inference import shape_of
 from onnxjit.lowering.ops.windows import Window
 
-from ..epilogues import is_worth_a_kernel
 from ..integers import BYTES, is_symmetric, spans
 from .layer import Layer, chooses, may_reach
 from .products import dense
-from .windows import with_solid_rows
+from .windows import FEW_CHANNELS, with_solid_rows
 
-_FEWEST_QUANTIZED, _FEWEST_COLUMNS = 2**13, 64
+_FEWEST_QUANTIZED, _FEWEST_COLUMNS = 2**13, 16
 
 
 def _whole(layer: Layer, x: Value) -> Value:
@@ -97,8 +96,10 @@ def _convolution(layer: Layer) -> Value | None:
         return None
     is_depthwise = groups == channels == filters
     x, zero = (x, _whole(layer, zero)) if is_depthwise else _recoded(layer, x, zero)
-    fill = 0 if zero.constant is None else zero.constant.item()
-    if zero.constant is None:
+    border, code = Border(0 if zero.constant is None else zero.constant.item()), None
+    if zero.constant is None and (is_depthwise or channels >= FEW_CHANNELS):
+        border, code = Border(None), build("Reshape", zero, [])
+    elif zero.constant is None:
         x = build(
             "Pad",
             x,
@@ -113,13 +114,20 @@ def _convolution(layer: Layer) -> Value | None:
         )
         weights = build(INTERNAL + "Widen", centred)
         y = layer.call(
-            Depthwise, x, weights, geometry=geometry, channels=channels, dtype=x.dtype, fill=fill
+            Depthwise,
+            x,
+            weights,
+            code,
+            geometry=geometry,
+            channels=channels,
+            dtype=x.dtype,
+            border=border,
         )
         return build("Sub", y, build("Mul", zero, build("ReduceSum", centred, [0], keepdims=0)))
 
     padded = depth + -depth % dot.terms
     if groups == 1:
-        x, geometry = with_solid_rows(layer, x, geometry, padded, fill)
+        x, geometry = with_solid_rows(layer, x, geometry, padded, border.code or 0)
 
     def multiply(matrix: Value) -> Value:
         columns = shape_of(matrix)[1]
@@ -131,9 +139,10 @@ def _convolution(layer: Layer) -> Value | None:
             Convolution,
             x,
             layer.packed(by_tap, panels),
+            code,
             panels=panels,
             geometry=geometry,
-            fill=fill,
+            border=border,
         )
 
     matrix = build("Reshape", w, [-1, filters])
@@ -147,7 +156,7 @@ def _dynamic_quantization(layer: Layer) -> Results | None:
     x, build = layer.node.input(0), layer.build
     if len(layer.shape(0)) < 2 or estimate(math.prod(layer.shape(0))) < _FEWEST_QUANTIZED:
         return None
-    if not may_reach(layer.shape(0)[-1], _FEWEST_COLUMNS) or not is_worth_a_kernel(x):
+    if not may_reach(layer.shape(0)[-1], _FEWEST_COLUMNS):
         return None
     _, scale, zero = build.several(3, layer.node.op, layer.call(Extremes, x))
     scaled = build("Div", layer.call(Elementwise, x), scale)

@@ -34,7 +34,7 @@ from ...matching import made_by
 from .layer import Layer, chooses
 
 # With fewer channels than this, a tap is too brief to be worth an address of its own.
-_FEW_CHANNELS = 16
+FEW_CHANNELS = 16
 _FEWEST_WINOGRAD_CHANNELS = 16
 # For each size of tile. Its weights are larger, and reading them pays only over enough tiles.
 _FEWEST_WINOGRAD_TILES = {4: 36, 2: 25}
@@ -81,7 +81,7 @@ def _gains_from_halves(layer: Layer, rival: Form | None) -> bool:
     """They are twice as fast, and Winograd's larger squares are faster still."""
     depth = layer.shape(1)[-2]
     fits = (
-        layer.in_bfloat16 and HALVES.is_in(layer.isa) and depth >= _FEW_CHANNELS and depth % 2 == 0
+        layer.in_bfloat16 and HALVES.is_in(layer.isa) and depth >= FEW_CHANNELS and depth % 2 == 0
     )
     return fits and (rival is None or rival.tile**rival.axes < 16)
 
@@ -108,7 +108,7 @@ def with_solid_rows(
         replace(geometry, borders=(*geometry.borders[:-1], (0, 0))),
         geometry.borders[-1],
     )
-    if channels >= _FEW_CHANNELS or geometry.kernel[-1] == 1 or not has_solid_rows(solid):
+    if channels >= FEW_CHANNELS or geometry.kernel[-1] == 1 or not has_solid_rows(solid):
         solid, border = geometry, (0, 0)
     call, missing = made_by(x, KERNEL), channels - shape_of(x)[-1]
     if call and isinstance(kernel := call.attrs["kernel"], Interleave) and min(border) >= 0:

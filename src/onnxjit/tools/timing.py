@@ -22,6 +22,8 @@ _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%?([\w.-]+) = .*? ([a-z-]+)\((.*)$", r
 _KERNEL = re.compile(r'custom_call_target="onnxjit_([a-z]+)_\w+"(.*)')
 # The time of these is that of the instructions inside them.
 _CONTAINERS = ("while", "conditional", "call")
+# Unless XLA has compiled one whole, as it does a small loop.
+_ONE_KERNEL = "xla_cpu_small_call"
 
 
 def interleaved(calls: Sequence[Callable[[], Any]], seconds: float) -> list[list[float]]:
@@ -57,7 +59,7 @@ def node_times(
     for text in (executable.as_text() or "" for executable in executables):
         module = text.split()[1].rstrip(",")
         for name, opcode, rest in _INSTRUCTION.findall(text):
-            if opcode not in _CONTAINERS:
+            if opcode not in _CONTAINERS or _ONE_KERNEL in rest:
                 # XLA drops the names of batched products, which then count for their operand.
                 operands = (
                     owners.get((module, other)) for other in re.findall(r"%([\w.-]+)", rest)
