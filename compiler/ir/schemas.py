@@ -11,6 +11,8 @@ import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
+from onnxjit.errors import ModelError
+
 from .graph import Node
 from .protos import read_attribute, read_dtype, read_tensor
 from .types import UNKNOWN, DType, TensorType, Type
@@ -139,7 +141,10 @@ def element_types(node: Node) -> list[Type]:
         return [UNKNOWN] * len(node.outputs)
     formals = map(schema.output, range(len(node.outputs)))
     dtypes = (_output_dtype(node, schema, formal) for formal in formals)
-    return [UNKNOWN if dtype is None else TensorType(dtype, None) for dtype in dtypes]
+    try:
+        return [UNKNOWN if dtype is None else TensorType(dtype, None) for dtype in dtypes]
+    except ModelError as error:
+        raise ModelError(f"{node}: {error}") from error
 
 
 def has_mixed_dtypes(node: Node, dtypes: Sequence[DType | None]) -> bool:

@@ -30,13 +30,13 @@ def is_aligned(data: NDArray) -> bool:
     return data.ctypes.data % _ALIGNMENT == 0
 
 
-def large_pages(count: int) -> mmap.mmap:
-    """Fresh memory, in huge pages where it is large and the system has those."""
+def large_pages(count: int, *, is_sparse: bool = False) -> mmap.mmap:
+    """Fresh memory. It has huge pages where the system does, unless little of it will be used."""
     pages = mmap.mmap(
         -1, count + (-count % _HUGE_PAGE if count > _HUGE_PAGE // 2 else 1), access=mmap.ACCESS_COPY
     )
     with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
+        pages.madvise(mmap.MADV_NORMAL if is_sparse else mmap.MADV_HUGEPAGE)
     return pages
 
 

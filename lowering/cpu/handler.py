@@ -74,8 +74,10 @@ def generate(kernel: Kernel, signature: Signature) -> Handler:
             if signature.is_bounded:
                 work = _numbers(frame, signature)[0]
                 seats = minimum(seats, maximum(work // LEAST_WORK_PER_THREAD, 1))
-            result = _tensors(frame, signature)[0][-1]
-            ask_for_huge_pages(result.data, product(result.shape))
+            (*_, result), numbers = _tensors(frame, signature)
+            # A result without dims has its count among the numbers.
+            count = numbers[0] if numbers and not result.shape else product(result.shape)
+            ask_for_huge_pages(result.data, count)
             run_together(Value(PTR, "@body"), frame, seats)
     return Handler(name, module, job.workspace_bytes)
 

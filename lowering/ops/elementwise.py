@@ -218,6 +218,8 @@ def where(xp: Namespace, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 @op("Clip", inspected="low high", elementwise="unary")
 def clip(xp: Namespace, x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
     """At a bound, the gradient goes to `x`."""
+    if any(bound is not None and bound.size != 1 for bound in (low, high)):
+        raise ValueError("min and max must be scalars")
     if low is not None:
         x = xp.where(x < (low := low.reshape(())), low, x)
     if high is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node
 from onnxjit.compiler.ir.types import UNKNOWN, TensorType, Type, is_float
@@ -19,7 +19,7 @@ from .common import along, widened
 from .convolution import conv, conv_work
 from .inference import broadcast_shapes, numbers, shape_of
 from .linalg import are_matrices, matmul, matmul_shape, matmul_work
-from .quantization import as_number, broadcastable, saturated
+from .quantization import as_number, broadcastable, clamped, saturated
 from .windows import Window
 
 # Sums of this many products of bytes are exact in float32.
@@ -151,6 +151,17 @@ def _code_types(node: Node) -> list[Type]:
 @op(INTERNAL + "Requantize", types=_code_types, elementwise="broadcasting")
 def requantize(product: Array, factor: Array, zero: Array) -> Array:
     return saturated(product.astype(np.float32) * factor, zero, zero.dtype)
+
+
+def _level_types(node: Node) -> list[Type]:
+    return [TensorType(np.dtype(np.float32), broadcast_shapes(*map(shape_of, node.operands)))]
+
+
+@op(INTERNAL + "Level", types=_level_types, elementwise="broadcasting", steps=True)
+def level(product: Array, factor: Array, zero: Array) -> Array:
+    """What `requantize` gives, less the zero point and as a float. That has no negative 0."""
+    whole = jnp.rint(clamped(product.astype(np.float32) * factor, zero, zero.dtype))
+    return lax.stop_gradient(jnp.where(whole == 0, 0, whole))
 
 
 @op("ConvInteger", axes="n*->n*", work=conv_work)

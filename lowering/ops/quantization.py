@@ -144,7 +144,14 @@ extremes.defjvp(partial(jax.jvp, lambda x: (x.min(initial=0), x.max(initial=0)))
 
 @op("DynamicQuantizeLinear", shape=lambda node: [shape_of(node.input(0)), (), ()], steps=True)
 def quantize_dynamically(x: Array) -> tuple[Array, Array, Array]:
-    (low, high), byte = extremes(x), np.dtype(np.uint8)
-    scale = jnp.where(low == high, 1, quotient(high - low, jnp.float32(255)))
+    return quantized_between(x, *extremes(x))
+
+
+def quantized_between(x: Array, low: Array, high: Array) -> tuple[Array, Array, Array]:
+    """The codes, their scale and their zero point."""
+    scale, byte = (
+        jnp.where(low == high, 1, quotient(high - low, jnp.float32(255))),
+        np.dtype(np.uint8),
+    )
     zero = saturated(quotient(-low, scale), None, byte)
     return saturated(quotient(x, scale), zero, byte), scale, zero

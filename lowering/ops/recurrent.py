@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array, lax
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node
-from onnxjit.compiler.ir.types import Shape
+from onnxjit.compiler.ir.types import Shape, TensorType, Type
 from onnxjit.compiler.read.expansions import MICROSOFT
 
 from ..faults import require
-from ..registry import op
+from ..registry import Namespace, Tensor, op
 from ..settings import varying
 from .cells import Cell, GruCell, LstmCell, State
 from .common import widened
@@ -24,10 +24,11 @@ from .elementwise import materialize
 from .inference import like_first_operand, shape_of
 from .integer_products import integer_matmul
 from .linalg import matmul, matmul_transposed
-from .quantization import quantize_dynamically
+from .quantization import extremes, quantize_dynamically, quantized_between
 
 BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
-CHECKED_LENGTHS = INTERNAL + "CheckedLengths"
+CHECKED_LENGTHS, CENTRED = INTERNAL + "CheckedLengths", INTERNAL + "Centred"
+QUANTIZED_LSTM = MICROSOFT + "DynamicQuantizeLSTM"
 
 
 @dataclass(frozen=True)
@@ -42,18 +43,9 @@ class _Weights:
         if self.quantization is None:
             matrix = materialize(widened(self.matrices[direction]).T)
             return lambda x, gates: matmul(x, matrix[:, gates])
-        # In a loop it multiplies few rows of bytes slowly. As floats, their products are exact too.
         scale, zero = (each[direction] for each in self.quantization)
-        centred = materialize(
-            self.matrices[direction].T.astype(np.float32) - zero.astype(np.float32)
-        )
-
-        def multiply(x: Array, gates: slice) -> Array:
-            codes, x_scale, x_zero = quantize_dynamically(x)
-            levels = materialize(codes.astype(np.float32) - x_zero.astype(np.float32))
-            return (matmul(levels, centred) * (x_scale * scale))[:, gates]
-
-        return multiply
+        matrix = materialize(centred(jnp, self.matrices[direction].T, zero))
+        return partial(quantized_product, matrix, scale)
 
     def multiply(self, direction: int, x: Array, gates: slice = slice(None)) -> Array:
         matrix = self.matrices[direction, gates]
@@ -62,6 +54,27 @@ class _Weights:
         (codes, x_scale, x_zero), (scale, zero) = quantize_dynamically(x), self.quantization
         product = integer_matmul(codes, matrix.T, x_zero, zero[direction])
         return product.astype(x.dtype) * (x_scale * scale[direction])
+
+
+def _centred_types(node: Node) -> list[Type]:
+    return [TensorType(np.dtype(np.float32), node.input(0).shape)]
+
+
+@op(CENTRED, types=_centred_types)
+def centred(xp: Namespace, codes: Tensor, zero: Tensor) -> Tensor:
+    return codes.astype(np.float32) - zero.astype(np.float32)
+
+
+def levels(x: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    """Its codes less their zero point, and their scale."""
+    codes, scale, zero = quantized_between(x, low, high)
+    return centred(jnp, codes, zero), scale
+
+
+def quantized_product(matrix: Array, scales: Array, h: Array, columns: slice) -> Array:
+    """XLA is slow on few rows of bytes. As floats, their products are exact too."""
+    whole, scale = levels(h, *extremes(h))
+    return (matmul(materialize(whole), matrix) * (scale * scales))[:, columns]
 
 
 @op(CHECKED_LENGTHS, shape=like_first_operand)
@@ -180,7 +193,7 @@ def lstm(x: Array, w: Array, r: Array, *rest: Array | None, **attrs: Any) -> Sta
     return _layer(LstmCell, x, (_Weights(w), _Weights(r)), *rest, **attrs)
 
 
-@_layer_op(MICROSOFT + "DynamicQuantizeLSTM")
+@_layer_op(QUANTIZED_LSTM)
 def quantized_lstm(
     x: Array, w: Array, r: Array, *rest: Any, direction: str = "forward", **attrs: Any
 ) -> State:

@@ -33,7 +33,8 @@ from .inference import (
     shape_of,
 )
 
-_MOST_UNROLLED = 4
+# By whether vectors can run along a later axis.
+_MOST_UNROLLED = {False: 4, True: 32}
 
 Axes = tuple[int, ...]
 # Takes the tensor and the axes, and keeps the reduced dims.
@@ -173,7 +174,7 @@ def first_extreme(x: Array, axis: int, *, largest: bool) -> Array:
     size = x.shape[axis]
     if size == 0:
         raise ValueError("the axis is empty")
-    if isinstance(size, int) and size <= _MOST_UNROLLED:
+    if isinstance(size, int) and size <= _MOST_UNROLLED[math.prod(x.shape[axis + 1 :]) != 1]:
         return _first_extreme_of_few(jnp.split(x, size, axis), jnp.greater if largest else jnp.less)
     best = (maximum if largest else minimum)(x, (axis,))
     positions = lax.broadcasted_iota(np.int64, x.shape, axis)

@@ -82,6 +82,10 @@ def unique(x: Array, *, sorted: int, axis: int | None = None) -> tuple[Array, ..
     return total, jnp.take(x, first, axis), first, inverse.astype(np.int64), counts
 
 
+# XLA reduces longer rows of integers slowly.
+_BLOCK = 32
+
+
 def _top_shape(node: Node) -> Shape:
     shape, (count,) = shape_of(node.input(0)), sizes_in(node.input(1))
     return replaced(shape, axis_index(node.attrs["axis"], len(shape)), count)
@@ -98,5 +102,31 @@ def top_k(x: Array, k: NDArray, *, axis: int, largest: int, sorted: int) -> tupl
         keys = jnp.where(jnp.isnan(keys), math.copysign(math.nan, largest - 0.5), signed)
     elif not largest:
         keys = ~keys
-    indices = jnp.moveaxis(lax.top_k(keys, k.item())[1], -1, axis)
+    indices = jnp.moveaxis(_largest(keys, k.item()), -1, axis)
     return jnp.take_along_axis(x, indices, axis, mode="clip"), indices.astype(np.int64)
+
+
+def _largest(keys: Array, count: int) -> Array:
+    """Their positions. Of a long row, only the blocks with the largest maxima are searched."""
+    length = keys.shape[-1]
+    is_long = (
+        isinstance(length, int) and isinstance(count, int) and 0 < 8 * _BLOCK * count <= length
+    )
+    if not is_long or keys.dtype != np.float32:
+        return lax.top_k(keys, count)[1]
+
+    # Integers in the order of the floats' bits, and back.
+    def reordered(bits: Array) -> Array:
+        return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+    ranks = reordered(lax.stop_gradient(keys).view(np.int32))
+    filled = jnp.pad(
+        ranks, [*[(0, 0)] * (keys.ndim - 1), (0, -length % _BLOCK)], constant_values=-(2**31)
+    )
+    blocks = filled.reshape(*keys.shape[:-1], -(-length // _BLOCK), _BLOCK)
+    chosen = jnp.sort(lax.top_k(reordered(blocks.max(-1)).view(np.float32), count)[1])
+    rest = jnp.take_along_axis(blocks, chosen[..., None], -2).reshape(
+        *chosen.shape[:-1], count * _BLOCK
+    )
+    found = lax.top_k(reordered(rest).view(np.float32), count)[1]
+    return jnp.take_along_axis(chosen, found // _BLOCK, -1) * _BLOCK + found % _BLOCK

@@ -17,7 +17,13 @@ from .copies import strided_copies
 from .epilogues import elementwise_kernels, fuse_epilogue
 from .halves import is_large
 from .integer_convolutions import INTEGER_CONVOLUTIONS, dequantized_convolution, for_a_kernel
-from .integers import DEQUANTIZED, INTEGERS, already_in_memory, elementwise_quantization
+from .integers import (
+    DEQUANTIZED,
+    INTEGERS,
+    already_in_memory,
+    elementwise_quantization,
+    fake_quantization,
+)
 from .kernels import select_kernels
 from .selections import hoist_selections
 
@@ -43,6 +49,8 @@ def tune_for_cpu(graph: Graph, *, has_kernels: bool = False) -> Graph:
 
 def use_kernels(graph: Graph, threads: int | None = None, *, in_bfloat16: bool = False) -> Graph:
     """Replace canonical layers with this machine's kernels, and fill their epilogues."""
+    if any(node.op == "DequantizeLinear" for node in graph.walk()):
+        graph = fake_quantization(graph)
     select = select_kernels(threads, is_large=is_large(graph), in_bfloat16=in_bfloat16)
     graph = rebuild(
         graph,

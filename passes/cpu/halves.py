@@ -42,7 +42,12 @@ def _widened_weight(node: Node, build: Rewriter) -> Value | None:
     return build(_WIDEN, x) if widens else None
 
 
-@rewrite(*operators(lambda rule: rule.sums), INTERNAL + "Attention", "RotaryEmbedding")
+@rewrite(
+    *operators(lambda rule: rule.sums),
+    INTERNAL + "Attention",
+    "RotaryEmbedding",
+    "BatchNormalization",
+)
 def _widened_layer(node: Node, build: Rewriter) -> Value | None:
     """A cache stays as it is stored, and so do scales."""
     half, stored = node.input(0).dtype, _READ_AS_STORED.get(node.op, ())

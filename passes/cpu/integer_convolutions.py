@@ -17,7 +17,7 @@ from onnxjit.lowering.ops.integer_products import MOST_FLOAT_TERMS
 from ..canonical.layout import to_first, to_last
 from ..canonical.shapes import sizes_of
 from ..driver import Rewriter, rewrite
-from .integers import BYTES, Dequantized, is_symmetric, requantized, spans
+from .integers import BYTES, Dequantized, requantized, spans
 
 _FLOAT, _INT32 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32
 # Fewer bytes than this are slow to copy into patches.
@@ -85,7 +85,7 @@ def for_a_kernel(node: Node, build: Rewriter) -> Value | None:
         node.optional(i + 2) or build.constant_like(0, codes) for i, codes in enumerate((x, w))
     )
     dot, rank = byte_dot(isa), len(weight)
-    fits = dot.is_in(isa) and (group == 1 or (weight[1] % dot.terms == 0 and is_symmetric(w_zero)))
+    fits = dot.is_in(isa) and (group == 1 or weight[1] % dot.terms == 0)
     if not (fits or _is_depthwise(weight, group)):
         return None
     operands = to_last(x, rank, build), build("Transpose", w, perm=[*range(2, rank), 1, 0])

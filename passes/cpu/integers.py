@@ -131,19 +131,11 @@ INTEGERS = (fixed_integer_weight, requantized_product, transposed_codes)
 @rewrite("QuantizeLinear", "DequantizeLinear")
 def elementwise_quantization(node: Node, build: Rewriter) -> Value | None:
     """With one scale, it is arithmetic that an epilogue can take."""
-    (x, scale), zero, y = node.operands[:2], node.optional(2), node.output
-    codes, floats = (y, x) if node.op == "QuantizeLinear" else (x, y)
-    is_usual = (
-        codes.dtype in BYTES
-        and floats.dtype == scale.dtype == np.float32
-        and not node.attrs.get("precision")
-    )
-    if not (is_usual and spans(scale) and spans(zero)) or build.is_fixed(x) or not x.rank:
+    (x, scale), quantizes = node.operands[:2], node.op == "QuantizeLinear"
+    if not _is_plain(node) or build.is_fixed(x):
         return None
-    if zero is not None and zero.dtype != codes.dtype:
-        return None
-    zero = zero or build.constant_like(0, codes)
-    if codes is y:
+    zero = node.optional(2) or build.constant_like(0, node.output if quantizes else x)
+    if quantizes:
         return build(INTERNAL + "Requantize", build("Div", x, scale), np.float32(1), zero)
     return build(
         "Mul", build("Sub", build("Cast", x, to=_FLOAT), build("Cast", zero, to=_FLOAT)), scale
@@ -153,3 +145,32 @@ def elementwise_quantization(node: Node, build: Rewriter) -> Value | None:
 @rewrite(INTERNAL + "Materialize")
 def already_in_memory(node: Node, build: Rewriter) -> Value | None:
     return node.input(0) if made_by(node.input(0), KERNEL) else None
+
+
+@rewrite("DequantizeLinear")
+def fake_quantization(node: Node, build: Rewriter) -> Value | None:
+    """Codes that are only dequantised again need not become bytes."""
+    (codes, scale), zero = node.operands[:2], node.optional(2)
+    if held := made_by(codes, INTERNAL + "Materialize"):
+        codes = held.input(0) if build.has_one_use(codes) else codes
+    source = made_by(codes, "QuantizeLinear", INTERNAL + "Requantize")
+    if source is None or zero is None or not build.has_one_use(codes) or not _is_plain(node):
+        return None
+    own_zero, (x, factor) = source.optional(2), source.operands[:2]
+    numbers = [each.constant for each in (own_zero, zero) if each and each.constant is not None]
+    if len(numbers) < 2 or not np.array_equal(*numbers) or build.is_fixed(x):
+        return None
+    if source.op == "QuantizeLinear":
+        if not _is_plain(source):
+            return None
+        x, factor = build("Div", x, factor), build.constant(1, np.float32)
+    return build("Mul", build(INTERNAL + "Level", x, factor, zero), scale)
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether it goes between float32 and bytes with one scale."""
+    (x, scale), zero, y = node.operands[:2], node.optional(2), node.output
+    codes, floats = (y, x) if node.op == "QuantizeLinear" else (x, y)
+    is_usual = codes.dtype in BYTES and floats.dtype == scale.dtype == np.float32
+    fits = spans(scale) and spans(zero) and (zero is None or zero.dtype == codes.dtype)
+    return is_usual and fits and bool(x.rank) and not node.attrs.get("precision")

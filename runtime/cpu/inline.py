@@ -12,7 +12,7 @@ import numpy as np
 from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import Graph, Value
 from onnxjit.compiler.ir.types import NDArray
-from onnxjit.lowering.cpu.call import is_kernel, kernel_work
+from onnxjit.lowering.cpu.call import BOUNDED_KERNEL, is_kernel, kernel_work
 from onnxjit.lowering.cpu.clients import own_device
 from onnxjit.lowering.cpu.commands import CommandTable
 from onnxjit.lowering.cpu.pool import MOST_THREADS, count_call, usable_cores
@@ -60,6 +60,7 @@ class InlineBody:
         self._views = {value: np.asarray(weight) for value, weight in weights.items()}
         has_commands = has_commands and sum(map(is_kernel, body.nodes)) > 1
         self.recording = record_commands(body, weights) if has_commands else None
+        self._is_bucket = any(node.op == BOUNDED_KERNEL for node in body.nodes)
         self.graph = self.recording.graph if self.recording else body
 
         read = {value: self._views[value] for value in self.graph.captures if value in weights}
@@ -93,7 +94,7 @@ class InlineBody:
         """Lend the commands an arena and the inputs that only they read. `call` must wait."""
         assert self.recording is not None
         lent = [np.ascontiguousarray(inputs[index]) for index in self.recording.lent]
-        arena = workspace.take_arena(self.recording.arena_bytes)
+        arena = workspace.take_arena(self.recording.arena_bytes, self._is_bucket)
         try:
             count_call(1)
             addresses = [self._table.address, arena.address, *[x.ctypes.data for x in lent]]

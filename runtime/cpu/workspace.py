@@ -73,9 +73,9 @@ class Slabs:
 class Arena:
     """Memory for the tensors that only commands read. A page that none reaches takes none."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, is_sparse: bool) -> None:
         try:
-            self._pages = np.frombuffer(large_pages(size), np.uint8)
+            self._pages = np.frombuffer(large_pages(size, is_sparse=is_sparse), np.uint8)
         except OSError as error:
             raise MemoryError(str(error)) from error
         self.size, self.address = size, self._pages.ctypes.data
@@ -91,13 +91,13 @@ class Workspace:
         self.turns = threading.Semaphore(2 * usable_cores())
         self._arenas = list[Arena]()
 
-    def take_arena(self, size: int) -> Arena:
-        """One of at least this size."""
+    def take_arena(self, size: int, is_sparse: bool) -> Arena:
+        """One of at least this size. A bucket's is sparse."""
         try:
             arena = self._arenas.pop()
         except IndexError:
-            return Arena(size)
-        return arena if arena.size >= size else Arena(size)
+            return Arena(size, is_sparse)
+        return arena if arena.size >= size else Arena(size, is_sparse)
 
     def give_back(self, arena: Arena) -> None:
         self._arenas.append(arena)

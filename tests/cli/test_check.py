@@ -12,7 +12,7 @@ from tests.cli.running import cli
 from tests.helpers import random
 
 CHAIN = """g (float[n,3] x) => (y) {
-    a = MatMul(x, w) b = Sin(a) [first] c = Neg(b)
+    a = MatMul(x, w) b = Atan(a) [first] c = Neg(b)
     [second] d = Softsign(c) e = Exp(d) y = Add(e, a) }"""
 
 
@@ -56,10 +56,10 @@ def test_a_wrong_rewrite_is_named(chain, tmp_path, monkeypatch):
 
 
 def test_a_wrong_rewrite_for_the_device_is_named(chain, monkeypatch):
-    wrong = rewrite("Sin")(lambda node, build: build("Cos", *node.inputs))
+    wrong = rewrite("Atan")(lambda node, build: build("Cos", *node.inputs))
     monkeypatch.setattr("onnxjit.passes.targets.tune_for_cpu", lambda graph, **_: wrong(graph))
     out = cli("check", chain, "--device", "cpu").out
-    assert "node 'Sin_0'" in out
+    assert "node 'Atan_0'" in out
     assert "to blame: the rewrites for the device" in out
 
 

@@ -12,7 +12,7 @@ from onnxjit.lowering.cpu.kernels.addresses import Border, Geometry
 from onnxjit.lowering.cpu.kernels.attention import Attention
 from onnxjit.lowering.cpu.kernels.block_panels import BlockPanels, Record, pack_blocks
 from onnxjit.lowering.cpu.kernels.block_product import BlockDense, panel_width
-from onnxjit.lowering.cpu.kernels.channelwise import Depthwise, Pool
+from onnxjit.lowering.cpu.kernels.channelwise import Depthwise, FewFilters, Pool
 from onnxjit.lowering.cpu.kernels.convolution import Convolution, Dense
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES, WIDENED, byte_dot
 from onnxjit.lowering.cpu.kernels.forest import Forest
@@ -190,6 +190,12 @@ class Draw:
         )
         return kernel, lambda: (self.image(geometry, channels, dtype), w, *code)
 
+    def few_filters(self):
+        geometry, channels, filters = self.geometry(), self.size(70), self.size(4)
+        w = self.noise(filters, math.prod(geometry.kernel), channels)
+        kernel = FewFilters(isa=self.isa, geometry=geometry, channels=channels, filters=filters)
+        return kernel, lambda: (self.image(geometry, channels, FLOAT32), w)
+
     def pool(self):
         geometry, channels, largest = self.geometry(), self.size(150), self.flip()
         dtype = self.pixel_type() if largest else FLOAT32
@@ -266,7 +272,9 @@ class Draw:
             1, {"linear_before_reset": kind.gates == 3 or self.flip(), "clip": self.pick(None, 0.8)}
         )
         size, sides = self.pick(self.size(100), self.size(300, 150)), len(backwards)
-        panels = Panels.choose(self.isa, size, size, sides * cell.gates)
+        panels = Panels.choose(
+            self.isa, size, size, sides * cell.gates, self.pick(FLOATS, *WIDENED.values())
+        )
         w, bias = pack(np, self.weights(panels), panels=panels), self.noise(panels.groups * size)
 
         def operands():
@@ -508,5 +516,5 @@ KINDS = [
     *("elementwise", "transpose", "interleave", "lookup"),
     *("block_dense", "cached_attention", "rotary", "append", "forest"),
     *("recurrence", "resample", "join", "response_norm", "extremes"),
-    *("winograd_lines", "paired_dense", "paired_convolution"),
+    *("winograd_lines", "paired_dense", "paired_convolution", "few_filters"),
 ]

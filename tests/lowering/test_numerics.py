@@ -153,3 +153,28 @@ def test_every_cast_is_the_same_for_an_input_and_a_constant(source):
                 for which in ((), [0])
             )
             np.testing.assert_array_equal(given.astype(float), stored.astype(float), err_msg=name)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("count", [1, 7])
+def test_top_k_of_a_long_row_breaks_ties_by_position(largest, count):
+    x = np.float32(np.random.default_rng(0).integers(-300, 300, (4, 4001)))
+    x[1, [9, 4000, 700]], x[2], x[3, ::2], x[3, 1::2] = (
+        (np.nan, np.inf, -np.inf),
+        -np.inf,
+        0.0,
+        -0.0,
+    )
+    keys = np.where(np.isnan(x), 1e300, np.float64(x).clip(-1e200, 1e200))
+    expected = np.argsort(-keys if largest else keys, stable=True)[:, :count]
+    values, indices = run(*one_node("TopK", x, np.int64([count]), outputs=2, largest=largest))
+    assert_close([values, indices], [np.take_along_axis(x, expected, 1), expected])
+
+
+@pytest.mark.parametrize("op", ["ArgMax", "ArgMin"])
+@pytest.mark.parametrize("shape", [(3, 1), (9, 4), (9, 21, 5), (9, 40, 5)])
+def test_the_first_extreme_or_the_first_nan_is_found(op, shape):
+    x = np.rint(random(*shape))
+    x[::2, -1], x[::4, shape[1] // 2] = np.nan, np.nan
+    expected = getattr(np, op.lower())(x, 1, keepdims=True)
+    assert_close(run(*one_node(op, x, axis=1)), [expected])

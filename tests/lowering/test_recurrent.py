@@ -159,3 +159,25 @@ def test_outputs_that_are_left_out(outputs):
     assert_matches_ort(
         *one_node("LSTM", *inputs, outputs=outputs, stored=(1, 2, 3), hidden_size=HIDDEN)
     )
+
+
+@needs_kernels
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(("dtype", "zero"), [(np.int8, 0), (np.uint8, 77)])
+def test_a_quantized_layer_on_one_sequence_is_a_kernel(per_channel, dtype, zero):
+    x, w, r, bias, _, h, c, _ = operands("LSTM", 2, None)
+    shape = (2, 4 * HIDDEN)[: 1 + per_channel]
+    pair = np.abs(random(*shape)) / 200 + 0.01, np.full(shape, zero, dtype)
+    codes = [(np.clip(m.swapaxes(1, 2) * 20, -60, 60) + zero).astype(dtype) for m in (w, r)]
+    inputs = x[:, :1], *codes, bias, np.int32([STEPS]), h[:, :1], c[:, :1], None, *pair, *pair
+    proto, feeds = one_node(
+        "com.microsoft::DynamicQuantizeLSTM",
+        *inputs,
+        outputs=3,
+        stored=(1, 2, 3, 8, 9, 10, 11),
+        hidden_size=HIDDEN,
+        direction="bidirectional",
+    )
+    model = onnxjit.compile(proto, device="cpu")
+    assert_close(list(model.run(feeds).values()), run_ort(proto, feeds))
+    assert "recurrence" in model.report().kernels

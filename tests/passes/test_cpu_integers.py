@@ -213,3 +213,33 @@ def test_a_quantised_block_runs_as_kernels(codes_of):
     ]
     assert "DequantizeLinear" not in kinds
     assert_equals_plain(model, {"x": codes(1, 3, 64, 64, dtype=codes_of)})
+
+
+@pytest.mark.parametrize("zero", [np.uint8(131), np.int8(-128)])
+@pytest.mark.parametrize("other", [0, 1])
+def test_codes_that_are_only_dequantised_again_stay_floats(zero, other):
+    model = parse(
+        "g (float[3,40] x) => (y) { q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, t, u) }",
+        s=np.float32(0.25),
+        t=np.float32(0.3),
+        z=zero,
+        u=zero + other,
+    )
+    assert ("Level" in kernel_plan(model)) == (other == 0)
+    x = np.float32(np.arange(-60, 60).reshape(3, 40) ** 3 / 8)
+    x[0, :4] = np.nan, np.inf, -0.1, -0.0
+    plain = onnxjit.compile(model, optimize=False)(x)
+    assert onnxjit.compile(model)(x).tobytes() == plain.tobytes()
+
+
+@pytest.mark.parametrize(("group", "channels"), [(1, 3), (1, 16), (2, 8), (16, 1)])
+def test_a_dynamically_quantised_convolution_has_its_zero_point_in_the_borders(group, channels):
+    model = parse(
+        f"""g (float[2,{group * channels},17,18] x) => (y) {{
+            q, s, z = DynamicQuantizeLinear(x)
+            y = ConvInteger<group={group}, pads=[1,2,0,1]>(q, w, z, u) }}""",
+        w=codes(16, channels, 3, 3),
+        u=np.uint8(101),
+    )
+    feeds = {"x": random(2, group * channels, 17, 18)}
+    assert_close(list(onnxjit.compile(model).run(feeds).values()), run_ort(model, feeds))

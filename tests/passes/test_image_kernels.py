@@ -6,6 +6,8 @@ import pytest
 import onnxjit
 from onnxjit.lowering.cpu.codegen.isa import host_isa
 from onnxjit.lowering.cpu.kernels.dots import HALVES
+from onnxjit.passes.targets import Tuning
+from onnxjit.passes.weights import mark_weights
 from tests.helpers import (
     assert_close,
     assert_matches_ort,
@@ -77,3 +79,36 @@ def test_a_convolution_in_bfloat16_is_exact_on_operands_of_that_type(attrs):
     assert_close([coarse(x)], run_ort(model, {"x": x}), rtol=0, atol=0)
     # A change that bfloat16 cannot hold is lost.
     assert (coarse(x * np.float32(1.001)) == coarse(x)).all() == HALVES.is_in(host_isa())
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+@pytest.mark.parametrize(("top", "step"), [(3, "resize[]"), (-1, "Pad")])
+def test_a_border_of_copied_pixels(mode, top, step):
+    pads = np.int64([0, 0, top, 0, 0, 0, 1, 4])
+    model = after_a_layer(f'y = Pad<mode="{mode}">(c, pads)', pads=pads)
+    model.opset_import[0].version = 19
+    assert step in kernel_plan(model)
+    assert_matches_ort(model)
+
+
+@pytest.mark.parametrize("attrs", ["pads=[1,2,1,0]", "strides=[2,3], dilations=[1,2]"])
+def test_a_convolution_to_one_channel(attrs):
+    stored = {"v": random(1, 48, 3, 3) / 20, "b": random(1)}
+    model = after_a_layer(f"d = Conv<{attrs}>(c, v, b) y = Tanh(d)", **stored)
+    assert "conv[Add,Tanh]" in kernel_plan(model)
+    assert_matches_ort(model)
+
+
+def test_batch_norm_in_float16_joins_its_convolution():
+    numbers = {name: np.float16(abs(random(20, seed=ord(name))) + 0.5) for name in "sbmv"}
+    model = parse(
+        """g (float16[1,4,9,9] x) => (y)
+        { c = Conv(x, w) n = BatchNormalization(c, s, b, m, v) y = Relu(n) }""",
+        w=np.float16(random(20, 4, 1, 1)),
+        **numbers,
+    )
+    graph = Tuning("cpu", is_local=True).apply(mark_weights(onnxjit.load(model)))
+    assert "BatchNormalization" not in {node.op for node in graph.nodes}
+    x = np.float16(random(1, 4, 9, 9))
+    plain = onnxjit.compile(model, optimize=False)(x)
+    assert_close([onnxjit.compile(model)(x)], [plain], rtol=2e-3, atol=2e-3)

@@ -202,7 +202,7 @@ def test_threads_compile_once_and_hold_up_no_other_size(bucketing):
 @pytest.mark.usefixtures("either_path")
 def test_a_bucket_that_is_far_too_large_gives_way(monkeypatch):
     monkeypatch.setattr(cost, "_PER_COMPILATION", 10**8)
-    proto = parse("g (float[n,m] x) => (y) { s = Sin(x) y = ReduceSum(s, first) }", first=[0])
+    proto = parse("g (float[n,m] x) => (y) { s = Atan(x) y = ReduceSum(s, first) }", first=[0])
     model = onnxjit.compile(proto)
     for shape in [(2, 2), (900, 1000)]:
         assert_right(model, proto, *shape)

@@ -39,6 +39,7 @@ def test_an_unused_operator_need_not_be_supported():
             r"node 'bad', Conv\(f32\[1,2,4,4\], f32\[4,3,1,1\]\): ",
         ),
         ("[bad] y = MaxPool<kernel_shape=[9,9]>(x)", "'bad', MaxPool.*larger than the padded"),
+        ("[bad] y = Clip(x, v)", "'bad', Clip.*min and max must be scalars"),
         ("[bad] y = Softmax<axis=7>(x)", r"node 'bad', Softmax\(f32\[1,2,5,5\]\): "),
     ],
 )
@@ -47,6 +48,11 @@ def test_errors_name_the_node_its_operator_and_its_operands(nodes, message):
     model = onnxjit.compile(parse(text, v=random(3), w=random(4, 3, 1, 1)))
     with pytest.raises(onnxjit.ModelError, match=message):
         model(random(1, 2, 5, 5))
+
+
+def test_an_element_type_that_does_not_exist_names_its_node():
+    with pytest.raises(onnxjit.ModelError, match=r"'bad', Cast.*99 is not an ONNX element type"):
+        onnxjit.compile(parse("g (float[2] x) => (y) { [bad] y = Cast<to=99>(x) }"))
 
 
 LOOKUP = "g (int64[n] i) => (float[n] y) <float[3] k = {5, 6, 7}> { [lookup] y = Gather(k, i) }"

@@ -1,4 +1,4 @@
-"""Windows in which each channel is on its own: depthwise convolution and pooling, channels-last."""
+"""Windows whose vectors run along the channels of their input: depthwise convolution and pools."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -18,11 +19,35 @@ from ...ops.common import lowest
 from ...ops.convolution import conv_channels_last
 from ...ops.pooling import reduce_windows
 from ...ops.windows import Window
-from ..codegen.emit import I8, I32, Operand, Value, ceil_div, floats, fma, lanes, maximum, product
-from ..codegen.flow import loop, unrolled_spans, when
+from ..codegen.emit import (
+    I8,
+    I32,
+    Operand,
+    Value,
+    ceil_div,
+    floats,
+    fma,
+    lanes,
+    maximum,
+    product,
+    select,
+    total,
+    vector,
+)
+from ..codegen.flow import first_lanes, loop, spans, unrolled_spans, when
 from ..codegen.memory import Pointer, Span, Variable
 from ..epilogue import TYPES, as_float32
-from ..kernel import FLOAT32, WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, Sizes, require
+from ..kernel import (
+    FLOAT32,
+    WORK_PER_ELEMENT,
+    Buffer,
+    Job,
+    Kernel,
+    Output,
+    OutputRow,
+    Sizes,
+    require,
+)
 from .addresses import Addresses, Border, Geometry
 from .tile import Matrix, widest
 
@@ -61,10 +86,13 @@ class _Channelwise(Kernel):
             readers[offset].append((pixel, tap))
         return dict(sorted(readers.items()))
 
-    def emit_windows(
-        self, job: Job, y: Output, x: Buffer, identity: float, fill: Operand, combiner: _Combiner
-    ) -> None:
-        """Addresses are found for each tile, as if it were one pixel with a wider window."""
+    def tiles(
+        self, job: Job, y: Output, x: Buffer, fill: Operand
+    ) -> Iterator[tuple[Matrix, Callable[[], Iterator[tuple[int, OutputRow]]]]]:
+        """For each: its addresses, and a function that gives its pixels with their results' rows.
+
+        Addresses are found as if a tile were one pixel with a wider window.
+        """
         (*leading, width, _), (*steps, last_step) = y.buffer.shape, self.geometry.strides
         firsts = list(self.geometry.phases[0].values())[:: self._unrolled]
         reaches = [(*outer, last + offset) for *outer, last in firsts for offset in self._readers]
@@ -73,18 +101,28 @@ class _Channelwise(Kernel):
             job, x, self.channels, reaches, (*steps, last_step * _PIXELS), most=most, fill=fill
         )
         grid = [*leading, ceil_div(width, _PIXELS)]
+
+        def pixels(line: Value, place: Value) -> Iterator[tuple[int, OutputRow]]:
+            for pixel in range(_PIXELS):
+                with when(place * _PIXELS + pixel < width):
+                    yield pixel, y.row(line * width + place * _PIXELS + pixel)
+
         for first, count in job.pieces(product(grid), most):
             addresses.find(grid, first, count)
             for index in loop(count):
                 line, place = (first + index) // grid[-1], (first + index) % grid[-1]
-                table = addresses.table.at(0, index)
-                for columns in self._column_groups():
-                    tile = self._tile(table, len(firsts), columns, identity, combiner)
-                    for pixel, results in enumerate(tile):
-                        with when(place * _PIXELS + pixel < width):
-                            target = y.row(line * width + place * _PIXELS + pixel)
-                            for span, result in zip(columns, results, strict=True):
-                                target[span] = self._own(result.value)
+                yield addresses.table.at(0, index), partial(pixels, line, place)
+
+    def emit_windows(
+        self, job: Job, y: Output, x: Buffer, identity: float, fill: Operand, combiner: _Combiner
+    ) -> None:
+        for addresses, pixels in self.tiles(job, y, x, fill):
+            for columns in self._column_groups():
+                tile = [[Variable(floats(identity)) for _ in columns] for _ in range(_PIXELS)]
+                self.accumulate(tile, addresses, [(span, combiner) for span in columns])
+                for pixel, target in pixels():
+                    for span, result in zip(columns, tile[pixel], strict=True):
+                        target[span] = self._own(result.value)
 
     def _own(self, result: Value) -> Value:
         if self.dtype == FLOAT32:
@@ -92,28 +130,22 @@ class _Channelwise(Kernel):
         whole = result.cast("fptosi", I32[lanes()])
         return whole if self.own_dtype == np.int32 else whole.cast("trunc", I8[lanes()])
 
-    def _tile(
-        self,
-        addresses: Matrix,
-        turns: int,
-        columns: list[Span],
-        identity: float,
-        combiner: _Combiner,
-    ) -> list[list[Variable]]:
-        tile = [[Variable(floats(identity)) for _ in columns] for _ in range(_PIXELS)]
-        for turn in loop(turns):
+    def accumulate(
+        self, tile: list[list[Variable]], addresses: Matrix, columns: list[tuple[Span, _Combiner]]
+    ) -> None:
+        """Have each column of the tile take in what all the taps see of its channels."""
+        for turn in loop(math.prod(self.geometry.kernel) // self._unrolled):
             taps = (turn * self._unrolled + tap for tap in range(self._unrolled))
-            combines = [[combiner(tap, span) for span in columns] for tap in taps]
+            combines = [[combiner(tap, span) for span, combiner in columns] for tap in taps]
             for index, readers in enumerate(self._readers.values()):
                 source = Pointer.at(
                     addresses[turn * len(self._readers) + index][0], TYPES[self.dtype]
                 )
-                for column, span in enumerate(columns):
+                for column, (span, _) in enumerate(columns):
                     seen = as_float32(source[span], self.dtype)
                     for pixel, tap in readers:
                         result = tile[pixel][column]
                         result.value = combines[tap][column](result.value, seen)
-        return tile
 
     def _column_groups(self) -> Iterator[list[Span]]:
         """The vectors of each tile across the channels."""
@@ -153,11 +185,53 @@ class Depthwise(_Channelwise):
         return self.geometry.output_shape(x, self.channels)
 
     def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer, *code: Buffer) -> None:
-        def weighted(tap: Value, span: Span) -> Callable[[Value, Value], Value]:
-            weight = (weights.data + tap * self.channels)[span]
-            return lambda sum, seen: fma(seen, weight, sum)
-
+        weighted = partial(_weighted, Matrix(weights.data, self.channels))
         self.emit_windows(job, y, x, 0, self.border.of_buffers(code), weighted)
+
+
+def _weighted(weights: Matrix, tap: Value, span: Span) -> Callable[[Value, Value], Value]:
+    weight = weights[tap][span]
+    return lambda sum, seen: fma(seen, weight, sum)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FewFilters(_Channelwise):
+    """A convolution whose filters would leave most of a vector empty, as one to an image does.
+
+    Each lane sums some of the channels, as in a depthwise one. The weights go by filter and by tap.
+    """
+
+    kind = "conv"
+    filters: int
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return FLOAT32, FLOAT32
+
+    def rule(self, x: Array, weights: Array) -> Array:
+        w = weights.transpose(1, 2, 0).reshape(*self.geometry.kernel, self.channels, self.filters)
+        return conv_channels_last(x, w, group=1, **self.geometry.attrs)
+
+    def shape(self, x: Sizes, weights: Sizes) -> Sizes:
+        require(x[-1:] == (self.channels,) and self.filters <= self.isa.lanes)
+        require(weights == (self.filters, math.prod(self.geometry.kernel), self.channels))
+        return self.geometry.output_shape(x, self.filters)
+
+    def work(self, *shapes: Sizes) -> int:
+        return math.prod(self.geometry.kernel) * self.channels
+
+    def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer) -> None:
+        taps, lane = math.prod(self.geometry.kernel), vector(range(lanes()), I32)
+        filters = [Matrix(weights.data, self.channels).at(n * taps) for n in range(self.filters)]
+        for addresses, pixels in self.tiles(job, y, x, 0):
+            tile = [[Variable(floats(0)) for _ in filters] for _ in range(_PIXELS)]
+            for span in spans(self.channels):
+                self.accumulate(tile, addresses, [(span, partial(_weighted, w)) for w in filters])
+            for pixel, target in pixels():
+                sums = floats(0)
+                for number, sum in enumerate(tile[pixel]):
+                    sums = select(lane.equals(number), total(sum.value), sums)
+                target[Span(0, first_lanes(self.filters))] = sums
 
 
 @dataclass(frozen=True, kw_only=True)

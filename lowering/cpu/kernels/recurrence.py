@@ -12,15 +12,29 @@ from jax import Array
 from onnxjit.compiler.ir.types import DType
 
 from ...ops.cells import Cell, State
+from ...ops.common import widened
 from ...ops.linalg import matmul
-from ...ops.recurrent import stepper, unroll
-from ..codegen.emit import F32, I64, Index, Value, ceil_div, maximum, minimum, select
+from ...ops.recurrent import levels, quantized_product, stepper, unroll
+from ..codegen.emit import (
+    F32,
+    I64,
+    Index,
+    Value,
+    broadcast,
+    ceil_div,
+    floats,
+    lanes,
+    maximum,
+    minimum,
+    select,
+)
 from ..codegen.flow import loop, spans, when
-from ..codegen.memory import Pointer, on_stack, table
+from ..codegen.memory import Pointer, Span, Variable, on_stack, table
 from ..epilogue import emit_elementwise
 from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, require
 from ..pool import equal_share
 from .panels import Panels
+from .rows import extremes_of
 from .tile import TALLEST, Left, Matrix, Terms, height_for, multiply
 
 # In multiply-adds of one step. Less than this takes no longer than waiting for another thread.
@@ -41,21 +55,29 @@ class Recurrence(Kernel):
     backwards: tuple[bool, ...]
     # With a group for each gate of each direction.
     panels: Panels
+    # Whether each step quantises its one row. A second row of the biases then has the scales.
+    quantizes: bool = False
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
-        return FLOAT32, np.dtype(np.int32), *[FLOAT32] * (self.cell.states + 2)
+        states = [FLOAT32] * self.cell.states
+        return FLOAT32, np.dtype(np.int32), *states, self.panels.dot.right, FLOAT32
 
     @property
     def data_operands(self) -> int:
-        return 2 + self.cell.states
+        return 0 if self.quantizes else 2 + self.cell.states
 
     def rule(self, projected: Array, lengths: Array, *others: Array) -> Array:
         (*states, weights, bias), sides = others, []
-        tensors = projected.swapaxes(0, 1), self.panels.unpack(weights), bias, *states
+        tensors = projected.swapaxes(0, 1), widened(self.panels.unpack(weights)), bias, *states
         parts = (jnp.split(x, len(self.backwards), -1) for x in tensors)
         for reverse, inputs, matrix, own_bias, *start in zip(self.backwards, *parts, strict=True):
-            step = stepper(self.cell, partial(_product, matrix), own_bias)
+            if self.quantizes:
+                step = stepper(
+                    self.cell, partial(quantized_product, matrix, own_bias[1]), own_bias[0]
+                )
+            else:
+                step = stepper(self.cell, partial(_product, matrix), own_bias)
             hidden, *last = unroll(
                 step, inputs, tuple(start), lengths.clip(0, len(inputs)), reverse
             )
@@ -67,7 +89,9 @@ class Recurrence(Kernel):
         require(self.panels.depth == self.panels.columns and self.cell.has_one_product)
         require(len(projected) == 3 and groups == len(self.backwards) * self.cell.gates)
         batch, steps, columns = projected
-        expected = *[(batch, width)] * self.cell.states, self.panels.shape, (columns,)
+        biases = (2, columns) if self.quantizes else (columns,)
+        require(batch == 1 or not self.quantizes)
+        expected = *[(batch, width)] * self.cell.states, self.panels.shape, biases
         require(columns == self.cell.gates * width and lengths == (batch,) and others == expected)
         return batch, steps + self.cell.states, width
 
@@ -121,6 +145,7 @@ class _Step:
         self._lengths, *self._starts, self._weights, self._bias = others
         width, self._steps = kernel.panels.width, projected.shape[1]
         self._sums = Matrix(job.scratch(F32, kernel.cell.gates * TALLEST * width), width)
+        self._levels, self._scale = job.scratch(F32, kernel.panels.depth), Variable(floats(1))
 
     def _place(self, time: Value, side: Value, row: Value) -> tuple[Value, Value, Value]:
         """Whether the row is still running, where this step lies, and where the last one did."""
@@ -144,13 +169,29 @@ class _Step:
             *_, before = self._place(time, side, top + index)
             addresses[index] = self._old(0, time, top + index, before).number
         left = Left(Matrix(addresses, 0), offset=side * panels.depth)
+        if self._kernel.quantizes:
+            self._quantize(Pointer.at(addresses[0], F32) + side * panels.depth)
+            left = Left.of(Matrix(self._levels, 0))
+        weights = self._weights.data.to(panels.dot.stored_word)
         for gate in loop(gates):
             number = (side * gates + gate) * panels.per_group + panel
-            right = Matrix(self._weights.data + number * panels.size, panels.width)
+            right = Matrix(weights + number * panels.size, panels.width)
             sums = self._sums.at(gate * TALLEST)
-            multiply(sums, Terms(left, right, panels.depth), height, panels.width)
+            multiply(sums, Terms(left, right, panels.depth, dot=panels.dot), height, panels.width)
         for index in loop(height):
             self._finish(time, side, top + index, self._sums.at(index), panel * panels.width)
+
+    def _quantize(self, state: Pointer) -> None:
+        size = self._kernel.panels.depth
+        bounds = [broadcast(bound, lanes()) for bound in extremes_of(state, size)]
+        for span in spans(size):
+            self._levels[span], self._scale.value = emit_elementwise(levels, state[span], *bounds)
+
+    def _recurred(self, sums: Value, span: Span) -> Value:
+        """With its bias. `span` has its columns."""
+        if self._kernel.quantizes:
+            sums *= self._scale.value * self._bias.row(1)[span]
+        return sums + self._bias.data[span]
 
     def _finish(self, time: Value, side: Value, row: Value, sums: Matrix, first: Value) -> None:
         kernel, steps = self._kernel, self._steps
@@ -165,7 +206,7 @@ class _Step:
             with when(is_running):
                 numbers = (
                     *(inputs[span + column] for column in columns),
-                    *(sums[g * TALLEST][span] + self._bias.data[span + columns[g]] for g in gates),
+                    *(self._recurred(sums[g * TALLEST][span], span + columns[g]) for g in gates),
                     *(old[span] for old in olds),
                 )
                 state = emit_elementwise(kernel.advance, *numbers)

@@ -23,6 +23,7 @@ from ..codegen.emit import (
     F32,
     I32,
     I64,
+    Index,
     Value,
     at_least,
     ceil_div,
@@ -176,14 +177,20 @@ class Extremes(Kernel):
         return *x[:-1], 2
 
     def emit(self, job: Job, y: Output, x: Buffer) -> None:
-        sign = -(2**31)
         for index in own_rows(job, x):
-            row, target = x.row(index).to(I32), y.buffer.row(index).to(I32)
-            low, high = (Variable(constant(0, I32[lanes()])) for _ in range(2))
-            for span in spans(x.columns):
-                low.value = maximum(low.value, row[span] ^ sign)
-                high.value = maximum(high.value, row[span])
-            target[0], target[1] = largest(low.value) ^ sign, largest(high.value)
+            target = y.buffer.row(index)
+            target[0], target[1] = extremes_of(x.row(index), x.columns)
+
+
+def extremes_of(row: Pointer, count: Index) -> tuple[Value, Value]:
+    sign, bits = -(2**31), row.to(I32)
+    low, high = (Variable(constant(0, I32[lanes()])) for _ in range(2))
+    for span in spans(count):
+        low.value, high.value = (
+            maximum(low.value, bits[span] ^ sign),
+            maximum(high.value, bits[span]),
+        )
+    return (largest(low.value) ^ sign).view(F32), largest(high.value).view(F32)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,7 +63,9 @@ def _corrected(
     if (y := multiply(matrix)) is None:
         return None
     if offset is not None:
-        ones = build.constant(np.ones((shape_of(matrix)[0], 1), np.int8))
+        # Each group has sums of its own.
+        width = 1 if layer.node.attrs.get("group", 1) == 1 else shape_of(matrix)[1]
+        ones = build.constant(np.ones((shape_of(matrix)[0], width), np.int8))
         y = build("Sub", y, build("Mul", multiply(ones), offset))
     return build("Sub", y, build("Mul", zero, build("Reshape", sums, [-1])))
 

@@ -13,6 +13,9 @@ from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.cpu.call import KERNEL
 from onnxjit.lowering.cpu.kernels.resample import Resample
 from onnxjit.lowering.cpu.kernels.rows import Join
+from onnxjit.lowering.ops.common import ints
+from onnxjit.lowering.ops.inference import axes_operand
+from onnxjit.lowering.ops.padding import pads_by_axis
 from onnxjit.lowering.ops.resize import only_stretches, stretched_axes, stretching_taps
 
 from ...matching import made_by
@@ -36,6 +39,29 @@ def _resize(layer: Layer) -> Value | None:
         return None
     operands = [layer.build.constant(t) for at, w in tables for t in (at, np.float32(w))]
     return layer.call(Resample, x, *operands, taps=tables[0][0].shape[1])
+
+
+@chooses("Pad", any_type=True)
+def _mirrored_border(layer: Layer) -> Value | None:
+    """Each pixel is a copy of one, as in a Resize to the nearest."""
+    node, x, shape, mode = layer.node, layer.node.input(0), layer.shape(0), layer.node.attrs["mode"]
+    if mode not in ("edge", "reflect", "wrap") or x.dtype != np.float32 or len(shape) != 4:
+        return None
+    is_fixed = all(isinstance(size, int) for size in shape[1:]) and shape[-1] >= _FEWEST_CHANNELS
+    pads, axes = node.input(1).constant, axes_operand(node, 3, range(4), 4)
+    if not is_fixed or pads is None or axes is None or pads.size != 2 * len(axes):
+        return None
+    batch, *borders, channels = pads_by_axis(ints(pads), axes, 4)
+    if any((*batch, *channels)) or min(itertools.chain(*borders)) < 0:
+        return None
+    positions = (
+        np.pad(np.arange(n, dtype=np.int32), border, mode)[:, None]
+        for n, border in zip(shape[1:3], borders, strict=True)
+    )
+    tables = [
+        layer.build.constant(t) for at in positions for t in (at, np.ones(at.shape, np.float32))
+    ]
+    return layer.call(Resample, x, *tables, taps=1)
 
 
 @chooses("Concat")

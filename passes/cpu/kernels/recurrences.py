@@ -2,36 +2,39 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from onnx import TensorProto
 
 from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.dims import Dim
-from onnxjit.compiler.ir.graph import Value
+from onnxjit.compiler.ir.graph import INTERNAL, Value
+from onnxjit.lowering.cpu.epilogue import BFLOAT16
+from onnxjit.lowering.cpu.kernels.dots import FLOATS, WIDENED
 from onnxjit.lowering.cpu.kernels.panels import Panels
 from onnxjit.lowering.cpu.kernels.recurrence import Recurrence
-from onnxjit.lowering.ops.cells import CELLS, Cell
-from onnxjit.lowering.ops.recurrent import BACKWARDS, CHECKED_LENGTHS
+from onnxjit.lowering.ops.cells import CELLS, Cell, LstmCell
+from onnxjit.lowering.ops.recurrent import BACKWARDS, CENTRED, CHECKED_LENGTHS, QUANTIZED_LSTM
 
+from ..integers import BYTES, is_symmetric
 from .layer import Layer, chooses
 
 
-@chooses(*CELLS, any_type=True, any_outputs=True)
+@chooses(*CELLS, QUANTIZED_LSTM, any_type=True, any_outputs=True)
 def _recurrent(layer: Layer) -> Results | None:
     if (cell := _cell(layer)) is None:
         return None
-    node, build, layout = layer.node, layer.build, layer.node.attrs["layout"]
-    (x, w, r), bias, lengths = node.operands[:3], node.optional(3), node.optional(4)
+    node, build, layout = layer.node, layer.build, layer.node.attrs.get("layout", 0)
+    x, bias, lengths = node.input(0), node.optional(3), node.optional(4)
     steps, batch = layer.shape(0)[layout], layer.shape(0)[1 - layout]
-    sides, _, size = layer.shape(2)
+    quantizes, sides = node.op == QUANTIZED_LSTM, layer.shape(2)[0]
+    size = layer.shape(2)[1 if quantizes else 2]
     width, columns = sides * size, sides * size * cell.gates
 
     def swapped(value: Value) -> Value:
         """Between the layer's order of axes and one with the batch first."""
         return value if layout else build("Transpose", value, perm=[1, 0, 2])
-
-    def matrix(weights: Value) -> Value:
-        return build("Transpose", build("Reshape", weights, [columns, -1]), perm=[1, 0])
 
     def biases(half: int) -> Value:
         if bias is None:
@@ -51,17 +54,29 @@ def _recurrent(layer: Layer) -> Results | None:
         )
     else:
         lengths = build(CHECKED_LENGTHS, lengths, build("Reshape", [steps], []))
-    panels = Panels.choose(layer.isa, size, size, sides * cell.gates)
+    if quantizes:
+        projected, matrix, scales = _quantized_products(layer, swapped(x))
+        own_biases = build("Reshape", build("Concat", biases(1), scales, axis=0), [2, columns])
+    else:
+        w, matrix = (
+            build("Transpose", build("Reshape", node.input(i), [columns, -1]), perm=[1, 0])
+            for i in (1, 2)
+        )
+        projected, own_biases = build("MatMul", swapped(x), w), biases(1)
+    # Bytes less their zero point are exact in bfloat16.
+    dot = WIDENED[BFLOAT16] if quantizes else FLOATS
+    panels = Panels.choose(layer.isa, size, size, sides * cell.gates, dot)
     result = layer.call(
         Recurrence,
-        build("Add", build("MatMul", swapped(x), matrix(w)), biases(0)),
+        build("Add", projected, biases(0)),
         lengths,
         *(start(node.optional(5 + index)) for index in range(cell.states)),
-        layer.packed(matrix(r), panels),
-        biases(1),
+        layer.packed(matrix, panels),
+        own_biases,
         cell=cell,
-        backwards=BACKWARDS[node.attrs["direction"]],
+        backwards=BACKWARDS[node.attrs.get("direction", "forward")],
         panels=panels,
+        quantizes=quantizes,
     )
 
     def rows(first: Dim, last: Dim, *shape: Dim) -> Value:
@@ -72,23 +87,52 @@ def _recurrent(layer: Layer) -> Results | None:
     return [y if layout else build("Transpose", y, perm=[1, 2, 0, 3]), *lasts]
 
 
+def _quantized_products(layer: Layer, x: Value) -> tuple[Value, Value, Value]:
+    """The projected input, and the centred weights of the state with their scales."""
+    node, build, (sides, _, columns) = layer.node, layer.build, layer.shape(2)
+    w, r = (
+        build("Reshape", build("Transpose", node.input(i), perm=[1, 0, 2]), [-1, sides * columns])
+        for i in (1, 2)
+    )
+    w_scale, w_zero, r_scale, r_zero = (
+        build("Reshape", build("Expand", build("Reshape", each, [sides, -1]), [1, columns]), [-1])
+        for each in node.inputs[8:]
+    )
+    codes, scale, zero = build.several(3, "DynamicQuantizeLinear", x)
+    signed, offset, sums = build.several(3, INTERNAL + "SignedWeight", w, w_zero)
+    offsets = None if is_symmetric(node.input(9)) else offset
+    product = build(INTERNAL + "SignedMatMul", codes, signed, sums, zero, offsets)
+    floats = build("Cast", product, to=TensorProto.FLOAT)
+    return build("Mul", floats, build("Mul", scale, w_scale)), build(CENTRED, r, r_zero), r_scale
+
+
 def _cell(layer: Layer) -> Cell | None:
     """That of all directions, if the layer is well-formed and a kernel can run it."""
-    node, kind, layout = layer.node, CELLS[layer.node.op], layer.node.attrs["layout"]
-    sides = len(BACKWARDS.get(node.attrs["direction"], ()))
+    node, kind, layout = (
+        layer.node,
+        CELLS.get(layer.node.op, LstmCell),
+        layer.node.attrs.get("layout", 0),
+    )
+    quantizes = node.op == QUANTIZED_LSTM
+    sides = len(BACKWARDS.get(node.attrs.get("direction", "forward"), ()))
     if layout not in (0, 1) or {node.input(0).rank, node.input(2).rank} != {3} or not sides:
         return None
     batch, features = layer.shape(0)[1 - layout], layer.shape(0)[2]
-    size = node.attrs.get("hidden_size", layer.shape(2)[2])
+    size = node.attrs.get("hidden_size", layer.shape(2)[2 - quantizes])
     state, rows = (batch, sides, size) if layout else (sides, batch, size), kind.gates * size
-    weights = (sides, rows, features), (sides, rows, size), (sides, 2 * rows)
+    weights = [(sides, n, rows) if quantizes else (sides, rows, n) for n in (features, size)]
     # Peepholes have no place among these.
-    shapes = layer.shape(0), *weights, (batch,), *[state] * kind.states
+    shapes = layer.shape(0), *weights, (sides, 2 * rows), (batch,), *[state] * kind.states
+    dtypes: dict[int, Any] = {4: (np.int32,), **dict.fromkeys((1, 2, 9, 11) * quantizes, BYTES)}
     for index, value in enumerate(node.inputs):
-        dtype = np.int32 if index == 4 else np.float32
-        if value and ((value.shape,) != shapes[index : index + 1] or value.dtype != dtype):
+        allowed = [(sides,), (sides, rows)] if quantizes and index > 7 else shapes[index:][:1]
+        if value and (
+            value.shape not in allowed or value.dtype not in dtypes.get(index, [np.float32])
+        ):
             return None
-    if not all(layer.is_stored(weight) for weight in node.inputs[1:4] if weight):
+    if quantizes and (batch != 1 or layout or len(list(filter(None, node.inputs[8:]))) != 4):
+        return None
+    if not all(layer.is_stored(x) for x in (*node.inputs[1:4], *node.inputs[8:]) if x):
         return None
     try:
         cell, *others = set(kind.for_each(sides, node.attrs))

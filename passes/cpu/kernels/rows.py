@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from onnx import TensorProto
 
@@ -10,9 +12,9 @@ from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.cpu.kernels.images import GroupNorm
 from onnxjit.lowering.cpu.kernels.rows import Lookup, Norm, ResponseNorm, Softmax
 
-from .layer import Layer, chooses, with_rank
+from .layer import Layer, chooses, may_reach, with_rank
 
-_MOST_TAPS = 16
+_MOST_TAPS, _FEWEST_LOOKED_UP = 16, 2**12
 
 
 @chooses(INTERNAL + "Norm", "Softmax")
@@ -42,10 +44,12 @@ def _response_norm(layer: Layer) -> Value | None:
 
 @chooses("Gather", any_type=True)
 def _lookup(layer: Layer) -> Value | None:
-    """Of embeddings in a bucket, where XLA would look the padding up too."""
+    """Of many rows. In a bucket, XLA would look the padding up too."""
     (table, indices), build = layer.node.operands, layer.build
-    match static_shape(table.type), static_shape(indices.type), table.dtype:
-        case (rows, _), None, np.float32 if layer.node.attrs["axis"] in (0, -2) and rows < 2**31:
+    if not indices.rank or not may_reach(math.prod(layer.result), _FEWEST_LOOKED_UP):
+        return None
+    match static_shape(table.type), table.dtype:
+        case (rows, _), np.float32 if layer.node.attrs["axis"] in (0, -2) and rows < 2**31:
             checked = build(INTERNAL + "CheckedIndex", indices, rows)
             return layer.call(Lookup, build("Cast", checked, to=TensorProto.INT32), table)
     return None

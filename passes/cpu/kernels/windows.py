@@ -13,7 +13,7 @@ from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.lowering.cpu.call import KERNEL
 from onnxjit.lowering.cpu.kernels.addresses import Geometry
-from onnxjit.lowering.cpu.kernels.channelwise import Depthwise, Pool
+from onnxjit.lowering.cpu.kernels.channelwise import Depthwise, FewFilters, Pool
 from onnxjit.lowering.cpu.kernels.convolution import (
     TAPS_BY_PHASE,
     Convolution,
@@ -35,6 +35,7 @@ from .layer import Layer, chooses
 
 # With fewer channels than this, a tap is too brief to be worth an address of its own.
 FEW_CHANNELS = 16
+_FEWEST_VECTORS = 6
 _FEWEST_WINOGRAD_CHANNELS = 16
 # For each size of tile. Its weights are larger, and reading them pays only over enough tiles.
 _FEWEST_WINOGRAD_TILES = {4: 36, 2: 25}
@@ -58,6 +59,9 @@ def _convolution(layer: Layer) -> Value | None:
         w = build("Reshape", w, [taps, channels])
         return layer.call(Depthwise, x, w, geometry=geometry, channels=channels)
 
+    if groups == 1 and _has_few_filters(layer, geometry):
+        w = build("Transpose", build("Reshape", w, [taps, channels, filters]), perm=[2, 0, 1])
+        return layer.call(FewFilters, x, w, geometry=geometry, channels=channels, filters=filters)
     if groups == 1:
         x, geometry = with_solid_rows(layer, x, geometry, channels)
     by_tap, dot = build("Reshape", w, [taps, depth, filters]), layer.float_dot(w)
@@ -75,6 +79,13 @@ def _convolution(layer: Layer) -> Value | None:
     return layer.call(
         Convolution, x, layer.packed(by_tap, panels), panels=panels, geometry=geometry
     )
+
+
+def _has_few_filters(layer: Layer, geometry: Geometry) -> bool:
+    """And enough terms to pay for a sum across each vector."""
+    (*kernel, channels, filters), lanes = layer.shape(1), layer.isa.lanes
+    is_deep = channels >= lanes and math.prod(kernel) * channels >= _FEWEST_VECTORS * lanes
+    return is_deep and filters <= lanes // 4 and not geometry.transposed and geometry.kernel[-1] > 1
 
 
 def _gains_from_halves(layer: Layer, rival: Form | None) -> bool:
