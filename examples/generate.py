@@ -1,33 +1,54 @@
-"""Text generation with a key-value cache. The model keeps it, and it grows in place.
+"""A chat with SmolLM2, as onnxruntime-genai's builder writes it. Each line of input is a question.
 
-`python3 tasks.py export-models` writes the model, from distilbert/distilgpt2.
+`python3 tasks.py export-genai` writes the model. An argument names another folder, such as
+build/models/smol_int4, which is faster and answers worse.
 """
 
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
+import numpy as np
 from tokenizers import Tokenizer
 
 import onnxjit
 
-MODEL = Path(__file__).parents[1] / "build/models/distilgpt2.onnx"
-PROMPT = "The best way to learn a new language is"
+FOLDER = Path(__file__).parents[1] / "build/models/smol_fp32"
+OPENING = "<|im_start|>system\nYou are a helpful assistant."
+TURN = "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+LONGEST_ANSWER = 200
 
 
-def main() -> None:
-    model = onnxjit.compile(MODEL)
-    vocabulary = hf_hub_download("distilbert/distilgpt2", "tokenizer.json")
-    tokenizer = Tokenizer.from_file(vocabulary).compile()
+class Chat:
+    def __init__(self, folder: Path) -> None:
+        self._step = onnxjit.compile(folder / "model.onnx").stateful()
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+        (self._end,), self._length = self._tokenizer.encode("<|im_end|>").ids, 0
 
-    text = unread = tokenizer.encode(PROMPT).ids
-    step = model.stateful()
-    for _ in range(30):
-        logits = step([unread])
-        unread = [int(logits[0, -1].argmax())]
-        text = text + unread
-    print(tokenizer.decode(text))
-    print(model.report())
+    def answer(self, question: str) -> Iterator[str]:
+        """Piece by piece."""
+        prompt = ("" if self._length else OPENING) + TURN.format(question)
+        tokens, shown = [self._next_token(self._tokenizer.encode(prompt).ids)], ""
+        while tokens[-1] != self._end and len(tokens) < LONGEST_ANSWER:
+            # A character may take several tokens.
+            text = self._tokenizer.decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}")
+            yield text[len(shown) :]
+            shown = text
+            tokens.append(self._next_token(tokens[-1:]))
+
+    def _next_token(self, unread: list[int]) -> int:
+        self._length += len(unread)
+        mask = np.ones((1, self._length), np.int64)
+        return int(self._step(input_ids=[unread], attention_mask=mask)[0, -1].argmax())
+
+
+def main(folder: str | Path = FOLDER, questions: Iterable[str] = sys.stdin) -> None:
+    chat = Chat(Path(folder))
+    for question in questions:
+        for piece in chat.answer(question.strip()):
+            print(piece, end="", flush=True)
+        print()
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -158,7 +158,7 @@ def fake_quantization(node: Node, build: Rewriter) -> Value | None:
         return None
     own_zero, (x, factor) = source.optional(2), source.operands[:2]
     numbers = [each.constant for each in (own_zero, zero) if each and each.constant is not None]
-    if len(numbers) < 2 or not np.array_equal(*numbers) or build.is_fixed(x):
+    if len(numbers) < 2 or not np.array_equal(numbers[0], numbers[1]) or build.is_fixed(x):
         return None
     if source.op == "QuantizeLinear":
         if not _is_plain(source):

@@ -1,8 +1,10 @@
 """The weights of a large model lie in a file of their own."""
 
+import pickle
 import shutil
 import tempfile
 
+import jax
 import numpy as np
 import onnx
 import pytest
@@ -40,6 +42,14 @@ def test_a_model_outlives_what_happens_to_its_files(path):
         assert_close([model(ids)], [TABLE[ids] @ W], atol=1e-4)
     assert np.array_equal(model.params["w"], W)
     assert not list(path.parent.parent.glob("scratch/*"))
+
+
+def test_weights_may_be_donated_and_the_model_pickled(path):
+    model = onnxjit.compile(path)
+    doubled = jax.jit(lambda params: jax.tree.map(lambda w: 2 * w, params), donate_argnums=0)
+    assert np.array_equal(doubled(model.params)["w"], 2 * W)
+    for each in model, pickle.loads(pickle.dumps(model)):
+        assert_close([each([3])], [TABLE[3:4] @ W], atol=1e-4)
 
 
 def test_without_room_on_the_disk_the_weights_stay_in_memory(path, monkeypatch):

@@ -1,3 +1,4 @@
+import re
 import runpy
 import subprocess
 import sys
@@ -59,12 +60,23 @@ def test_data_parallel():
     assert "on a mesh of" in printed
 
 
-@pytest.mark.skipif(
-    not (networks.EXPORT_FOLDER / "distilgpt2.onnx").exists(), reason="needs tasks.py export-models"
-)
+def needs_export(name, task):
+    is_missing = not (networks.EXPORT_FOLDER / name).exists()
+    return pytest.mark.skipif(is_missing, reason=f"needs tasks.py {task}")
+
+
+@needs_export("smol_fp32", "export-genai")
 def test_generate(example, capsys):
-    example("generate")
-    assert capsys.readouterr().out.startswith("The best way to learn a new language is to")
+    questions = "What is the capital of France?", "And of Italy?"
+    example("generate", networks.EXPORT_FOLDER / "smol_fp32", questions)
+    assert re.search("Paris.*Rome", capsys.readouterr().out, re.DOTALL)
+
+
+@needs_export("whisper", "export-optimum")
+def test_transcribe(example, capsys):
+    example("speak")
+    example("transcribe", "speech.wav")
+    assert "first sentence takes a while" in capsys.readouterr().out
 
 
 def test_surgery(example, capsys):
