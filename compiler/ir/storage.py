@@ -32,9 +32,8 @@ def is_aligned(data: NDArray) -> bool:
 
 def large_pages(count: int, *, is_sparse: bool = False) -> mmap.mmap:
     """Fresh memory. It has huge pages where the system does, unless little of it will be used."""
-    pages = mmap.mmap(
-        -1, count + (-count % _HUGE_PAGE if count > _HUGE_PAGE // 2 else 1), access=mmap.ACCESS_COPY
-    )
+    spare = -count % _HUGE_PAGE if count > _HUGE_PAGE // 2 else 0
+    pages = mmap.mmap(-1, count + spare, access=mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_NORMAL if is_sparse else mmap.MADV_HUGEPAGE)
     return pages

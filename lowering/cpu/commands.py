@@ -11,7 +11,7 @@ import enum
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -38,13 +38,13 @@ from .ffi import (
     handler_function,
 )
 from .handler import Handler
+from .kernel import require
 from .pool import start_workers
 
 COMMANDS = ir.INTERNAL + "Commands"
 
 # Of one command: a kernel's operands, its positions in a bucket, its result and its workspace.
 MOST_TENSORS = 64
-
 
 # The words of a command, which its tensors follow, and of a tensor, which its dims follow.
 _HANDLER, _TENSORS, _COMMAND = range(3)
@@ -83,10 +83,16 @@ def run_commands(
     commands: Sequence[Command],
 ) -> tuple[jax.Array, ...]:
     """`addresses` are those of the table and of all that is lent. `number` is the row's."""
+    require(all(map(_fits, node.operands[1:], operands)))
     handler = command_handler(commands[0].call.attrs["kernel"].isa)
     specs = [jax.ShapeDtypeStruct(static_shape(y.type), y.dtype) for y in node.results]
     run = foreign_function(handler.name, handler.module, specs)
     return tuple(run(addresses, np.int64(number), *operands))
+
+
+def _fits(value: ir.Value, array: Any) -> bool:
+    """A command has the sizes that were inferred, and its code checks none."""
+    return (array.shape, array.dtype) == (value.shape, value.dtype)
 
 
 class CommandTable:
@@ -112,10 +118,7 @@ class CommandTable:
             *(static_shape(x.type) or () for x in (*call.operands, call.output)),
             (threads, size),
         ]
-        places = [
-            x if isinstance(x, Place) else self._place(self._weights.get(x, x.data))
-            for x in command.places
-        ]
+        places = [x if isinstance(x, Place) else self._place_of(x) for x in command.places]
         if "positions" in call.attrs:
             places.insert(-2, self._place(np.array(call.attrs["positions"], np.int64)))
             shapes.insert(-2, ())
@@ -123,8 +126,13 @@ class CommandTable:
         for place, shape in zip(places, shapes, strict=True):
             yield from (*place, len(shape), *shape)
 
-    def _place(self, data: NDArray | None) -> Place:
+    def _place_of(self, weight: ir.Value) -> Place:
+        data = self._weights.get(weight, weight.data)
         assert data is not None
+        require(_fits(weight, data))
+        return self._place(data)
+
+    def _place(self, data: NDArray) -> Place:
         self._kept.append(np.ascontiguousarray(data))
         return Place(Side.ANYWHERE, 0, self._kept[-1].ctypes.data)
 
@@ -142,10 +150,8 @@ def command_handler(isa: Isa) -> Handler:
 def _run(frame: Value) -> None:
     """Call each handler as XLA would, with a frame that has only the fields that it reads."""
     addresses = buffer_data(frame, FRAME_ARGUMENTS, _ADDRESSES, I64)
-    table, number = (
-        Pointer.at(addresses[0], I64),
-        buffer_data(frame, FRAME_ARGUMENTS, _NUMBER, I64)[0],
-    )
+    table = Pointer.at(addresses[0], I64)
+    number = buffer_data(frame, FRAME_ARGUMENTS, _NUMBER, I64)[0]
     inner, tensors = on_stack(I64, FRAME_RESULTS // 8 + 1), on_stack(I64, MOST_TENSORS)
     records = on_stack(I64, (MOST_TENSORS + 1) * _RECORD)
     for index in loop(MOST_TENSORS):
@@ -163,9 +169,7 @@ def _run(frame: Value) -> None:
                 data.value += addresses[tensor[_INDEX] + 1]
             with when(tensor[_SIDE] > Side.LENT):
                 data.value += buffer_data(frame, tensor[_SIDE], tensor[_INDEX], I8).number
-            record[BUFFER_DATA // 8], record[BUFFER_DIMS // 8] = (
-                data.value,
-                (tensor + _TENSOR).number,
-            )
+            record[BUFFER_DATA // 8] = data.value
+            record[BUFFER_DIMS // 8] = (tensor + _TENSOR).number
         inner[FRAME_RESULTS // 8] = (tensors + (command[_TENSORS] - 2)).number
         call_at(command.to(PTR)[_HANDLER], PTR, inner.address)

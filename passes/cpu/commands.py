@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from onnxjit.lowering.registry import rule_of
 
 # XLA copies an argument that is not aligned, which from this size on takes longer than lending it.
 _FEWEST_LENT_BYTES = 2**15
+_WORKSPACE = Place(Side.LENT, 0)
 
 
 class Recording(NamedTuple):
@@ -48,22 +49,15 @@ def record_commands(body: Graph, weights: Collection[Value]) -> Recording:
 
     aliases = dict[Value, Value]()
     parts = list(_rows(body, aliases))
-    live, nodes, arena = set(body.outputs), list[Node](), _Arena()
-    count = sum(isinstance(part, list) for part in parts)
+    recorder = _Recorder(aliases, known, addresses, sum(isinstance(part, list) for part in parts))
+    live, nodes = set(body.outputs), list[Node]()
     for part in reversed(parts):
-        if isinstance(part, list):
-            count -= 1
-            part = _commands(part, count, live, aliases, known, addresses, arena)
-        elif live.isdisjoint(part.results):
-            continue
-        live.update(part.operands)
-        nodes.append(part)
-    return Recording(
-        replace(body, nodes=tuple(reversed(nodes))),
-        addresses,
-        arena.size,
-        [*map(body.inputs.index, lent)],
-    )
+        node = recorder.node_for(part, live) if isinstance(part, list) else part
+        if not live.isdisjoint(node.results):
+            live.update(node.operands)
+            nodes.append(node)
+    graph = replace(body, nodes=tuple(reversed(nodes)))
+    return Recording(graph, addresses, recorder.arena.size, [*map(body.inputs.index, lent)])
 
 
 def _rows(body: Graph, aliases: dict[Value, Value]) -> Iterator[Node | list[Node]]:
@@ -107,61 +101,73 @@ def _is_alias(node: Node) -> bool:
     return byte_size(node.input(0).type) == byte_size(node.output.type)
 
 
-def _commands(
-    row: Sequence[Node],
-    number: int,
-    live: Collection[Value],
-    aliases: Mapping[Value, Value],
-    known: Mapping[Value, Place | Value],
-    addresses: Value,
-    arena: _Arena,
-) -> Node:
-    """`live` has the values that are read after the row."""
-    own = {call.output for call in row}
-    reads = [[aliases[x] if aliases.get(x) in own else x for x in call.operands] for call in row]
-    outside = (x for operands in reads for x in operands if x not in own)
-    operands = list(dict.fromkeys(x for x in outside if x.data is None and x not in known))
-    results = [call.output for call in row if call.output in live]
+class _Recorder:
+    """Makes the nodes for the rows, from the last to the first."""
 
-    places = {x: Place(Side.OPERANDS, i) for i, x in enumerate(operands, FIRST_OPERAND)}
-    places |= {y: Place(Side.RESULTS, i) for i, y in enumerate(results)}
-    last_reads, workspace = (
-        {x: i for i, each in enumerate(reads) for x in each},
-        Place(Side.LENT, 0),
-    )
-    arena.take(None, max(math.prod(workspace_shape(call)) for call in row))
-    for index, call in enumerate(row):
-        if call.output not in places:
-            offset = arena.take(call.output, byte_size(call.output.type) or 0)
-            places[call.output] = workspace._replace(offset=offset)
-        arena.free(x for x in reads[index] if last_reads[x] == index)
-    arena.free([None])
+    def __init__(
+        self,
+        aliases: Mapping[Value, Value],
+        known: Mapping[Value, Place | Value],
+        addresses: Value,
+        count: int,
+    ) -> None:
+        self._aliases, self._known, self._addresses = aliases, known, addresses
+        # The rows share the arena, so each takes a token from the one before.
+        self._tokens = [Value("token", TensorType(np.dtype(np.uint8), ())) for _ in range(count)]
+        self.arena = _Arena()
 
-    commands = [
-        Command(
-            call, [*(places.get(x) or known.get(x, x) for x in (*each, call.output)), workspace]
+    def node_for(self, row: Sequence[Node], live: Collection[Value]) -> Node:
+        """`live` has the values that are read after the row."""
+        own, aliases = {call.output for call in row}, self._aliases
+        reads = {c: [aliases[x] if aliases.get(x) in own else x for x in c.operands] for c in row}
+        outside = (x for operands in reads.values() for x in operands if x not in own)
+        operands = list(
+            dict.fromkeys(x for x in outside if x.data is None and x not in self._known)
         )
-        for call, each in zip(row, reads, strict=True)
-    ]
-    attrs = {"number": number, "commands": commands}
-    return Node(COMMANDS, row[0].name, (addresses, *operands), tuple(results), attrs)
+        results = [call.output for call in row if call.output in live]
+
+        places = {x: Place(Side.OPERANDS, i) for i, x in enumerate(operands, FIRST_OPERAND)}
+        places |= {y: Place(Side.RESULTS, i) for i, y in enumerate(results)}
+        places |= self._plan(reads, own.difference(results))
+
+        def command(call: Node) -> Command:
+            tensors = (places.get(x) or self._known.get(x, x) for x in (*reads[call], call.output))
+            return Command(call, [*tensors, _WORKSPACE])
+
+        token = self._tokens.pop()
+        attrs = {"number": len(self._tokens), "commands": list(map(command, row))}
+        inputs = self._addresses, *operands, *self._tokens[-1:]
+        return Node(COMMANDS, row[0].name, inputs, (*results, token), attrs)
+
+    def _plan(self, reads: Mapping[Node, Sequence[Value]], inner: Set[Value]) -> dict[Value, Place]:
+        """The places of the inner values, which follow the kernels' workspace in the arena."""
+        last_readers, places = {x: call for call in reads for x in reads[call]}, {}
+        self.arena.clear(reserved=max(math.prod(workspace_shape(call)) for call in reads))
+        for call, operands in reads.items():
+            if call.output in inner:
+                places[call.output] = _WORKSPACE._replace(offset=self.arena.take(call.output))
+            self.arena.free(x for x in operands if last_readers[x] is call)
+        return places
 
 
 class _Arena:
-    """Gives each tensor the first gap that fits. Each row needs the last, so all share it."""
+    """Gives each tensor the first gap that fits."""
 
     def __init__(self) -> None:
-        self.size, self._taken = 0, dict[Value | None, range]()
+        self.size, self._reserved, self._taken = 0, range(0), dict[Value, range]()
 
-    def take(self, value: Value | None, size: int) -> int:
-        start = 0
-        for span in sorted(self._taken.values(), key=lambda span: span.start):
+    def clear(self, *, reserved: int) -> None:
+        self.size, self._reserved, self._taken = max(self.size, reserved), range(reserved), {}
+
+    def take(self, value: Value) -> int:
+        start, size = 0, byte_size(value.type) or 0
+        for span in (self._reserved, *sorted(self._taken.values(), key=lambda span: span.start)):
             if start + size <= span.start:
                 break
             start = span.stop + -span.stop % CACHE_LINE
         self._taken[value], self.size = range(start, start + size), max(self.size, start + size)
         return start
 
-    def free(self, values: Iterable[Value | None]) -> None:
+    def free(self, values: Iterable[Value]) -> None:
         for value in values:
             self._taken.pop(value, None)

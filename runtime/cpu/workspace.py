@@ -21,6 +21,7 @@ from onnxjit.compiler.ir.dag import last_uses
 from onnxjit.compiler.ir.graph import Graph, Value
 from onnxjit.compiler.ir.storage import large_pages
 from onnxjit.compiler.ir.types import byte_size
+from onnxjit.errors import TooLargeError
 from onnxjit.lowering.cpu.call import is_kernel, uninitialized
 from onnxjit.lowering.cpu.commands import COMMANDS
 from onnxjit.lowering.cpu.pool import usable_cores
@@ -77,7 +78,7 @@ class Arena:
         try:
             self._pages = np.frombuffer(large_pages(size, is_sparse=is_sparse), np.uint8)
         except OSError as error:
-            raise MemoryError(str(error)) from error
+            raise TooLargeError(f"the call needs more memory than there is: {error}") from error
         self.size, self.address = size, self._pages.ctypes.data
 
 

@@ -48,6 +48,7 @@ def test_a_row_ends_only_where_a_kernel_needs_what_xla_makes_of_it():
     recording = recorded(MODEL)
     rows = [node for node in recording.graph.nodes if node.op == COMMANDS]
     assert [len(row.attrs["commands"]) for row in rows] == [6, 1]
+    assert rows[1].operands[-1] is rows[0].results[-1]
     assert recording.lent == [0]
     assert not any(value.is_weight for value in recording.graph.captures)
 

@@ -44,7 +44,8 @@ def bench_model(
 
     def ours() -> Any:
         model = compile(graph, seed=request.seed, **options)
-        model.watch(lambda _, compiled: executables.append(compiled))
+        if profile or picture:
+            model.watch(lambda _, compiled: executables.append(compiled))
         return model
 
     runtimes, setups = {}, []
