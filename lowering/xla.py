@@ -21,9 +21,10 @@ _DENORMALS = "xla_cpu_ftz", False
 _LATE_EXPANSION = "xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
 
 
-def cpu_compiler_options(*, saves_memory: bool = False) -> dict[str, Any]:
-    """Those that this XLA knows."""
-    wanted = [_WIDE_VECTORS, _DENORMALS, *[_LATE_EXPANSION] * saves_memory]
+def cpu_compiler_options(*, saves_memory: bool = False, has_atan: bool = False) -> dict[str, Any]:
+    """Those that this XLA knows. Before jax 0.12, its arctangent is garbage in wide vectors."""
+    is_wide = not has_atan or jax.__version_info__ >= (0, 12)
+    wanted = [*[_WIDE_VECTORS] * is_wide, _DENORMALS, *[_LATE_EXPANSION] * saves_memory]
     return {name: value for name, value in wanted if _is_known(name, value)}
 
 

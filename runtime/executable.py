@@ -21,7 +21,7 @@ from onnxjit.lowering.cpu.call import is_kernel, prepare_kernels
 from onnxjit.lowering.cpu.clients import keeping_denormals
 from onnxjit.lowering.interpreter import named_in, trace
 from onnxjit.lowering.interrupts import Interrupts
-from onnxjit.lowering.registry import is_random
+from onnxjit.lowering.registry import RULES, is_random
 from onnxjit.lowering.settings import computing_now
 from onnxjit.passes.prologue import split_prologue, works_on_weights
 from onnxjit.text import printable
@@ -87,15 +87,12 @@ class Executable:
         # An interrupted call is made again, which it cannot be once it has given its slabs away.
         has_slabs = self._kernels and self._interrupts is None
         self._slabs = Slabs.needed_by(direct) if has_slabs else None
-        recording = self._inline and self._inline.recording
-        self._takes_turns = bool(
-            self._slabs or (recording and recording.arena_bytes >= LARGE_BYTES)
-        )
+        recording = self._inline.recording if self._inline else None
+        arena_bytes = recording.arena_bytes if recording else 0
+        self._takes_turns = self._slabs is not None or arena_bytes >= LARGE_BYTES
         self._is_large = len(nodes) >= FEWEST_NODES_TO_TRIM
         self._on_cpu = target.placement.platform == "cpu"
-        self._options = {}
-        if self._on_cpu:
-            self._options = xla.cpu_compiler_options(saves_memory=works_on_weights(body))
+        self._options = _cpu_options(body) if self._on_cpu else {}
         # Profiles tell the segments of a model apart by this.
         self._name = f"segment_{zlib.crc32(ascii([y.name for y in body.outputs]).encode()):08x}"
 
@@ -201,6 +198,12 @@ class Executable:
                     watcher(traced, self._compiled)
                 with self._target.lock:
                     self._target.compilations += 1
+
+
+def _cpu_options(body: Graph) -> dict[str, Any]:
+    # A custom operator may compute anything.
+    has_atan = any(node.op == "Atan" or node.op not in RULES for node in body.walk())
+    return xla.cpu_compiler_options(saves_memory=works_on_weights(body), has_atan=has_atan)
 
 
 def _wait_for(outputs: Sequence[Any]) -> None:

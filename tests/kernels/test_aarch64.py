@@ -77,6 +77,7 @@ def test_it_compiles_for_macos(kind):
 
 @needs_tools
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.thorough
 def test_it_follows_the_rule(kind, tmp_path, request):
     for seed in range(-(-request.config.getoption("--kernels") // 5)):
         draw = Draw(WITH_DOTS, [KINDS.index(kind), seed])

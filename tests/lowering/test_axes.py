@@ -118,6 +118,7 @@ def taken(arrays, terms, label, positions):
 
 
 @pytest.mark.parametrize("op", MAPPED)
+@pytest.mark.thorough
 def test_shuffling_a_carried_axis_shuffles_the_results(op):
     node, operands = node_and_operands(op)
     axes, results = axis_map(node), evaluate(node, operands)

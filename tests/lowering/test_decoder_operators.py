@@ -107,6 +107,7 @@ def test_mixture_of_experts(attrs, tokens):
     ("bits", "block", "has_zeros"),
     [(4, 0, False), (8, 0, True), (4, 0, True), (4, 16, True), (2, 16, False)],
 )
+@pytest.mark.thorough
 def test_quantized_mixture_of_experts(bits, block, has_zeros, has_shares, normalize):
     def layer(rows, depth):
         shape = (4, rows, depth // block) if block else (4, rows)

@@ -74,6 +74,7 @@ CASES = [
 
 @pytest.mark.parametrize("optimize", [True, False])
 @pytest.mark.parametrize(("op", "operands", "attrs"), CASES, ids=[case[0] for case in CASES])
+@pytest.mark.thorough
 def test_it_gives_what_float32_gives(op, operands, attrs, optimize):
     wide = [x.astype("f") if x is not None and x.dtype == "e" else x for x in operands]
     expected = run(*one_node(op, *wide, **attrs))[0].astype(np.float16)

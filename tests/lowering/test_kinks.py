@@ -68,6 +68,7 @@ def test_the_first_maximum_gets_the_gradient(op, attrs, side, optimize):
 
 @pytest.mark.parametrize("mode", ["avg", "max"])
 @pytest.mark.parametrize("sampling_ratio", [0, 2])
+@pytest.mark.thorough
 def test_roi_align(mode, sampling_ratio):
     x = random(2, 3, 9, 11)
     rois = F32([[1.1, 1.3, 6.2, 7.9], [-3.3, -2.1, 14.2, 12.6], [4.1, 4.2, 4.6, 4.9]])

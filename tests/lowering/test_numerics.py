@@ -134,6 +134,7 @@ NUMERIC_TYPES = {
 
 
 @pytest.mark.parametrize("source", ["float", "double", "float16", "bfloat16", "int64", "uint64"])
+@pytest.mark.thorough
 def test_every_cast_is_the_same_for_an_input_and_a_constant(source):
     dtype = helper.tensor_dtype_to_np_dtype(NUMERIC_TYPES[source])
     if "int" in source:
@@ -178,3 +179,12 @@ def test_the_first_extreme_or_the_first_nan_is_found(op, shape):
     x[::2, -1], x[::4, shape[1] // 2] = np.nan, np.nan
     expected = getattr(np, op.lower())(x, 1, keepdims=True)
     assert_close(run(*one_node(op, x, axis=1)), [expected])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_functions_of_tensors_that_fill_the_widest_vectors(dtype):
+    functions = {"Atan": np.arctan, "Tan": np.tan, "Asin": np.arcsin, "Sinh": np.sinh}
+    x = np.linspace(-0.9, 0.9, 33 * 256).astype(dtype)
+    for op, function in functions.items():
+        tolerance = 8 * np.finfo(dtype).eps
+        assert_close(run(*one_node(op, x)), [function(x)], rtol=tolerance, atol=tolerance)

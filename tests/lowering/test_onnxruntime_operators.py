@@ -246,6 +246,7 @@ DEFAULTS = {
 
 
 @pytest.mark.parametrize("op", sorted(DEFAULTS))
+@pytest.mark.thorough
 def test_every_attribute_may_be_given_at_its_default(op):
     proto, feeds = SPECIMENS[op]
     (node,) = (explicit := copy.deepcopy(proto)).graph.node

@@ -50,6 +50,7 @@ def assert_equals_plain(model, feeds):
 @pytest.mark.usefixtures("either_cpu")
 @pytest.mark.parametrize(("image", "weight"), [(np.uint8, np.int8), (np.int8, np.uint8)])
 @pytest.mark.parametrize(("x", "w", "attrs", "kernel"), GEOMETRIES)
+@pytest.mark.thorough
 def test_integer_convolution(x, w, attrs, kernel, image, weight):
     model = parse(
         f"g ({image.__name__}{list(x)} x, {image.__name__} z) => (y)"

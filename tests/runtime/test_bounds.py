@@ -88,6 +88,7 @@ def test_passing_a_bound_raises_or_shows_in_the_count():
         "i = Cast<to=7>(c) z = Mul(i, zero) y = GatherElements(c, z)",
     ],
 )
+@pytest.mark.thorough
 def test_padding_changes_no_result(rest):
     numbers = {"flat": [-1], "twice": [2, 1], "last": [-1], "before": [-(2**62)], "first": [0]}
     proto = parse(
