@@ -89,3 +89,43 @@ def test_bad_data_after_a_row_names_its_node_and_spoils_no_later_call():
     with pytest.raises(onnxjit.InputError, match=r"Gather.*out of range"):
         model(x, ROWS + 1)
     assert_close(model(x, ROWS), expected(x), atol=1e-4)
+
+
+def random_network(rng):
+    """Kernels, reshapes and XLA's nodes, each on any earlier tensors. Some are outputs."""
+    forms = [
+        "{y} = MatMul({a}, w)",
+        "{y}m = MatMul({a}, w) {y} = Add({y}m, {b})",
+        "{y} = Softmax({a})",
+        "{y} = Mul({a}, {b})",
+        "{y} = CumSum({a}, one)",
+        "{y}h = Reshape({a}, halves) {y}s = Softmax({y}h) {y} = Reshape({y}s, whole)",
+        "{y}c = Concat<axis=1>({a}, {b}) {y} = MatMul({y}c, v)",
+        "{y}l, {y}r = Split<axis=1, num_outputs=2>({a}) {y} = Concat<axis=1>({y}r, {y}l)",
+    ]
+    names, nodes = ["x", "z"], []
+    for number in range(rng.integers(4, 25)):
+        a, b = rng.choice(names[-4:]), rng.choice(names)
+        names.append(f"t{number}")
+        nodes.append(rng.choice(forms).format(y=names[-1], a=a, b=b))
+    outputs = ", ".join(dict.fromkeys([names[-1], *rng.choice(names[2:], 2)]))
+    return parse(
+        f"g (float[n,64] x, float[n,64] z) => ({outputs}) {{ {' '.join(nodes)} }}",
+        w=random(64, 64) / 8,
+        v=random(128, 64) / 12,
+        one=np.int64(1),
+        halves=np.int64([-1, 32]),
+        whole=np.int64([-1, 64]),
+    )
+
+
+@pytest.mark.thorough
+def test_random_networks_give_what_single_kernels_give(request):
+    for seed in range(request.config.getoption("--graphs") or 8):
+        proto = random_network(np.random.default_rng(seed))
+        model, watched = onnxjit.compile(proto), onnxjit.compile(proto)
+        watched.watch(lambda *_: None)
+        for rows in (300, 700, 511):
+            feeds = {"x": random(rows, 64), "z": random(rows, 64, seed=1)}
+            results = (list(each.run(feeds).values()) for each in (model, watched))
+            assert_close(*results, rtol=0, atol=0)
