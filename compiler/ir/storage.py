@@ -17,7 +17,7 @@ from .types import DType, NDArray
 
 _ALIGNMENT = 64
 _CHUNK, _LEAST_IN_A_CHUNK = 2**24, 2**16
-_PIECE, _HUGE_PAGE, _ZERO = 2**20, 2**21, bytes(16)
+_PIECE, HUGE_PAGE, _ZERO = 2**20, 2**21, bytes(16)
 
 
 def aligned_bytes(count: int) -> NDArray:
@@ -32,7 +32,7 @@ def is_aligned(data: NDArray) -> bool:
 
 def large_pages(count: int, *, is_sparse: bool = False) -> mmap.mmap:
     """Fresh memory. It has huge pages where the system does, unless little of it will be used."""
-    spare = -count % _HUGE_PAGE if count > _HUGE_PAGE // 2 else 0
+    spare = -count % HUGE_PAGE if count > HUGE_PAGE // 2 else 0
     pages = mmap.mmap(-1, count + spare, access=mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_NORMAL if is_sparse else mmap.MADV_HUGEPAGE)

@@ -8,11 +8,11 @@ from __future__ import annotations
 import ctypes
 import mmap
 
+from onnxjit.compiler.ir.storage import HUGE_PAGE
+
 from .codegen.emit import I32, PTR, Value, call_at, constant
 from .codegen.flow import when
 from .codegen.memory import Pointer
-
-_HUGE_PAGE = 2**21
 
 
 def ask_for_huge_pages(data: Pointer, count: Value) -> None:
@@ -22,5 +22,5 @@ def ask_for_huge_pages(data: Pointer, count: Value) -> None:
     start, size = data.number & -mmap.PAGESIZE, count * data.element.bytes
     address = ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0
     advise = constant(address).cast("inttoptr", PTR)
-    with when(size >= 2 * _HUGE_PAGE):
+    with when(size >= 2 * HUGE_PAGE):
         call_at(advise, I32, start, size, constant(mmap.MADV_HUGEPAGE, I32))

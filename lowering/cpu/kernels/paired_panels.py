@@ -85,20 +85,18 @@ class PairedPanels(Panels):
             factors, is_tame = _row_factors(xp, blocks)
             factors = xp.pad(factors, (0, self.padded_depth - self.depth))
             # Random signs keep the sums of pairs from drifting.
-            signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(factors))
-            parts = (self._packed_block(xp, x, factors * signs, is_tame) for x in blocks)
+            factors *= np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(factors))
+            parts = (self._packed_block(xp, x, factors, is_tame) for x in blocks)
             if xp is not np:
                 panels, scales, excesses, flags = next(parts)
-                return xp.concatenate([panels.ravel(), scales, excesses, factors * signs, flags])
+                return xp.concatenate([panels.ravel(), scales, excesses, factors, flags])
             packed, notes = lasting_bytes(4 * self.shape[0]).view(np.float32), []
             for number, (panels, *own) in enumerate(parts):
                 start = number * step * self.padded_depth
                 packed[start : start + panels.size].reshape(panels.shape)[...] = panels
                 notes.append(own)
         scales, excesses, flags = zip(*notes, strict=True)
-        packed[self.starts["scales"] :] = np.concatenate(
-            [*scales, *excesses, factors * signs, *flags]
-        )
+        packed[self.starts["scales"] :] = np.concatenate([*scales, *excesses, factors, *flags])
         return packed
 
     def _packed_block(
