@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import shutil
 import tempfile
@@ -18,16 +19,22 @@ from .types import DType, NDArray
 _ALIGNMENT = 64
 _CHUNK, _LEAST_IN_A_CHUNK = 2**24, 2**16
 _PIECE, HUGE_PAGE, _ZERO = 2**20, 2**21, bytes(16)
+_word_at = ctypes.c_size_t.from_address
+
+
+def address_of(array: NDArray) -> int:
+    """That of its first element, as NumPy's C interface reads it. `.ctypes` takes far longer."""
+    return _word_at(id(array) + object.__basicsize__).value
 
 
 def aligned_bytes(count: int) -> NDArray:
     """Memory that JAX can use on the CPU without copying it."""
     room = np.empty(count + _ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % _ALIGNMENT :][:count]
+    return room[-address_of(room) % _ALIGNMENT :][:count]
 
 
 def is_aligned(data: NDArray) -> bool:
-    return data.ctypes.data % _ALIGNMENT == 0
+    return address_of(data) % _ALIGNMENT == 0
 
 
 def large_pages(count: int, *, is_sparse: bool = False) -> mmap.mmap:

@@ -7,8 +7,9 @@ only kernels read. The commands lie outside the executable, which thus holds no 
 
 from __future__ import annotations
 
+import ctypes
 import enum
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,11 +18,12 @@ import jax
 import numpy as np
 
 from onnxjit.compiler.ir import graph as ir
+from onnxjit.compiler.ir.storage import address_of
 from onnxjit.compiler.ir.types import NDArray, static_shape
 
 from ..registry import op
 from .call import handler_of, workspace_shape
-from .codegen.emit import I8, I64, PTR, VOID, Value, call_at
+from .codegen.emit import I8, I64, PTR, VOID, Value, call_at, constant
 from .codegen.flow import digest, function, loop, when
 from .codegen.isa import Isa
 from .codegen.memory import Pointer, Variable, on_stack
@@ -80,11 +82,11 @@ def run_commands(
     *operands: jax.Array,
     node: ir.Node,
     number: int,
-    commands: Sequence[Command],
+    isa: Isa,
 ) -> tuple[jax.Array, ...]:
     """`addresses` are those of the table and of all that is lent. `number` is the row's."""
     require(all(map(_fits, node.operands[1:], operands)))
-    handler = command_handler(commands[0].call.attrs["kernel"].isa)
+    handler = command_handler(isa)
     specs = [jax.ShapeDtypeStruct(static_shape(y.type), y.dtype) for y in node.results]
     run = foreign_function(handler.name, handler.module, specs)
     return tuple(run(addresses, np.int64(number), *operands))
@@ -96,17 +98,18 @@ def _fits(value: ir.Value, array: Any) -> bool:
 
 
 class CommandTable:
-    """The commands of a graph as words. It keeps alive all that they point to."""
+    """Rows of commands as words. It keeps alive all that they point to."""
 
-    def __init__(self, graph: ir.Graph, weights: Mapping[ir.Value, NDArray]) -> None:
-        """It starts with where each node's commands lie. Those start with their count."""
+    def __init__(
+        self, rows: Sequence[Sequence[Command]], weights: Mapping[ir.Value, NDArray]
+    ) -> None:
+        """It starts with where each row's commands lie. Those start with their count."""
         self._weights, self._kept = weights, list[NDArray]()
-        nodes = [node for node in graph.nodes if node.op == COMMANDS]
-        words = [0] * len(nodes)
-        for node in nodes:
-            words[node.attrs["number"]] = len(words)
-            words.append(len(node.attrs["commands"]))
-            for command in node.attrs["commands"]:
+        words = [0] * len(rows)
+        for number, row in enumerate(rows):
+            words[number] = len(words)
+            words.append(len(row))
+            for command in row:
                 words += self._words(command)
         self.address = self._place(np.array(words, np.int64)).offset
 
@@ -134,24 +137,34 @@ class CommandTable:
 
     def _place(self, data: NDArray) -> Place:
         self._kept.append(np.ascontiguousarray(data))
-        return Place(Side.ANYWHERE, 0, self._kept[-1].ctypes.data)
+        return Place(Side.ANYWHERE, 0, address_of(self._kept[-1]))
 
 
 @cache
 def command_handler(isa: Isa) -> Handler:
     with new_module(isa) as module:
-        with function("run", PTR, private=True) as (frame,):
-            _run(frame)
-        with handler_function(name := f"onnxjit_commands_{digest(module)}") as frame:
-            call_at(Value(PTR, "@run"), VOID, frame)
+        with function("run", PTR, I64, PTR, private=True) as (addresses, number, frame):
+            _run(Pointer(addresses, I64), number, frame)
+        name, run = f"onnxjit_commands_{digest(module)}", Value(PTR, "@run")
+        with handler_function(name) as frame:
+            given = (buffer_data(frame, FRAME_ARGUMENTS, i, I64) for i in (_ADDRESSES, _NUMBER))
+            call_at(run, VOID, next(given).address, next(given)[0], frame)
+        with function(f"{name}_alone", PTR) as (addresses,):
+            call_at(run, VOID, addresses, constant(0), addresses)
     return Handler(name, module, 0)
 
 
-def _run(frame: Value) -> None:
+@cache
+def row_runner(isa: Isa) -> Callable[[bytes], None]:
+    """Runs a table's first row without XLA, given the addresses. All its tensors are lent."""
+    handler = command_handler(isa)
+    address = handler_address(f"{handler.name}_alone", handler.module)
+    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
+
+
+def _run(addresses: Pointer, number: Value, frame: Value) -> None:
     """Call each handler as XLA would, with a frame that has only the fields that it reads."""
-    addresses = buffer_data(frame, FRAME_ARGUMENTS, _ADDRESSES, I64)
     table = Pointer.at(addresses[0], I64)
-    number = buffer_data(frame, FRAME_ARGUMENTS, _NUMBER, I64)[0]
     inner, tensors = on_stack(I64, FRAME_RESULTS // 8 + 1), on_stack(I64, MOST_TENSORS)
     records = on_stack(I64, (MOST_TENSORS + 1) * _RECORD)
     for index in loop(MOST_TENSORS):

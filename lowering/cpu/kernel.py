@@ -56,6 +56,7 @@ class Kernel:
     # What `report().kernels` calls it.
     kind: ClassVar[str]
     takes_epilogue: ClassVar[bool] = True
+    least_rank: ClassVar[int] = 2
 
     # Each kind defines these three, with an argument for each of its own operands.
 
@@ -91,7 +92,8 @@ class Kernel:
         require(tuple(x.dtype for x in operands) == dtypes)
         shapes, count = [tuple(x.shape) for x in operands], len(self.dtypes)
         shape = self.shape(*shapes[:count])
-        require(len(shape) > 1 and all(broadcasts_to(own, shape) for own in shapes[count:]))
+        require(len(shape) >= self.least_rank)
+        require(all(broadcasts_to(own, shape) for own in shapes[count:]))
         return shape, self.epilogue.result_dtype(self.own_dtype)
 
     def total_work(self, operands: Sequence[Any]) -> Any:
@@ -128,7 +130,7 @@ class Buffer:
 
     @property
     def columns(self) -> Value:
-        return self.shape[-1]
+        return self.shape[-1] if self.shape else constant(1)
 
     def row(self, index: Index) -> Pointer:
         return self.data + index * self.columns
@@ -175,10 +177,15 @@ class Broadcast:
 
     @staticmethod
     def of(shape: Sizes, result: Sizes) -> Broadcast:
-        *leading, columns = (1,) * (len(result) - len(shape)) + shape
-        if set(leading) == {1}:
+        *leading, columns = own = (1,) * (max(len(result), 1) - len(shape)) + shape
+        if set(leading) <= {1}:
             return Broadcast(Rows.ONE, columns != 1)
-        return Broadcast(Rows.ALL if tuple(leading) == result[:-1] else Rows.SOME, columns != 1)
+        if own == result:
+            return _WHOLE
+        return Broadcast(Rows.ALL if own[:-1] == result[:-1] else Rows.SOME, columns != 1)
+
+
+_SCALAR, _WHOLE = Broadcast(Rows.ONE, has_columns=False), Broadcast(Rows.ALL, has_columns=True)
 
 
 class Output:
@@ -188,40 +195,50 @@ class Output:
         self, kernel: Kernel, buffer: Buffer, operands: Sequence[tuple[Buffer, Broadcast]]
     ) -> None:
         self.buffer, self._kernel, self._operands = buffer, kernel, operands
+        # Read once, so that LLVM can take what follows from them out of the loops.
+        self._scalars = [x.data[0] if how == _SCALAR else None for x, how in operands]
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the first row may run on through all the others."""
+        return all(how in (_SCALAR, _WHOLE) for _, how in self._operands)
 
     def row(self, index: Value) -> OutputRow:
         operands = [
-            (self._row_of(operand, how, index), how.has_columns) for operand, how in self._operands
+            self._row_of(*operand, index) if scalar is None else scalar
+            for operand, scalar in zip(self._operands, self._scalars, strict=True)
         ]
         return OutputRow(self._kernel, self.buffer.row(index), operands)
 
     def prefetch(self, first: Value, count: Value, column: Value, width: int) -> None:
         """A tile that is soon to be stored, and its part of the epilogue's whole operands."""
-        whole = (x for x, how in self._operands if how == Broadcast(Rows.ALL, has_columns=True))
+        whole = (x for x, how in self._operands if how == _WHOLE)
         arrays = [self.buffer.data, *(x.data for x in whole)]
         for row in loop(first + count, first):
             for data in arrays:
                 for start in range(0, width, CACHE_LINE // data.element.bytes):
                     (data + (row * self.buffer.columns + column + start)).prefetch()
 
-    def _row_of(self, operand: Buffer, how: Broadcast, index: Value) -> Pointer:
+    def _row_of(self, operand: Buffer, how: Broadcast, index: Value) -> Pointer | Value:
+        """Or its one element."""
         if how.rows is Rows.ONE:
             return operand.data
         if how.rows is Rows.SOME:
             index = broadcast_index(index, self.buffer.shape[:-1], operand.shape[:-1])
-        return operand.data + (index * self.buffer.columns if how.has_columns else index)
+        if how.has_columns:
+            return operand.data + index * self.buffer.columns
+        return operand.data[index]
 
 
 @dataclass(frozen=True)
 class OutputRow:
     kernel: Kernel
     data: Pointer
-    operands: Sequence[tuple[Pointer, bool]]
+    operands: Sequence[Pointer | Value]
 
     def __setitem__(self, span: Span, result: Value) -> None:
         operands = (
-            row[span] if has_columns else broadcast(row[0], lanes())
-            for row, has_columns in self.operands
+            x[span] if isinstance(x, Pointer) else broadcast(x, lanes()) for x in self.operands
         )
         self.data[span] = self.kernel.epilogue.emit(self.kernel.own_dtype, result, *operands)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -160,23 +162,31 @@ def _blocks_shape(node: Node) -> Shape:
     return batch, channels * side * side, height // side, width // side
 
 
+def depth_blocks(shape: Any, blocksize: int, mode: str) -> tuple[Any, Ints]:
+    """The shape in which DepthToSpace sees its operand, and the new order of those axes."""
+    n, c, h, w = shape
+    depth = c // blocksize**2
+    return {
+        "DCR": ((n, blocksize, blocksize, depth, h, w), (0, 3, 4, 1, 5, 2)),
+        "CRD": ((n, depth, blocksize, blocksize, h, w), (0, 1, 4, 2, 5, 3)),
+    }[mode]
+
+
+def space_blocks(shape: Any, blocksize: int, mode: str) -> tuple[Any, Ints]:
+    """The same for SpaceToDepth."""
+    n, c, h, w = shape
+    order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode]
+    return (n, c, h // blocksize, blocksize, w // blocksize, blocksize), order
+
+
 @op("DepthToSpace", axes="n*->n*", shape=_blocks_shape)
 def depth_to_space(x: Array, *, blocksize: int, mode: str) -> Array:
-    n, c, h, w = x.shape
-    depth = c // blocksize**2
-    blocks, order = {
-        "DCR": ((blocksize, blocksize, depth), (0, 3, 4, 1, 5, 2)),
-        "CRD": ((depth, blocksize, blocksize), (0, 1, 4, 2, 5, 3)),
-    }[mode]
-    return (
-        x.reshape(n, *blocks, h, w).transpose(order).reshape(n, depth, h * blocksize, w * blocksize)
-    )
+    blocks, order = depth_blocks(x.shape, blocksize, mode)
+    n, depth, h, _, w, _ = (y := x.reshape(blocks).transpose(order)).shape
+    return y.reshape(n, depth, h * blocksize, w * blocksize)
 
 
 @op("SpaceToDepth", axes="n*->n*", shape=_blocks_shape)
 def space_to_depth(x: Array, *, blocksize: int, mode: str) -> Array:
-    n, c, h, w = x.shape
-    rows, columns = h // blocksize, w // blocksize
-    order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode]
-    blocks = x.reshape(n, c, rows, blocksize, columns, blocksize)
-    return blocks.transpose(order).reshape(n, c * blocksize**2, rows, columns)
+    blocks, order = space_blocks(x.shape, blocksize, mode)
+    return jax.lax.collapse(x.reshape(blocks).transpose(order), 1, 4)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from jax import Array, lax
 
-from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.graph import INTERNAL, Node
 from onnxjit.compiler.ir.protos import read_dtype
 from onnxjit.compiler.ir.types import DType, is_float
 
@@ -147,11 +147,14 @@ def quantize_dynamically(x: Array) -> tuple[Array, Array, Array]:
     return quantized_between(x, *extremes(x))
 
 
+@op(INTERNAL + "RangeScale", elementwise="broadcasting", types=lambda node: [node.input(0).type])
+def range_scale(low: Array, high: Array) -> Array:
+    """The scale at which bytes span these extremes."""
+    return jnp.where(low == high, 1, quotient(high - low, jnp.float32(255)))
+
+
 def quantized_between(x: Array, low: Array, high: Array) -> tuple[Array, Array, Array]:
     """The codes, their scale and their zero point."""
-    scale, byte = (
-        jnp.where(low == high, 1, quotient(high - low, jnp.float32(255))),
-        np.dtype(np.uint8),
-    )
+    scale, byte = range_scale(low, high), np.dtype(np.uint8)
     zero = saturated(quotient(-low, scale), None, byte)
     return saturated(quotient(x, scale), zero, byte), scale, zero

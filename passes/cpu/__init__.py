@@ -25,6 +25,7 @@ from .integers import (
     fake_quantization,
 )
 from .kernels import select_kernels
+from .reductions import reduction_kernels
 from .selections import hoist_selections
 
 
@@ -64,6 +65,5 @@ def use_kernels(graph: Graph, threads: int | None = None, *, in_bfloat16: bool =
             fuse_epilogue,
         ],
     )
-    return rebuild(
-        graph, [already_in_memory, fuse_epilogue, elementwise_kernels(threads), strided_copies]
-    )
+    light = elementwise_kernels(threads), reduction_kernels(threads), strided_copies
+    return rebuild(graph, [already_in_memory, fuse_epilogue, *light])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,69 +21,107 @@ from onnxjit.lowering.cpu.commands import (
     Place,
     Side,
 )
+from onnxjit.lowering.cpu.kernels.copy import VIEW
 from onnxjit.lowering.registry import rule_of
 
-# XLA copies an argument that is not aligned, which from this size on takes longer than lending it.
-_FEWEST_LENT_BYTES = 2**15
 _WORKSPACE = Place(Side.LENT, 0)
+
+# Nodes in their order, each with what it reads. A command reads through aliases.
+_Reads: TypeAlias = Mapping[Node, Sequence[Value]]
+
+
+class Alias(NamedTuple):
+    """Where a tensor lies: in the memory of `root`, from this byte on."""
+
+    root: Value
+    offset: int = 0
 
 
 class Recording(NamedTuple):
-    # It captures `addresses`: those of the table, the arena and the inputs that are lent.
-    graph: Graph
-    addresses: Value
+    """A body as rows of commands, and the rest that XLA runs around them."""
+
+    rows: Sequence[Sequence[Command]]
     arena_bytes: int
-    # By position. The graph no longer reads them.
+    # After the arena, the commands are lent the inputs at these positions, and then these results.
     lent: Sequence[int]
+    results: Sequence[Value]
+    # It has a node for each row, unless the one row is all. Its first input has the addresses of
+    # the table and of what is lent, and its others are those of the body at these positions.
+    rest: Graph | None
+    kept: Sequence[int]
+    # Each output of the body, with where it lies: in a lent result or an output of the rest.
+    outputs: Sequence[tuple[Value, Alias]]
 
 
 def record_commands(body: Graph, weights: Collection[Value]) -> Recording:
-    """The body of a direct call, with one node for each row of kernels."""
-    readers = (node for node in body.nodes if not _is_command(node))
-    for_xla = {*body.outputs, *(value for node in readers for value in node.operands)}
-    large = (x for x in body.inputs if (byte_size(x.type) or 0) >= _FEWEST_LENT_BYTES)
-    lent = [x for x in large if x not in for_xla]
+    recorder = _Recorder(body, weights)
+    outputs = [(y, recorder.output(y)) for y in body.outputs]
+    reads = recorder.needed_for(alias.root for _, alias in outputs)
+    for_commands, for_xla = set[Value](), set[Value]()
+    for node, operands in reads.items():
+        (for_commands if _is_command(node) else for_xla).update(operands)
+    roots = dict.fromkeys(alias.root for _, alias in outputs)
+    results = [y for y in roots if y in recorder.made and y not in for_xla]
+    lent = [index for index, x in enumerate(body.inputs) if x in for_commands]
+    borrowed = [*(body.inputs[index] for index in lent), *results]
+    places = {x: Place(Side.LENT, index) for index, x in enumerate(borrowed, start=1)}
+
+    rest, rows = _around_rows(
+        recorder, reads, places, [y for y in roots if y not in places or y in body.inputs]
+    )
+    read = {*for_xla, *rest.outputs}
+    kept = [index for index, x in enumerate(body.inputs) if x in read]
+    rest = replace(rest, inputs=(*rest.inputs, *(body.inputs[index] for index in kept)))
+    is_one_row = len(rest.nodes) == len(rows) == 1 and len(results) == len(roots)
+    return Recording(
+        rows, recorder.arena.size, lent, results, None if is_one_row else rest, kept, outputs
+    )
+
+
+def _around_rows(
+    recorder: _Recorder, reads: _Reads, lent: Mapping[Value, Place], outputs: Sequence[Value]
+) -> tuple[Graph, list[list[Command]]]:
+    """The graph for XLA, and the commands of each of its rows."""
     addresses = Value("addresses", TensorType(np.dtype(np.int64), (2 + len(lent),)))
-    known: dict[Value, Place | Value] = {value: value for value in weights}
-    known |= {x: Place(Side.LENT, index) for index, x in enumerate(lent, start=1)}
-
-    aliases = dict[Value, Value]()
-    parts = list(_rows(body, aliases))
-    recorder = _Recorder(aliases, known, addresses, sum(isinstance(part, list) for part in parts))
-    live, nodes = set(body.outputs), list[Node]()
+    parts = list(_rows(reads))
+    # The rows share the arena, so each takes a token from the one before. The last is an output.
+    token = TensorType(np.dtype(np.uint8), ())
+    tokens = [Value("token", token) for part in parts if isinstance(part, list)]
+    outputs = *outputs, *tokens[-1:]
+    live, nodes, rows = set(outputs), list[Node](), list[list[Command]]()
     for part in reversed(parts):
-        node = recorder.node_for(part, live) if isinstance(part, list) else part
-        if not live.isdisjoint(node.results):
-            live.update(node.operands)
-            nodes.append(node)
-    graph = replace(body, nodes=tuple(reversed(nodes)))
-    return Recording(graph, addresses, recorder.arena.size, [*map(body.inputs.index, lent)])
+        if isinstance(part, list):
+            operands = [x for x in recorder.operands(part) if x not in lent]
+            results = [call.output for call in part if call.output in live]
+            places = {x: Place(Side.OPERANDS, i) for i, x in enumerate(operands, FIRST_OPERAND)}
+            places |= {y: Place(Side.RESULTS, i) for i, y in enumerate(results)}
+            rows.append(recorder.commands(part, {**lent, **places}))
+            made = *results, tokens.pop()
+            attrs = {"number": len(tokens), "isa": part[0].attrs["kernel"].isa}
+            part = Node(COMMANDS, part[0].name, (addresses, *operands, *tokens[-1:]), made, attrs)
+        live.update(part.operands)
+        nodes.append(part)
+    return Graph("rest", (addresses,), outputs, tuple(reversed(nodes))), rows[::-1]
 
 
-def _rows(body: Graph, aliases: dict[Value, Value]) -> Iterator[Node | list[Node]]:
-    """The nodes in an order in which the kernels come in the longest rows that keep their own.
-
-    `aliases` gets each reshaped result of a kernel that its own row reads, with that result.
-    """
-    row, made = list[Node](), dict[Value, Value]()
+def _rows(reads: _Reads) -> Iterator[Node | list[Node]]:
+    """The nodes in an order in which the kernels come in the longest rows that keep their own."""
+    row, made = list[Node](), set[Value]()
     # The nodes that have to come after the row, and their results that it cannot read.
     later, blocked = list[Node](), set[Value]()
-    for node in body.nodes:
+    for node, operands in reads.items():
         if _is_command(node):
-            if not blocked.isdisjoint(node.operands):
+            if not blocked.isdisjoint(operands):
                 yield row
                 yield from later
-                row, made, later, blocked = [], {}, [], set()
+                row, made, later, blocked = [], set(), [], set()
             row.append(node)
-            made[node.output] = node.output
-        elif blocked.isdisjoint(node.operands) and made.keys().isdisjoint(node.operands):
+            made.add(node.output)
+        elif blocked.isdisjoint(operands) and made.isdisjoint(operands):
             yield node
         else:
             later.append(node)
-            if _is_alias(node) and node.input(0) in made:
-                aliases[node.output] = made[node.output] = made[node.input(0)]
-            else:
-                blocked.update(node.results)
+            blocked.update(node.results)
     if row:
         yield row
     yield from later
@@ -95,59 +133,71 @@ def _is_command(node: Node) -> bool:
     return fits and all(byte_size(value.type) for value in tensors)
 
 
-def _is_alias(node: Node) -> bool:
-    if not rule_of(node).reshapes or len(node.outputs) > 1:
+def is_alias(node: Node) -> bool:
+    """Whether its result can lie in the memory of its operand."""
+    if not (rule_of(node).reshapes or node.op in ("Identity", VIEW)) or len(node.outputs) > 1:
         return False
-    return byte_size(node.input(0).type) == byte_size(node.output.type)
+    size = byte_size(node.output.type)
+    return bool(size) and (node.op == VIEW or size == byte_size(node.input(0).type))
 
 
 class _Recorder:
-    """Makes the nodes for the rows, from the last to the first."""
+    def __init__(self, body: Graph, weights: Collection[Value]) -> None:
+        self._body, self._weights, self.arena = body, weights, _Arena()
+        self.made = {node.output for node in body.nodes if _is_command(node)}
+        self._aliases = dict[Value, Alias]()
+        for node in filter(is_alias, body.nodes):
+            if not self._is_stored(x := node.input(0)) and x.dtype is not None:
+                root, offset = self._alias(x)
+                start = node.attrs.get("start", 0) * x.dtype.itemsize
+                self._aliases[node.output] = Alias(root, offset + start)
 
-    def __init__(
-        self,
-        aliases: Mapping[Value, Value],
-        known: Mapping[Value, Place | Value],
-        addresses: Value,
-        count: int,
-    ) -> None:
-        self._aliases, self._known, self._addresses = aliases, known, addresses
-        # The rows share the arena, so each takes a token from the one before.
-        self._tokens = [Value("token", TensorType(np.dtype(np.uint8), ())) for _ in range(count)]
-        self.arena = _Arena()
+    def _alias(self, value: Value) -> Alias:
+        return self._aliases.get(value) or Alias(value)
 
-    def node_for(self, row: Sequence[Node], live: Collection[Value]) -> Node:
-        """`live` has the values that are read after the row."""
-        own, aliases = {call.output for call in row}, self._aliases
-        reads = {c: [aliases[x] if aliases.get(x) in own else x for x in c.operands] for c in row}
-        outside = (x for operands in reads.values() for x in operands if x not in own)
-        operands = list(
-            dict.fromkeys(x for x in outside if x.data is None and x not in self._known)
-        )
-        results = [call.output for call in row if call.output in live]
+    def output(self, value: Value) -> Alias:
+        alias = self._alias(value)
+        return alias if alias.root in self.made else Alias(value)
 
-        places = {x: Place(Side.OPERANDS, i) for i, x in enumerate(operands, FIRST_OPERAND)}
-        places |= {y: Place(Side.RESULTS, i) for i, y in enumerate(results)}
-        places |= self._plan(reads, own.difference(results))
+    def needed_for(self, outputs: Iterable[Value]) -> _Reads:
+        live, needed = set(outputs), []
+        for node in reversed(self._body.nodes):
+            if not live.isdisjoint(node.results):
+                operands = self._roots(node) if _is_command(node) else node.operands
+                live.update(operands)
+                needed.append((node, operands))
+        return dict(reversed(needed))
 
-        def command(call: Node) -> Command:
-            tensors = (places.get(x) or self._known.get(x, x) for x in (*reads[call], call.output))
-            return Command(call, [*tensors, _WORKSPACE])
+    def _roots(self, call: Node) -> list[Value]:
+        return [self._alias(x).root for x in call.operands]
 
-        token = self._tokens.pop()
-        attrs = {"number": len(self._tokens), "commands": list(map(command, row))}
-        inputs = self._addresses, *operands, *self._tokens[-1:]
-        return Node(COMMANDS, row[0].name, inputs, (*results, token), attrs)
+    def _is_stored(self, value: Value) -> bool:
+        return value.data is not None or value in self._weights
 
-    def _plan(self, reads: Mapping[Node, Sequence[Value]], inner: Set[Value]) -> dict[Value, Place]:
-        """The places of the inner values, which follow the kernels' workspace in the arena."""
-        last_readers, places = {x: call for call in reads for x in reads[call]}, {}
-        self.arena.clear(reserved=max(math.prod(workspace_shape(call)) for call in reads))
-        for call, operands in reads.items():
-            if call.output in inner:
+    def operands(self, row: Sequence[Node]) -> list[Value]:
+        """What the row reads that is neither its own nor stored."""
+        own = {call.output for call in row}
+        read = dict.fromkeys(x for call in row for x in self._roots(call))
+        return [x for x in read if x not in own and not self._is_stored(x)]
+
+    def commands(self, row: Sequence[Node], outer: Mapping[Value, Place]) -> list[Command]:
+        """Results that have no place yet get one in the arena, after the kernels' workspace."""
+        places, last_readers = dict(outer), {x: call for call in row for x in self._roots(call)}
+        self.arena.clear(reserved=max(math.prod(workspace_shape(call)) for call in row))
+        for call in row:
+            if call.output not in places:
                 places[call.output] = _WORKSPACE._replace(offset=self.arena.take(call.output))
-            self.arena.free(x for x in operands if last_readers[x] is call)
-        return places
+            self.arena.free(x for x in self._roots(call) if last_readers[x] is call)
+
+        def place(value: Value) -> Place | Value:
+            root, offset = self._alias(value)
+            if self._is_stored(root):
+                return root
+            return places[root]._replace(offset=places[root].offset + offset)
+
+        return [
+            Command(call, [*map(place, (*call.operands, call.output)), _WORKSPACE]) for call in row
+        ]
 
 
 class _Arena:

@@ -1,9 +1,10 @@
-"""In a bucket, the operators that only move elements as strided copies of the true ones."""
+"""The operators that only move elements, as strided copies."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -15,6 +16,7 @@ from onnxjit.compiler.ir.dims import (
     estimate,
     is_equal,
     is_nonnegative,
+    product,
 )
 from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.types import bounded_shape, static_shape
@@ -29,24 +31,28 @@ from onnxjit.lowering.ops.inference import (
     replaced,
     shape_of,
 )
+from onnxjit.lowering.ops.movement import depth_blocks, space_blocks
 from onnxjit.lowering.ops.slicing import slice_bounds
 from onnxjit.lowering.registry import axis_map
 
 from ..canonical.layout import CHANNELS_FIRST
 from ..driver import Rewriter, rewrite
+from ..matching import made_by
 from .epilogues import is_worth_a_kernel
+
+_MOST_BORDERS = 9
 
 # For each move, the operand that it reads.
 _Moves: TypeAlias = list[tuple[Value, Move]]
 _Planner: TypeAlias = Callable[[Node, Rewriter], Sequence[_Moves] | None]
-_PLANNERS: dict[str, _Planner] = {}
+PLANNERS: dict[str, _Planner] = {}
 
 
 def _plans(*ops: str) -> Callable[[_Planner], _Planner]:
     """Register a function that gives the moves for each of a node's outputs."""
 
     def register(planner: _Planner) -> _Planner:
-        _PLANNERS.update(dict.fromkeys(ops, planner))
+        PLANNERS.update(dict.fromkeys(ops, planner))
         return planner
 
     return register
@@ -116,18 +122,70 @@ def _repeated(node: Node, build: Rewriter) -> list[_Moves] | None:
 def _bordered(node: Node, build: Rewriter) -> list[_Moves] | None:
     """Axis by axis, the borders are filled and what lies between them is left for the next."""
     x, pads, box = node.input(0), contents_of(node.input(1)), shape_of(node.output)
-    fill = node.optional(2) or build.constant_like(0, x)
-    expect(node.attrs["mode"] == "constant" and fill.shape in ((), (1,)) and fill.dtype == x.dtype)
     axes, target = axes_operand(node, 3, range(len(box)), len(box)) or (), _whole(node.output)
+    borders = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
+    expect(all(map(is_nonnegative, pads)))
+    if node.attrs["mode"] != "constant":
+        return [_continued(x, target, borders, node.attrs["mode"])]
+    fill = node.optional(2) or build.constant_like(0, x)
+    expect(fill.shape in ((), (1,)) and fill.dtype == x.dtype)
     moves, everywhere = [], View((0,) * len(box))
-    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        expect(is_nonnegative(before) and is_nonnegative(after))
+    for axis, (before, after) in borders.items():
         size = shape_of(x)[axis]
         for start, width in (0, before), (before + size, after):
             border = Move(replaced(box, axis, width), everywhere, target.sliced(axis, start))
             moves += [(fill, border)] * (width != 0)
         box, target = replaced(box, axis, size), target.sliced(axis, before)
     return [[(x, Move(box, _whole(x), target)), *moves]]
+
+
+def _continued(x: Value, target: View, borders: Mapping[int, tuple[Dim, Dim]], mode: str) -> _Moves:
+    """A move for the inside, and one for each border and corner that repeats a part of that."""
+    expect(mode in ("edge", "reflect", "wrap"))
+    moves = [Move(shape_of(x), _whole(x), target)]
+    for axis, (before, after) in borders.items():
+        size = shape_of(x)[axis]
+        room = {"edge": before + after, "reflect": size - 1, "wrap": size}[mode]
+        expect(is_nonnegative(room - before) and is_nonnegative(room - after))
+        # Where the two borders start in the operand, and their step through it.
+        left, right, step = {
+            "edge": (0, size - 1, 0),
+            "reflect": (before, size - 2, -1),
+            "wrap": (size - before, 0, 1),
+        }[mode]
+        parts = (before, left, step, 0), (size, 0, 1, before), (after, right, step, before + size)
+        moves = [
+            Move(
+                replaced(move.shape, axis, width),
+                move.source.sliced(axis, first, stride),
+                move.target.sliced(axis, place),
+            )
+            for move in moves
+            for width, first, stride, place in parts
+            if width != 0
+        ]
+    expect(len(moves) <= _MOST_BORDERS)
+    return [(x, move) for move in moves]
+
+
+@_plans("Gather")
+def _picked(node: Node, build: Rewriter) -> list[_Moves] | None:
+    """At one known index."""
+    x, (index,) = node.input(0), numbers_in(node.input(1))
+    axis = node.attrs["axis"] % len(shape_of(x))
+    first, box = index + (shape_of(x)[axis] if index < 0 else 0), replaced(shape_of(x), axis, 1)
+    expect(is_nonnegative(first) and is_nonnegative(shape_of(x)[axis] - first - 1))
+    return [[(x, Move(box, _whole(x).sliced(axis, first), View.of(box)))]]
+
+
+@_plans("DepthToSpace", "SpaceToDepth")
+def _blocks(node: Node, build: Rewriter) -> list[_Moves] | None:
+    x, mover = node.input(0), depth_blocks if node.op == "DepthToSpace" else space_blocks
+    expect(is_equal(product(shape_of(x)), product(shape_of(node.output))))
+    expect(node.attrs["mode"] in ("DCR", "CRD"))
+    blocks, order = mover(shape_of(x), **node.attrs)
+    box, strides = (tuple(own[i] for i in order) for own in (blocks, View.of(blocks).strides))
+    return [[(x, Move(box, View(strides), View.of(box)))]]
 
 
 @_plans("Resize")
@@ -148,21 +206,37 @@ def _enlarged(node: Node, build: Rewriter) -> list[_Moves] | None:
     return [[(x, Move(tuple(box), View(tuple(strides)), View.of(box)))]]
 
 
-@rewrite(*_PLANNERS)
+@rewrite(*PLANNERS)
 def strided_copies(node: Node, build: Rewriter) -> Results | None:
-    values = (*node.operands, *node.results)
-    if any(bounded_shape(value.type) is None for value in values) or 0 in shape_of(node.results[0]):
+    """In a bucket, where XLA would move the padding too."""
+    varying = (x for x in (*node.operands, *node.results) if static_shape(x.type) is None)
+    return as_copies(node, build) if any(map(is_worth_a_kernel, varying)) else None
+
+
+def as_copies(node: Node, build: Rewriter) -> Results | None:
+    shapes = [bounded_shape(value.type) for value in (*node.operands, *node.results)]
+    if None in shapes or node.results[0].dtype not in TYPES:
         return None
-    varying = [value for value in values if static_shape(value.type) is None]
-    if node.results[0].dtype not in TYPES or not any(map(is_worth_a_kernel, varying)):
+    if any(0 in shape_of(value) for value in (node.input(0), node.results[0])):
         return None
     try:
-        plans = _PLANNERS[node.op](node, build)
+        plans = PLANNERS[node.op](node, build)
     except NOT_INFERABLE:
         return None
     return None if plans is None else list(map(partial(_copy, build), node.results, plans))
 
 
 def _copy(build: Rewriter, result: Value, plan: _Moves) -> Value:
-    (sources, moves), shape = zip(*plan, strict=True), shape_of(result)
+    sources, moves = zip(*(_composed(*each, build) for each in plan), strict=True)
+    shape = shape_of(result)
     return build(COPY, *sources, moves=moves, shape=shape, work=copying_work(shape))
+
+
+def _composed(source: Value, move: Move, build: Rewriter) -> tuple[Value, Move]:
+    """A move of all that one other move has made can read what that one reads."""
+    earlier, whole = made_by(source, COPY), (shape_of(source), _whole(source))
+    if earlier and build.holds(earlier) and (move.shape, move.source) == whole:
+        match earlier.attrs["moves"]:
+            case (only,) if (only.shape, only.target) == whole:
+                return earlier.input(0), replace(move, source=only.source)
+    return source, move

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from onnxjit.lowering.cpu.kernel import Kernel
 from onnxjit.lowering.cpu.kernels.copy import COPY
 from onnxjit.lowering.cpu.kernels.rows import Elementwise
 from onnxjit.lowering.ops import BROADCASTING, ELEMENTWISE, RESHAPES
+from onnxjit.lowering.registry import inspected_operands
 
 from ..driver import Rewrite, Rewriter, rewrite
 from ..matching import made_by
@@ -27,6 +29,7 @@ from ..matching import made_by
 _MOST_NODES, _MOST_STEPS = 12, 48
 # Less than this is not worth a kernel of its own.
 _FEWEST_ELEMENTS, _FEWEST_COLUMNS = 2**13, 16
+_ROUND_NUMBERS = frozenset([-1, 0, 0.5, 1, 2, 3, 6])
 
 
 @rewrite(*ELEMENTWISE)
@@ -104,7 +107,7 @@ def _extended(call: Node, nodes: list[Node], build: Rewriter) -> Value | None:
         if not _is_sound(node):
             return None
         for value in (value for value in node.operands if value not in numbers):
-            if value.constant is not None and value.constant.size == 1:
+            if value.constant is not None and _is_compiled_in(value, node):
                 steps.append(Number(value.constant.dtype, value.constant.tobytes()))
             elif value.dtype in TYPES and _spreads(value, node.output):
                 steps.append(Operand(value.dtype))
@@ -123,6 +126,15 @@ def _extended(call: Node, nodes: list[Node], build: Rewriter) -> Value | None:
         return None
     build.begin(call.name)
     return build(KERNEL, *operands, **{**call.attrs, "kernel": replace(kernel, epilogue=epilogue)})
+
+
+def _is_compiled_in(value: Value, reader: Node) -> bool:
+    """Other numbers are operands, so that layers which differ only in those share their code."""
+    if value.constant is None or value.constant.size != 1:
+        return False
+    if value in inspected_operands(reader) or value.dtype not in TYPES:
+        return True
+    return value.constant.item() in _ROUND_NUMBERS
 
 
 def _spreads(value: Value, result: Value) -> bool:
@@ -148,16 +160,22 @@ def elementwise_kernels(threads: int | None) -> Rewrite:
         shape = bounded_shape(node.output.type) or ()
         if len(shape) < 2 or (isinstance(shape[-1], int) and shape[-1] < _FEWEST_COLUMNS):
             return None
-        stored = (x for x in node.operands if x.shape == shape and is_worth_a_kernel(x))
-        x, isa = next(stored, None), host_isa() if node.output.dtype in TYPES else None
-        if x is None or x.dtype not in TYPES or isa is None:
-            return None
-        copy = build(KERNEL, x, kernel=Elementwise(isa=isa, dtype=x.dtype), threads=threads)
-        assert copy.producer is not None
-        inputs = tuple(copy if value is x else value for value in node.inputs)
-        return _extended(copy.producer, [replace(node, inputs=inputs)], build)
+        return as_elementwise(node, build, filter(is_worth_a_kernel, node.operands), threads)
 
     return start
+
+
+def as_elementwise(
+    node: Node, build: Rewriter, starts: Iterable[Value], threads: int | None
+) -> Value | None:
+    """A kernel that reads the first of these operands to have the shape of the result."""
+    x, isa = next((x for x in starts if x.shape == node.output.shape), None), host_isa()
+    if x is None or not {x.dtype, node.output.dtype} <= TYPES.keys() or isa is None:
+        return None
+    copy = build(KERNEL, x, kernel=Elementwise(isa=isa, dtype=x.dtype), threads=threads)
+    assert copy.producer is not None
+    inputs = tuple(copy if value is x else value for value in node.inputs)
+    return _extended(copy.producer, [replace(node, inputs=inputs)], build)
 
 
 def is_worth_a_kernel(value: Value) -> bool:
@@ -166,7 +184,9 @@ def is_worth_a_kernel(value: Value) -> bool:
     XLA fuses such a node with the one before, unless the value is in memory in any case. In a
     bucket it would also work through all the padding, and between kernels it would end their row.
     """
-    count = dims.product(value.shape or ())
+    if (shape := bounded_shape(value.type)) is None:
+        return False
+    count = dims.product(shape)
     while reshape := made_by(value, *RESHAPES):
         value = reshape.input(0)
     is_input = value.producer is None and value.data is None

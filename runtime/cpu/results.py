@@ -1,4 +1,4 @@
-"""Handing XLA's buffers to the caller, where a copy would take as long as much of the call."""
+"""Handing results to the caller, where a copy would take as long as much of the call."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxjit.compiler.ir.storage import address_of, aligned_bytes
 from onnxjit.compiler.ir.types import NDArray
 
 from ..devices import to_host
@@ -19,7 +20,7 @@ class _Result:
     """Keeps the buffer of a result alive, which nothing else refers to, and lets NumPy write it."""
 
     def __init__(self, view: NDArray) -> None:
-        self.view, self.address, self.is_taken = view, view.ctypes.data, False
+        self.view, self.address, self.is_taken = view, address_of(view), False
         self.__array_interface__ = {**view.__array_interface__, "data": (self.address, False)}
 
 
@@ -31,13 +32,20 @@ def fresh_view(result: Any) -> NDArray:
     return np.asarray(_Result(view))
 
 
+def fresh_result(shape: Any, dtype: Any) -> NDArray:
+    """For a kernel to write to."""
+    if (count := math.prod(shape) * dtype.itemsize) < _FEWEST_BYTES:
+        return np.empty(shape, dtype)
+    return fresh_view(aligned_bytes(count).view(dtype).reshape(shape))
+
+
 def _result_behind(view: NDArray) -> _Result | None:
     """The buffer that the view is the start of."""
     owner: Any = view
     while isinstance(owner, np.ndarray):
         owner = owner.base
     is_start = (
-        isinstance(owner, _Result) and view.flags.c_contiguous and view.ctypes.data == owner.address
+        isinstance(owner, _Result) and view.flags.c_contiguous and address_of(view) == owner.address
     )
     return owner if is_start else None
 

@@ -24,7 +24,7 @@ from onnxjit.compiler.ir.types import byte_size
 from onnxjit.errors import TooLargeError
 from onnxjit.lowering.cpu.call import is_kernel, uninitialized
 from onnxjit.lowering.cpu.commands import COMMANDS
-from onnxjit.lowering.cpu.pool import usable_cores
+from onnxjit.lowering.cpu.pool import count_call, usable_cores
 from onnxjit.lowering.settings import computing_now
 
 # Less than this stays in the allocator's heap, and is not worth the further arguments.
@@ -93,14 +93,17 @@ class Workspace:
         self._arenas = list[Arena]()
 
     def take_arena(self, size: int, is_sparse: bool) -> Arena:
-        """One of at least this size. A bucket's is sparse."""
+        """Begin a call, with one of at least this size. A bucket's is sparse."""
         try:
             arena = self._arenas.pop()
         except IndexError:
-            return Arena(size, is_sparse)
-        return arena if arena.size >= size else Arena(size, is_sparse)
+            arena = Arena(size, is_sparse)
+        arena = arena if arena.size >= size else Arena(size, is_sparse)
+        count_call(1)
+        return arena
 
     def give_back(self, arena: Arena) -> None:
+        count_call(-1)
         self._arenas.append(arena)
 
     def run(

@@ -12,8 +12,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from onnxjit.compiler.ir.graph import Graph
 from onnxjit.errors import Error
 from onnxjit.passes.cost import WORK_PER_CALL
@@ -70,8 +68,7 @@ class Dispatcher:
         route = self._cache.routes.peek(tuple([(x.shape, x.dtype) for x in inputs]))
         if route is None or (plan := self._follow(route)) is None:
             return None
-        with jax.enable_x64(True):
-            return plan(inputs)
+        return plan(inputs)
 
     def run(self, call: Call) -> Sequence[Any] | None:
         """None if the segment needs host control flow."""

@@ -16,17 +16,24 @@ from onnxjit.lowering.cpu.kernels.channelwise import Depthwise, FewFilters, Pool
 from onnxjit.lowering.cpu.kernels.convolution import Convolution, Dense
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES, WIDENED, byte_dot
 from onnxjit.lowering.cpu.kernels.forest import Forest
-from onnxjit.lowering.cpu.kernels.images import GlobalPool, GroupNorm
+from onnxjit.lowering.cpu.kernels.group_norm import GroupNorm
 from onnxjit.lowering.cpu.kernels.matmul import MatMul
 from onnxjit.lowering.cpu.kernels.paired_panels import PairedPanels
 from onnxjit.lowering.cpu.kernels.panels import Panels, pack
 from onnxjit.lowering.cpu.kernels.positions import Append, Rotary
 from onnxjit.lowering.cpu.kernels.recurrence import Recurrence
+from onnxjit.lowering.cpu.kernels.reductions import (
+    REDUCERS,
+    Extremes,
+    GlobalPool,
+    RowProduct,
+    RowReduction,
+)
 from onnxjit.lowering.cpu.kernels.resample import Resample
 from onnxjit.lowering.cpu.kernels.rows import (
     Elementwise,
-    Extremes,
     Join,
+    LogSoftmax,
     Lookup,
     Norm,
     ResponseNorm,
@@ -205,7 +212,7 @@ class Draw:
         return kernel, lambda: (self.image(geometry, channels, dtype),)
 
     def global_pool(self):
-        kernel = GlobalPool(isa=self.isa, largest=self.flip())
+        kernel = GlobalPool(isa=self.isa, op=self.pick(*REDUCERS))
         return kernel, lambda: (self.noise(self.size(3), *self.sizes(2, 30), self.size(150)),)
 
     def group_norm(self):
@@ -231,6 +238,20 @@ class Draw:
 
     def softmax(self):
         return Softmax(isa=self.isa), self._rows
+
+    def log_softmax(self):
+        return LogSoftmax(isa=self.isa), self._rows
+
+    def row_reduction(self):
+        op = self.pick("ReduceSum", "ReduceMean", "ReduceMax")
+        return RowReduction(isa=self.isa, op=op), self._rows
+
+    def row_product(self):
+        depth = self.size(3000)
+        return RowProduct(isa=self.isa), lambda: (
+            self.noise(*self.sizes(2, 30), depth),
+            self.noise(depth, 1) / np.float32(depth**0.5),
+        )
 
     def extremes(self):
         return Extremes(isa=self.isa), self._rows
@@ -517,4 +538,5 @@ KINDS = [
     *("block_dense", "cached_attention", "rotary", "append", "forest"),
     *("recurrence", "resample", "join", "response_norm", "extremes"),
     *("winograd_lines", "paired_dense", "paired_convolution", "few_filters"),
+    *("log_softmax", "row_reduction", "row_product"),
 ]

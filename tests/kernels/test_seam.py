@@ -15,7 +15,7 @@ from tests.kernels.drawing import KINDS, Draw
 
 pytestmark = needs_kernels
 # Only buckets have lookups, and no transformation sees a bucket.
-TRANSFORMED = [kind for kind in KINDS if kind != "lookup"]
+TRANSFORMED = [kind for kind in KINDS if kind not in ("lookup", "extremes")]
 LAYER = parse("g (float[n,8] x) => (y) { m = MatMul(x, w) y = Softmax(m) }", w=random(8, 5))
 
 

@@ -46,18 +46,18 @@ def recorded(proto):
 
 def test_a_row_ends_only_where_a_kernel_needs_what_xla_makes_of_it():
     recording = recorded(MODEL)
-    rows = [node for node in recording.graph.nodes if node.op == COMMANDS]
-    assert [len(row.attrs["commands"]) for row in rows] == [6, 1]
+    rows = [node for node in recording.rest.nodes if node.op == COMMANDS]
+    assert [*map(len, recording.rows)] == [6, 1]
     assert rows[1].operands[-1] is rows[0].results[-1]
     assert recording.lent == [0]
-    assert not any(value.is_weight for value in recording.graph.captures)
+    assert not any(value.is_weight for value in recording.rest.captures)
 
 
 def test_a_chain_of_any_length_takes_turns_in_two_places():
     chain = " ".join(f"t{i + 1} = MatMul(t{i}, w)" for i in range(9))
     proto = parse(f"g (float[50,64] t0) => (t9) {{ {chain} }}", w=random(64, 64))
-    (row,) = recorded(proto).graph.nodes
-    results = [command.places[-2] for command in row.attrs["commands"]]
+    (row,) = recorded(proto).rows
+    results = [command.places[-2] for command in row]
     assert all(isinstance(place, Place) for place in results)
     assert len(set(results[:-1])) == 2
 

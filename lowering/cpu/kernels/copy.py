@@ -1,6 +1,6 @@
 """Moving elements by strides that are known only as it runs.
 
-In a bucket, this one kernel slices, joins, pads, repeats and permutes, and never touches padding.
+This one kernel slices, joins, pads, repeats and permutes. In a bucket it never touches padding.
 """
 
 from __future__ import annotations
@@ -19,13 +19,14 @@ from onnxjit.compiler.ir.graph import INTERNAL
 from onnxjit.compiler.ir.types import DType, NDArray, Shape
 
 from ...ops.inference import replaced
-from ...registry import op
+from ...registry import Namespace, Tensor, op
 from ..codegen.emit import Value, ceil_div, maximum, minimum
-from ..codegen.flow import Routine, loop, spans, when
+from ..codegen.flow import Routine, cases, loop, spans, when
 from ..codegen.memory import Pointer, Variable
+from ..handler import Signature
 from ..kernel import WORK_PER_ELEMENT, Buffer, Job, Kernel, Numbers, Output
 
-_TASK_ELEMENTS = 2**13
+_TASK_ELEMENTS, _SHORT_LINE = 2**13, 8
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ class Move:
     target: View
 
     @property
-    def numbers(self) -> list[Dim]:
-        """As the kernel reads them, with the innermost axis first and adjoining axes merged."""
+    def _axes(self) -> list[tuple[Dim, ...]]:
+        """A size and two steps for each, with the innermost first and adjoining ones merged."""
         axes: list[tuple[Dim, ...]] = []
         given = zip(self.shape, self.source.strides, self.target.strides, strict=True)
         for size, *steps in reversed([axis for axis in given if axis[0] != 1]):
@@ -63,8 +64,23 @@ class Move:
                 axes[-1] = axes[-1][0] * size, *axes[-1][1:]
             else:
                 axes.append((size, *steps))
-        header = len(axes) or 1, dims.product(self.shape), self.source.start, self.target.start
-        return [*header, *itertools.chain(*axes or [(1, 1, 1)])]
+        return axes
+
+    @property
+    def is_solid(self) -> bool:
+        """Whether its elements lie side by side, before and after."""
+        return all(steps == [1, 1] for _, *steps in self._axes)
+
+    @property
+    def numbers(self) -> list[Dim]:
+        """As the kernel reads them: with two axes at least, and no short line that has gaps."""
+        axes = self._axes
+        axes += [(1, 1, 1)] * (2 - len(axes))
+        (width, *steps), (height, *_) = axes[:2]
+        if steps != [1, 1] and dims.estimate(width) < min(_SHORT_LINE, dims.estimate(height)):
+            axes[:2] = axes[1], axes[0]
+        header = len(axes), dims.product(self.shape), self.source.start, self.target.start
+        return [*header, *itertools.chain(*axes)]
 
 
 # Where those lie: in the header, and for each axis.
@@ -85,6 +101,10 @@ class Copy(Kernel):
     def dtypes(self) -> tuple[DType, ...]:
         return (self.dtype,) * self.count
 
+    @property
+    def signature(self) -> Signature:
+        return Signature(((self.dtype, 0),) * self.count, (self.dtype, 0), is_bounded=True)
+
     def emit(self, job: Job, y: Output, *sources: Buffer) -> None:
         assert job.numbers is not None
         shares = ceil_div(job.numbers[0], _TASK_ELEMENTS)
@@ -98,27 +118,43 @@ class Copy(Kernel):
 def _copy_share(
     target: Pointer, source: Pointer, move: Numbers, share: Value, shares: Value
 ) -> None:
-    line_axis, each = move + _HEADER, ceil_div(move[_COUNT], shares)
-    first, width = share * each, maximum(line_axis[_SIZE], 1)
-    stop = minimum(first + each, move[_COUNT])
-    read_step, write_step = line_axis[_SOURCE_STEP], line_axis[_TARGET_STEP]
-    is_solid = read_step.equals(1) & write_step.equals(1)
-    for line in loop(ceil_div(stop, width), first // width):
-        skipped = maximum(first - line * width, 0)
-        count, (read, write) = minimum(stop - line * width, width) - skipped, _offsets(move, line)
-        old, new = source + (read + skipped * read_step), target + (write + skipped * write_step)
-        with when(is_solid & (count > 0)):
+    across, down, each = move + _HEADER, move + (_HEADER + _AXIS), ceil_div(move[_COUNT], shares)
+    first, stop = share * each, minimum((share + 1) * each, move[_COUNT])
+    width, height = maximum(across[_SIZE], 1), maximum(down[_SIZE], 1)
+    steps = across[_SOURCE_STEP], across[_TARGET_STEP]
+    read_pitch, write_pitch = down[_SOURCE_STEP], down[_TARGET_STEP]
+    first_line, stop_line = first // width, ceil_div(stop, width)
+    for plane in loop(ceil_div(stop_line, height), first_line // height):
+        (read, write), top = _offsets(move, plane), plane * height
+        for row in loop(minimum(stop_line - top, height), maximum(first_line - top, 0)):
+            start = (top + row) * width
+            skipped = maximum(first - start, 0)
+            old = source + (read + row * read_pitch + skipped * steps[0])
+            new = target + (write + row * write_pitch + skipped * steps[1])
+            _copy_line(new, old, minimum(stop - start, width) - skipped, *steps)
+
+
+def _copy_line(
+    new: Pointer, old: Pointer, count: Value, read_step: Value, write_step: Value
+) -> None:
+    fills_vectors = read_step.within(2) & write_step.equals(1)
+    with when(fills_vectors & (count > 0)):
+        for step in cases(read_step, (0, 1)):
             for span in spans(count):
-                new[span] = old[span]
-        with when(~is_solid):
-            for index in loop(count):
-                new[index * write_step] = old[index * read_step]
+                new[span] = old[span] if step else old[0]
+    with when(~fills_vectors):
+        for index in loop(count):
+            new[index * write_step] = old[index * read_step]
 
 
-def _offsets(move: Numbers, line: Value) -> tuple[Value, Value]:
-    """Where a line starts in the source and in the target."""
-    read, write, rest = Variable(move[_SOURCE_START]), Variable(move[_TARGET_START]), Variable(line)
-    for number in loop(move[_RANK], 1):
+def _offsets(move: Numbers, plane: Value) -> tuple[Value, Value]:
+    """Where a plane starts in the source and in the target."""
+    read, write, rest = (
+        Variable(move[_SOURCE_START]),
+        Variable(move[_TARGET_START]),
+        Variable(plane),
+    )
+    for number in loop(move[_RANK], 2):
         axis = move + (number * _AXIS + _HEADER)
         outer = rest.value // axis[_SIZE]
         position, rest.value = rest.value - outer * axis[_SIZE], outer
@@ -127,12 +163,12 @@ def _offsets(move: Numbers, line: Value) -> tuple[Value, Value]:
     return read.value, write.value
 
 
-COPY = INTERNAL + "Copy"
+COPY, VIEW = INTERNAL + "Copy", INTERNAL + "View"
 
 
 @op(COPY, shape=lambda node: node.attrs["shape"])
 def copy(*sources: NDArray, moves: Sequence[Any], shape: Any, work: Dim) -> NDArray:
-    """What the kernel does. In a graph, the node stands only until its bucket is padded."""
+    """What the kernel does. In a graph, the node stands only until the sizes are fixed."""
     result = np.zeros(math.prod(shape), sources[0].dtype)
     for source, move in zip(sources, moves, strict=True):
         box = np.indices(move.shape)
@@ -145,3 +181,14 @@ def copy(*sources: NDArray, moves: Sequence[Any], shape: Any, work: Dim) -> NDAr
 
 def copying_work(shape: Shape) -> Dim:
     return 2 * WORK_PER_ELEMENT * dims.product(shape)
+
+
+def copying_numbers(moves: Sequence[Move], shape: Shape) -> list[Dim]:
+    """Those that a call of the kernel is given, after its work."""
+    return [dims.product(shape), *(number for move in moves for number in move.numbers)]
+
+
+@op(VIEW, shape=lambda node: node.attrs["shape"])
+def view(xp: Namespace, x: Tensor, *, start: int, shape: Any) -> Tensor:
+    """Elements that lie side by side in the operand. A command reads them there."""
+    return x.reshape(-1)[start : start + math.prod(shape)].reshape(shape)

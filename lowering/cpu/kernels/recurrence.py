@@ -34,7 +34,7 @@ from ..epilogue import emit_elementwise
 from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, require
 from ..pool import equal_share
 from .panels import Panels
-from .rows import extremes_of
+from .reductions import extremes_of
 from .tile import TALLEST, Left, Matrix, Terms, height_for, multiply
 
 # In multiply-adds of one step. Less than this takes no longer than waiting for another thread.

@@ -15,17 +15,15 @@ from jax import Array
 
 from onnxjit.compiler.ir.types import DType
 
-from ...ops.activations import softmax
+from ...ops.activations import log_softmax, softmax
 from ...ops.normalization import local_response_norm, norm
-from ...ops.quantization import extremes
-from ..codegen.elementary import exp_of_nonpositive, sqrt, square
+from ..codegen.elementary import exp_of_nonpositive, log1p, sqrt, square
 from ..codegen.emit import (
     F32,
-    I32,
     I64,
-    Index,
     Value,
     at_least,
+    broadcast,
     ceil_div,
     constant,
     floats,
@@ -33,6 +31,8 @@ from ..codegen.emit import (
     largest,
     maximum,
     minimum,
+    product,
+    select,
 )
 from ..codegen.flow import loop, spans
 from ..codegen.memory import Pointer, Span, Variable
@@ -107,10 +107,7 @@ class Softmax(_Rowwise):
             self._emit_row(y.buffer.row(index), x.row(index), x.columns)
 
     def _emit_row(self, target: Pointer, row: Pointer, columns: Value) -> None:
-        peaks = Variable(floats(-math.inf))
-        for span in spans(columns):
-            peaks.value = at_least(peaks.value, span.only(row[span], -math.inf))
-        peak = largest(peaks.value)
+        peak = _peak(row, columns)
 
         def exponential(span: Span) -> Value:
             target[span] = term = exp_of_nonpositive(row[span] - peak)
@@ -119,6 +116,41 @@ class Softmax(_Rowwise):
         whole = sum_along(columns, exponential)
         for span in spans(columns):
             target[span] /= whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogSoftmax(_Rowwise):
+    kind = "softmax"
+
+    def rule(self, x: Array) -> Array:
+        return log_softmax(x, axis=-1)
+
+    def work(self, *shapes: Sizes) -> int:
+        return 2 * WORK_PER_ELEMENT
+
+    def emit(self, job: Job, y: Output, x: Buffer) -> None:
+        for index in own_rows(job, x):
+            self._emit_row(y.row(index), x.row(index), x.columns)
+
+    def _emit_row(self, target: OutputRow, row: Pointer, columns: Value) -> None:
+        """As in the rule, the terms that are exactly 1 are counted apart."""
+        peak = _peak(row, columns)
+
+        def is_peak(span: Span) -> Value:
+            return select(row[span].equals(peak), floats(1), 0)
+
+        ties = sum_along(columns, is_peak) - 1
+        rest = sum_along(columns, lambda at: exp_of_nonpositive(row[at] - peak) - is_peak(at))
+        logarithm = log1p(broadcast(rest + ties, lanes()))
+        for span in spans(columns):
+            target[span] = row[span] - peak - logarithm
+
+
+def _peak(row: Pointer, columns: Value) -> Value:
+    peaks = Variable(floats(-math.inf))
+    for span in spans(columns):
+        peaks.value = at_least(peaks.value, span.only(row[span], -math.inf))
+    return largest(peaks.value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,36 +196,6 @@ class ResponseNorm(_Rowwise):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Extremes(Kernel):
-    """The least and the greatest of each row and 0, found by their bits as `extremes` does."""
-
-    kind = "extremes"
-    takes_epilogue = False
-
-    def rule(self, x: Array) -> Array:
-        return jnp.stack(jnp.vectorize(extremes, signature="(n)->(),()")(x), -1)
-
-    def shape(self, x: Sizes) -> Sizes:
-        return *x[:-1], 2
-
-    def emit(self, job: Job, y: Output, x: Buffer) -> None:
-        for index in own_rows(job, x):
-            target = y.buffer.row(index)
-            target[0], target[1] = extremes_of(x.row(index), x.columns)
-
-
-def extremes_of(row: Pointer, count: Index) -> tuple[Value, Value]:
-    sign, bits = -(2**31), row.to(I32)
-    low, high = (Variable(constant(0, I32[lanes()])) for _ in range(2))
-    for span in spans(count):
-        low.value, high.value = (
-            maximum(low.value, bits[span] ^ sign),
-            maximum(high.value, bits[span]),
-        )
-    return (largest(low.value) ^ sign).view(F32), largest(high.value).view(F32)
-
-
-@dataclass(frozen=True, kw_only=True)
 class Join(Kernel):
     """Some columns of each operand side by side: Concat, Slice and Split along the last axis."""
 
@@ -235,6 +237,7 @@ class Elementwise(_Rowwise):
     """Nothing but the epilogue."""
 
     kind = "elementwise"
+    least_rank = 0
     dtype: DType = FLOAT32
 
     @property
@@ -249,10 +252,14 @@ class Elementwise(_Rowwise):
         return x
 
     def emit(self, job: Job, y: Output, x: Buffer) -> None:
-        for index in own_rows(job, x):
-            row, target = x.row(index), y.row(index)
-            for span in spans(x.columns):
-                target[span] = row[span]
+        rows, columns = (1, product(x.shape)) if y.is_flat else (x.rows, x.columns)
+        height = ceil_div(_TASK_ELEMENTS, columns)
+        for down, across in job.tasks(ceil_div(rows, height), ceil_div(columns, _TASK_ELEMENTS)):
+            first = across * _TASK_ELEMENTS
+            for index in loop(minimum((down + 1) * height, rows), down * height):
+                row, target = x.row(index), y.row(index)
+                for span in spans(minimum(columns - first, _TASK_ELEMENTS)):
+                    target[span + first] = row[span + first]
 
 
 @dataclass(frozen=True, kw_only=True)

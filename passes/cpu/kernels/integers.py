@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from onnx import TensorProto
 
-from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.builder import Operand, Results
 from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.compiler.ir.protos import write_dtype
@@ -20,16 +20,15 @@ from onnxjit.lowering.cpu.kernels.channelwise import Depthwise
 from onnxjit.lowering.cpu.kernels.convolution import Convolution
 from onnxjit.lowering.cpu.kernels.dots import byte_dot
 from onnxjit.lowering.cpu.kernels.panels import Panels
-from onnxjit.lowering.cpu.kernels.rows import Elementwise, Extremes
+from onnxjit.lowering.cpu.kernels.reductions import Extremes
+from onnxjit.lowering.cpu.kernels.rows import Elementwise
 from onnxjit.lowering.ops.inference import shape_of
 from onnxjit.lowering.ops.windows import Window
 
 from ..integers import BYTES, is_symmetric, spans
-from .layer import Layer, chooses, may_reach
+from .layer import Layer, chooses
 from .products import dense
 from .windows import FEW_CHANNELS, with_solid_rows
-
-_FEWEST_QUANTIZED, _FEWEST_COLUMNS = 2**13, 16
 
 
 def _whole(layer: Layer, x: Value) -> Value:
@@ -111,10 +110,8 @@ def _convolution(layer: Layer) -> Value | None:
         )
         geometry = Geometry.of(window, [(0, 0)] * len(sizes))
     if is_depthwise:
-        centred = build(
-            "Reshape", build("Sub", _whole(layer, w), _whole(layer, w_zero)), [taps, channels]
-        )
-        weights = build(INTERNAL + "Widen", centred)
+        by_tap = build("Reshape", w, [taps, channels])
+        weights = build("Sub", *(build(INTERNAL + "Widen", each) for each in (by_tap, w_zero)))
         y = layer.call(
             Depthwise,
             x,
@@ -125,7 +122,8 @@ def _convolution(layer: Layer) -> Value | None:
             dtype=x.dtype,
             border=border,
         )
-        return build("Sub", y, build("Mul", zero, build("ReduceSum", centred, [0], keepdims=0)))
+        sums = build("ReduceSum", weights, [0], keepdims=0)
+        return build("Sub", y, build("Mul", zero, _whole(layer, sums)))
 
     padded = depth + -depth % dot.terms
     if groups == 1:
@@ -154,13 +152,16 @@ def _convolution(layer: Layer) -> Value | None:
 
 @chooses("DynamicQuantizeLinear", any_outputs=True)
 def _dynamic_quantization(layer: Layer) -> Results | None:
-    """The extremes of the rows give the same scale and zero point as all the elements do."""
+    """Past the extremes, it is arithmetic that epilogues can take."""
     x, build = layer.node.input(0), layer.build
-    if len(layer.shape(0)) < 2 or estimate(math.prod(layer.shape(0))) < _FEWEST_QUANTIZED:
+    if len(layer.shape(0)) < 2:
         return None
-    if not may_reach(layer.shape(0)[-1], _FEWEST_COLUMNS):
-        return None
-    _, scale, zero = build.several(3, layer.node.op, layer.call(Extremes, x))
-    scaled = build("Div", layer.call(Elementwise, x), scale)
-    codes = build(INTERNAL + "Requantize", scaled, np.float32(1), zero)
-    return [codes, scale, zero][: len(layer.node.outputs)]
+
+    def codes(numbers: Value, zero: Operand) -> Value:
+        return build(INTERNAL + "Requantize", build("Div", numbers, scale), np.float32(1), zero)
+
+    both = build("Reshape", layer.call(Extremes, x), [2])
+    low, high = (build("Gather", both, side) for side in range(2))
+    scale = build(INTERNAL + "RangeScale", low, high)
+    zero = codes(build("Neg", low), np.uint8(0))
+    return [codes(layer.call(Elementwise, x), zero), scale, zero][: len(layer.node.outputs)]

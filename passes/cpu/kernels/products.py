@@ -12,11 +12,10 @@ from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.lowering.cpu.kernel import Sizes
 from onnxjit.lowering.cpu.kernels.block_panels import PACK_BLOCKS, BlockPanels, Record
 from onnxjit.lowering.cpu.kernels.block_product import BlockDense, panel_width
-from onnxjit.lowering.cpu.kernels.convolution import (
-    Dense,
-)
+from onnxjit.lowering.cpu.kernels.convolution import Dense
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES, Dot, byte_dot
 from onnxjit.lowering.cpu.kernels.matmul import MatMul
+from onnxjit.lowering.cpu.kernels.reductions import RowProduct
 from onnxjit.lowering.ops.block_products import BLOCK_SIZES, N_BITS
 from onnxjit.lowering.ops.inference import shape_of
 
@@ -39,9 +38,8 @@ def _product(layer: Layer) -> Value | None:
     (a, b), build = layer.node.operands, layer.build
     *batch, rows, columns = (1, 1, *layer.result)
     depth = layer.shape(0)[-1]
-    # One column would use one lane of each vector.
     if columns == 1 and estimate(math.prod(layer.shape(0))) >= _LONG_COLUMN:
-        return None
+        return layer.call(RowProduct, a, b) if b.rank == 2 and a.rank != 1 else None
     if layer.is_stored(b) and b.rank == 2 and layer.shape(1)[0] == depth and depth <= _DEEPEST:
         return dense(layer, a, b, layer.float_dot(b))
     # XLA dequantises a weight as it multiplies.

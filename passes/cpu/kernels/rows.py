@@ -9,21 +9,22 @@ from onnx import TensorProto
 
 from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.compiler.ir.types import static_shape
-from onnxjit.lowering.cpu.kernels.images import GroupNorm
-from onnxjit.lowering.cpu.kernels.rows import Lookup, Norm, ResponseNorm, Softmax
+from onnxjit.lowering.cpu.kernels.group_norm import GroupNorm
+from onnxjit.lowering.cpu.kernels.rows import LogSoftmax, Lookup, Norm, ResponseNorm, Softmax
 
 from .layer import Layer, chooses, may_reach, with_rank
 
 _MOST_TAPS, _FEWEST_LOOKED_UP = 16, 2**12
+_SOFTMAXES = {"Softmax": Softmax, "LogSoftmax": LogSoftmax}
 
 
-@chooses(INTERNAL + "Norm", "Softmax")
+@chooses(INTERNAL + "Norm", *_SOFTMAXES)
 def _rowwise(layer: Layer) -> Value | None:
     x, attrs, rank = layer.node.input(0), layer.node.attrs, len(layer.result)
     if not rank or attrs.get("axis", -1) not in (-1, rank - 1):
         return None
-    rows = with_rank(x, max(rank, 2), layer.build)
-    y = layer.call(Softmax, rows) if layer.node.op == "Softmax" else layer.call(Norm, rows, **attrs)
+    rows, kind = with_rank(x, max(rank, 2), layer.build), _SOFTMAXES.get(layer.node.op)
+    y = layer.call(kind, rows) if kind else layer.call(Norm, rows, **attrs)
     return layer.build("Reshape", y, layer.result)
 
 

@@ -20,8 +20,8 @@ from onnxjit.lowering.cpu.kernels.convolution import (
     has_solid_rows,
 )
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES
-from onnxjit.lowering.cpu.kernels.images import GlobalPool
 from onnxjit.lowering.cpu.kernels.panels import Panels
+from onnxjit.lowering.cpu.kernels.reductions import GlobalPool
 from onnxjit.lowering.cpu.kernels.tilings import Lines, Squares, tiling_of
 from onnxjit.lowering.cpu.kernels.transforms import WINOGRAD_WEIGHTS, Form
 from onnxjit.lowering.cpu.kernels.transpose import Interleave
@@ -172,4 +172,5 @@ def _pool(layer: Layer) -> Value | None:
 
 @chooses(INTERNAL + "GlobalAveragePool", INTERNAL + "GlobalMaxPool")
 def _global_pool(layer: Layer) -> Value:
-    return layer.call(GlobalPool, layer.node.input(0), largest="Max" in layer.node.op)
+    op = "GlobalMaxPool" if layer.node.op == INTERNAL + "GlobalMaxPool" else "ReduceMean"
+    return layer.call(GlobalPool, layer.node.input(0), op=op)

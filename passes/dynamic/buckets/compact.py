@@ -20,7 +20,7 @@ from onnxjit.lowering.cpu.codegen.isa import Isa
 from onnxjit.lowering.cpu.epilogue import TYPES
 from onnxjit.lowering.cpu.handler import Signature
 from onnxjit.lowering.cpu.kernel import Kernel
-from onnxjit.lowering.cpu.kernels.copy import COPY, Copy, Move, View, copying_work
+from onnxjit.lowering.cpu.kernels.copy import COPY, Copy, Move, View, copying_numbers, copying_work
 from onnxjit.lowering.registry import rule_of
 
 from .padder import PADDING_RULES, Padder, demand, is_dense, true_shape, varies
@@ -98,13 +98,8 @@ class CompactPadder(Padder):
         dtype = sources[0].dtype
         assert dtype is not None
         kernel = Copy(isa=self._isa, dtype=dtype, count=len(sources))
-        signature = Signature(((dtype, 0),) * len(sources), (dtype, 0), is_bounded=True)
-        numbers = [
-            copying_work(shape),
-            dims.product(shape),
-            *(n for move in moves for n in move.numbers),
-        ]
-        return self._call(kernel, signature, sources, numbers, shape)
+        numbers = [copying_work(shape), *copying_numbers(moves, shape)]
+        return self._call(kernel, kernel.signature, sources, numbers, shape)
 
     def _call(
         self,

@@ -1,4 +1,4 @@
-"""Kernels that sum over all the pixels of a channels-last image: pools and group normalisation."""
+"""Group normalisation of a channels-last image."""
 
 from __future__ import annotations
 
@@ -9,57 +9,13 @@ from dataclasses import dataclass
 from jax import Array
 
 from ...ops.normalization import group_norm_channels_last
-from ...ops.pooling import global_average_pool, global_max_pool
 from ..codegen.elementary import sqrt, square
-from ..codegen.emit import F32, Value, ceil_div, constant, floats, maximum, minimum, product
+from ..codegen.emit import F32, Value, ceil_div, constant, minimum, product
 from ..codegen.flow import loop, spans
-from ..codegen.memory import Pointer, Span, Variable
+from ..codegen.memory import Pointer, Span
 from ..kernel import WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, Sizes, require
+from .reductions import image_channels
 from .sums import sum_along, sum_down
-from .tile import Matrix
-
-# The channels of a task.
-_WIDTH = 32
-
-
-@dataclass(frozen=True, kw_only=True)
-class GlobalPool(Kernel):
-    """The largest element of each channel, or the mean."""
-
-    kind = "pool"
-    largest: bool
-
-    def rule(self, x: Array) -> Array:
-        return (global_max_pool if self.largest else global_average_pool)(x, first=1)
-
-    def shape(self, x: Sizes) -> Sizes:
-        require(len(x) > 2)
-        return x[0], *[1] * (len(x) - 2), x[-1]
-
-    def emit(self, job: Job, y: Output, x: Buffer) -> None:
-        pixels, results = product(x.shape[1:-1]), job.scratch(F32, _WIDTH)
-        for image, piece in job.tasks(x.shape[0], ceil_div(x.columns, _WIDTH)):
-            first = piece * _WIDTH
-            width, own = minimum(x.columns - first, _WIDTH), _image(x, image, first)
-            if self.largest:
-                _maxima_down(results, own, pixels, width)
-            else:
-                sum_down(results, pixels, width, own.read)
-            divisor = 1 if self.largest else pixels.cast("sitofp", F32)
-            for span in spans(width):
-                y.row(image)[span + first] = results[span] / divisor
-
-
-def _maxima_down(results: Pointer, x: Matrix, rows: Value, columns: Value) -> None:
-    for span in spans(columns):
-        peak = Variable(floats(-math.inf))
-        for row in loop(rows):
-            peak.value = maximum(peak.value, x[row][span])
-        results[span] = peak.value
-
-
-def _image(x: Buffer, number: Value, channel: Value) -> Matrix:
-    return Matrix(x.data, x.columns).at(number * product(x.shape[1:-1]), channel)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +55,7 @@ class GroupNorm(Kernel):
         means: Pointer,
         factors: Pointer,
     ) -> None:
-        own, pixels = _image(x, image, first), product(x.shape[1:-1])
+        own, pixels = image_channels(x, image, first), product(x.shape[1:-1])
         count = (pixels * self.group_size).cast("sitofp", F32)
 
         def group_means(results: Pointer, term: Callable[[Value, Span], Value]) -> None:

@@ -1,0 +1,199 @@
+"""Kernels that combine the elements of each row, of each channel, or of a whole tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+
+from onnxjit.compiler.ir.types import DType
+
+from ...ops import reductions
+from ...ops.pooling import global_max_pool
+from ...ops.quantization import extremes
+from ..codegen.emit import (
+    F32,
+    I32,
+    Index,
+    Value,
+    any_lane,
+    ceil_div,
+    constant,
+    floats,
+    lanes,
+    largest,
+    maximum,
+    minimum,
+    product,
+    select,
+)
+from ..codegen.flow import loop, spans, when
+from ..codegen.memory import Pointer, Variable, on_stack
+from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, require
+from ..pool import MOST_THREADS, equal_share
+from .rows import own_rows
+from .sums import sum_along, sum_down
+from .tile import Matrix
+
+# The channels of a task.
+_WIDTH = 32
+
+# The two maxima differ in their gradients.
+REDUCERS: dict[str, Callable[[Array, tuple[int, ...]], Array]] = {
+    "ReduceSum": reductions.total,
+    "ReduceMean": reductions.mean,
+    "ReduceMax": reductions.maximum,
+    "GlobalMaxPool": lambda x, axes: global_max_pool(x, first=axes[0]),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Reduction(Kernel):
+    op: str
+
+    @property
+    def _sums(self) -> bool:
+        return self.op in ("ReduceSum", "ReduceMean")
+
+    def _finished(self, result: Value, count: Value) -> Value:
+        return result / count.cast("sitofp", F32) if self.op == "ReduceMean" else result
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowReduction(_Reduction):
+    kind = "reduce"
+    # Its results do not lie in vectors.
+    takes_epilogue = False
+
+    def rule(self, x: Array) -> Array:
+        return REDUCERS[self.op](x, (x.ndim - 1,))
+
+    def shape(self, x: Sizes) -> Sizes:
+        return *x[:-1], 1
+
+    def emit(self, job: Job, y: Output, x: Buffer) -> None:
+        for index in own_rows(job, x):
+            row, count = x.row(index), x.columns
+            result = sum_along(count, row.__getitem__) if self._sums else _maximum(row, count)
+            y.buffer.data[index] = self._finished(result, count)
+
+
+def _maximum(row: Pointer, count: Value) -> Value:
+    peaks = Variable(floats(-math.inf))
+    for span in spans(count):
+        peaks.value = maximum(peaks.value, span.only(row[span], -math.inf))
+    return select(any_lane(peaks.value.differs(peaks.value)), math.nan, largest(peaks.value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowProduct(Kernel):
+    """A product with one column, which would fill one lane of each vector in a dense layer."""
+
+    kind = "dense"
+    takes_epilogue = False
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return FLOAT32, FLOAT32
+
+    def rule(self, x: Array, column: Array) -> Array:
+        return x @ column
+
+    def shape(self, x: Sizes, column: Sizes) -> Sizes:
+        require(column == (x[-1], 1))
+        return *x[:-1], 1
+
+    def emit(self, job: Job, y: Output, x: Buffer, column: Buffer) -> None:
+        for index in own_rows(job, x):
+            y.buffer.data[index] = _dot(x.row(index), column.data, x.columns)
+
+
+def _dot(a: Pointer, b: Pointer, count: Value) -> Value:
+    return sum_along(count, lambda span: a[span] * b[span])
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlobalPool(_Reduction):
+    """Over all the axes between the first and the last."""
+
+    kind = "pool"
+
+    def rule(self, x: Array) -> Array:
+        return REDUCERS[self.op](x, tuple(range(1, x.ndim - 1)))
+
+    def shape(self, x: Sizes) -> Sizes:
+        require(len(x) > 2)
+        return x[0], *[1] * (len(x) - 2), x[-1]
+
+    def emit(self, job: Job, y: Output, x: Buffer) -> None:
+        pixels, results = product(x.shape[1:-1]), job.scratch(F32, _WIDTH)
+        for image, piece in job.tasks(x.shape[0], ceil_div(x.columns, _WIDTH)):
+            first = piece * _WIDTH
+            width, own = minimum(x.columns - first, _WIDTH), image_channels(x, image, first)
+            if self._sums:
+                sum_down(results, pixels, width, own.read)
+            else:
+                _maxima_down(results, own, pixels, width)
+            for span in spans(width):
+                y.row(image)[span + first] = self._finished(results[span], pixels)
+
+
+def _maxima_down(results: Pointer, x: Matrix, rows: Value, columns: Value) -> None:
+    for span in spans(columns):
+        peak = Variable(floats(-math.inf))
+        for row in loop(rows):
+            peak.value = maximum(peak.value, x[row][span])
+        results[span] = peak.value
+
+
+def image_channels(x: Buffer, number: Value, channel: Value) -> Matrix:
+    return Matrix(x.data, x.columns).at(number * product(x.shape[1:-1]), channel)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extremes(Kernel):
+    """The least and the greatest of all the elements and 0, found as `extremes` does."""
+
+    kind = "extremes"
+    takes_epilogue = False
+
+    @property
+    def data_operands(self) -> int:
+        return 0
+
+    def rule(self, x: Array) -> Array:
+        return jnp.stack(extremes(x))[None]
+
+    def shape(self, x: Sizes) -> Sizes:
+        require(len(x) > 1)
+        return 1, 2
+
+    def emit(self, job: Job, y: Output, x: Buffer) -> None:
+        pair = job.scratch(F32, 2)
+        for (share,) in job.tasks(job.size):
+            first, count = equal_share(product(x.shape), share, job.size)
+            own = job.of_seat(share, pair)
+            own[0], own[1] = extremes_of(x.data + first, count)
+            with when(job.is_last(job.size)):
+                self._join(job, pair, y.buffer.data)
+
+    def _join(self, job: Job, pair: Pointer, target: Pointer) -> None:
+        pairs = on_stack(F32, 2 * MOST_THREADS)
+        for seat in loop(job.size):
+            for side in range(2):
+                pairs[seat * 2 + side] = job.of_seat(seat, pair)[side]
+        target[0], target[1] = extremes_of(pairs, job.size * 2)
+
+
+def extremes_of(row: Pointer, count: Index) -> tuple[Value, Value]:
+    sign, bits = -(2**31), row.to(I32)
+    low, high = (Variable(constant(0, I32[lanes()])) for _ in range(2))
+    for span in spans(count):
+        low.value, high.value = (
+            maximum(low.value, bits[span] ^ sign),
+            maximum(high.value, bits[span]),
+        )
+    return (largest(low.value) ^ sign).view(F32), largest(high.value).view(F32)

@@ -1,0 +1,66 @@
+"""Direct calls that run command buffers. XLA has no part in one that needs nothing else."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnxjit.compiler.ir.graph import Value
+from onnxjit.compiler.ir.storage import address_of
+from onnxjit.compiler.ir.types import NDArray
+from onnxjit.lowering.cpu.commands import CommandTable, row_runner
+from onnxjit.passes.cpu.commands import Alias, Recording
+
+from ..jitted import Jitted
+from .results import fresh_result
+from .workspace import LARGE_BYTES, Workspace
+
+
+class Recorded:
+    def __init__(
+        self,
+        recording: Recording,
+        rest: Jitted | None,
+        weights: Mapping[Value, jax.Array],
+        workspace: Workspace,
+        *,
+        is_bucket: bool,
+    ) -> None:
+        self._recording, self._rest, self._workspace = recording, rest, workspace
+        self._table = CommandTable(recording.rows, {v: np.asarray(w) for v, w in weights.items()})
+        self._run_row = row_runner(recording.rows[0][0].call.attrs["kernel"].isa)
+        self._pack = struct.Struct(f"{2 + len(recording.lent) + len(recording.results)}q").pack
+        self._arena = recording.arena_bytes, is_bucket
+        self._results = [(y.shape, y.dtype) for y in recording.results]
+        roots = [*recording.results, *(recording.rest.outputs if recording.rest else ())]
+        self._outputs = [(roots.index(at.root), _part(y, at)) for y, at in recording.outputs]
+        self.needs_much_memory = recording.arena_bytes >= LARGE_BYTES or bool(
+            rest and rest.needs_much_memory
+        )
+
+    def __call__(self, inputs: Sequence[Any], run_seed: Any) -> list[Any]:
+        results: list[Any] = [fresh_result(*spec) for spec in self._results]
+        lent = [np.ascontiguousarray(inputs[index]) for index in self._recording.lent] + results
+        arena = self._workspace.take_arena(*self._arena)
+        try:
+            addresses = self._pack(self._table.address, arena.address, *map(address_of, lent))
+            if self._rest is None:
+                self._run_row(addresses)
+            else:
+                kept = [inputs[index] for index in self._recording.kept]
+                results += self._rest([np.frombuffer(addresses, np.int64), *kept], run_seed)
+        finally:
+            self._workspace.give_back(arena)
+        return [part(results[index]) if part else results[index] for index, part in self._outputs]
+
+
+def _part(output: Value, at: Alias) -> Callable[[NDArray], NDArray] | None:
+    """How to take an output from the array that it lies in, unless it is that."""
+    if output is at.root:
+        return None
+    shape: Any = output.shape
+    return lambda root: np.ndarray(shape, root.dtype, root, at.offset)
