@@ -70,7 +70,7 @@ class Executable:
 
     def prepare(self, inputs: Sequence[Any]) -> Jitted | Recorded:
         """Compile for direct calls."""
-        with self._lock, without_collections(), jax.enable_x64(True):
+        with self._lock, without_collections(), computing_now():
             if self._direct is None:
                 self._direct = self._compiled(inputs)
                 if self._is_large:

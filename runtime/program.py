@@ -14,6 +14,7 @@ from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.errors import InputError, ModelError, UnsupportedError
 from onnxjit.lowering.evaluation import evaluate, naming_errors
 from onnxjit.lowering.registry import PADDED, static_operands
+from onnxjit.lowering.settings import computing_now
 from onnxjit.passes import rebuild
 from onnxjit.passes.dynamic.masks import mask_selections
 from onnxjit.passes.dynamic.segments import Kind, Segment, split_segments
@@ -154,7 +155,7 @@ class Program:
             feeds = zip((value.name for value in subgraph.inputs), inputs, strict=True)
             return self._subprograms[subgraph].run(captured | dict(feeds))
 
-        with naming_errors(node, operands):
+        with naming_errors(node, operands), computing_now():
             return run_on_host(
                 node, operands, **{k: partial(run, v) for k, v in node.subgraphs.items()}
             )

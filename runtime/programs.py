@@ -236,11 +236,14 @@ def traced(program: Program, feeds: Mapping[str, Any], tracing: Tracing) -> list
 
 
 def holds_jax_arrays(feeds: Mapping[str, Any]) -> bool:
-    return any(isinstance(x, jax.Array) for x in jax.tree.leaves(list(feeds.values())))
+    others = [x for x in feeds.values() if type(x) is not np.ndarray]
+    return bool(others) and any(isinstance(x, jax.Array) for x in jax.tree.leaves(others))
 
 
 def map_tensors(function: Callable[[Any], Any], item: Any) -> Any:
     """Like jax.tree.map on the arrays in the item, but dicts keep their order."""
+    if type(item) is np.ndarray:
+        return function(item)
     if isinstance(item, list):
         return [map_tensors(function, x) for x in item]
     if isinstance(item, dict):

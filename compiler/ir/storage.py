@@ -14,6 +14,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from onnxjit.errors import TooLargeError
+
 from .types import DType, NDArray
 
 _ALIGNMENT = 64
@@ -40,7 +42,10 @@ def is_aligned(data: NDArray) -> bool:
 def large_pages(count: int, *, is_sparse: bool = False) -> mmap.mmap:
     """Fresh memory. It has huge pages where the system does, unless little of it will be used."""
     spare = -count % HUGE_PAGE if count > HUGE_PAGE // 2 else 0
-    pages = mmap.mmap(-1, count + spare, access=mmap.ACCESS_COPY)
+    try:
+        pages = mmap.mmap(-1, max(count + spare, 1), access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise TooLargeError(f"the call needs more memory than there is: {error}") from error
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_NORMAL if is_sparse else mmap.MADV_HUGEPAGE)
     return pages

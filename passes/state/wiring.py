@@ -18,6 +18,10 @@ class Wiring:
 
     sources: tuple[tuple[str, str | None], ...]
 
+    def __hash__(self) -> int:
+        """Each step looks its program up by this, so it does not read all the names."""
+        return hash(self.sources[:1])
+
     @staticmethod
     def by_convention(graph: Graph) -> Wiring:
         """`present.*` feeds `past_key_values.*` or `past.*`."""

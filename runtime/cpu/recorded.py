@@ -16,7 +16,6 @@ from onnxjit.lowering.cpu.commands import CommandTable, row_runner
 from onnxjit.passes.cpu.commands import Alias, Recording
 
 from ..jitted import Jitted
-from .results import fresh_result
 from .workspace import LARGE_BYTES, Workspace
 
 
@@ -43,7 +42,7 @@ class Recorded:
         )
 
     def __call__(self, inputs: Sequence[Any], run_seed: Any) -> list[Any]:
-        results: list[Any] = [fresh_result(*spec) for spec in self._results]
+        results: list[Any] = [self._workspace.results.fresh(*spec) for spec in self._results]
         lent = [np.ascontiguousarray(inputs[index]) for index in self._recording.lent] + results
         arena = self._workspace.take_arena(*self._arena)
         try:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from onnxjit.compiler.ir.storage import address_of, aligned_bytes
+from onnxjit.compiler.ir.storage import address_of, aligned_bytes, large_pages
 from onnxjit.compiler.ir.types import NDArray
 
 from ..devices import to_host
 
 _FEWEST_BYTES, _LARGE = 2**17, 2**24
+_MOST_KEPT = 2
 
 
 class _Result:
@@ -32,11 +37,43 @@ def fresh_view(result: Any) -> NDArray:
     return np.asarray(_Result(view))
 
 
-def fresh_result(shape: Any, dtype: Any) -> NDArray:
-    """For a kernel to write to."""
-    if (count := math.prod(shape) * dtype.itemsize) < _FEWEST_BYTES:
-        return np.empty(shape, dtype)
-    return fresh_view(aligned_bytes(count).view(dtype).reshape(shape))
+class Results:
+    """Memory for kernels to write their results to.
+
+    Mapping a large one takes a third as long as a product takes to fill it. So the last few that
+    callers have dropped are kept, as pages that the system may take back.
+    """
+
+    def __init__(self) -> None:
+        self._dropped = deque[mmap.mmap](maxlen=_MOST_KEPT)
+
+    def fresh(self, shape: Any, dtype: Any) -> NDArray:
+        if (count := math.prod(shape) * dtype.itemsize) < _FEWEST_BYTES:
+            return np.empty(shape, dtype)
+        room = aligned_bytes(count) if count < _LARGE else self._recycled(count)
+        return fresh_view(room[:count].view(dtype).reshape(shape))
+
+    def _recycled(self, count: int) -> NDArray:
+        pages = self._take(count) or large_pages(count, is_sparse=True)
+        room = np.frombuffer(pages, np.uint8)
+        weakref.finalize(room, _keep, weakref.ref(self._dropped), pages).atexit = False
+        return room
+
+    def _take(self, count: int) -> mmap.mmap | None:
+        for pages in self._dropped.copy():
+            # Another thread may have been first.
+            with suppress(ValueError):
+                if count <= len(pages) < 2 * count:
+                    self._dropped.remove(pages)
+                    return pages
+        return None
+
+
+def _keep(dropped: Callable[[], deque[mmap.mmap] | None], pages: mmap.mmap) -> None:
+    if (kept := dropped()) is not None and hasattr(mmap, "MADV_FREE"):
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_FREE)
+            kept.append(pages)
 
 
 def _result_behind(view: NDArray) -> _Result | None:

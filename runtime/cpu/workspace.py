@@ -19,13 +19,14 @@ import numpy as np
 
 from onnxjit.compiler.ir.dag import last_uses
 from onnxjit.compiler.ir.graph import Graph, Value
-from onnxjit.compiler.ir.storage import large_pages
+from onnxjit.compiler.ir.storage import address_of, large_pages
 from onnxjit.compiler.ir.types import byte_size
-from onnxjit.errors import TooLargeError
 from onnxjit.lowering.cpu.call import is_kernel, uninitialized
 from onnxjit.lowering.cpu.commands import COMMANDS
 from onnxjit.lowering.cpu.pool import count_call, usable_cores
 from onnxjit.lowering.settings import computing_now
+
+from .results import Results
 
 # Less than this stays in the allocator's heap, and is not worth the further arguments.
 LARGE_BYTES = 2**23
@@ -75,22 +76,19 @@ class Arena:
     """Memory for the tensors that only commands read. A page that none reaches takes none."""
 
     def __init__(self, size: int, is_sparse: bool) -> None:
-        try:
-            self._pages = np.frombuffer(large_pages(size, is_sparse=is_sparse), np.uint8)
-        except OSError as error:
-            raise TooLargeError(f"the call needs more memory than there is: {error}") from error
-        self.size, self.address = size, self._pages.ctypes.data
+        self._pages = np.frombuffer(large_pages(size, is_sparse=is_sparse), np.uint8)
+        self.size, self.address = size, address_of(self._pages)
 
 
 class Workspace:
-    """The slabs and the arenas of a model, which its executables share."""
+    """The slabs, arenas and spare results of a model, which its executables share."""
 
     def __init__(self) -> None:
         self._free = defaultdict[Hashable, list[jax.Array]](list)
         self._lock = threading.Lock()
         # For calls that need much of it. More at once would push each other out of the caches.
         self.turns = threading.Semaphore(2 * usable_cores())
-        self._arenas = list[Arena]()
+        self._arenas, self.results = list[Arena](), Results()
 
     def take_arena(self, size: int, is_sparse: bool) -> Arena:
         """Begin a call, with one of at least this size. A bucket's is sparse."""

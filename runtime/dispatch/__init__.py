@@ -14,6 +14,7 @@ from typing import Any
 
 from onnxjit.compiler.ir.graph import Graph
 from onnxjit.errors import Error
+from onnxjit.lowering.settings import computing_now
 from onnxjit.passes.cost import WORK_PER_CALL
 from onnxjit.passes.dynamic.buckets.limits import SLACK, Purpose
 from onnxjit.passes.dynamic.buckets.padder import Unpaddable
@@ -26,7 +27,7 @@ from ..executable import Executable
 from ..recent import Recent
 from ..target import Target
 from .buckets import Bucket
-from .cache import MOST_EXECUTABLES, Entry, Plan, PlanCache, Route
+from .cache import MOST_EXECUTABLES, Entry, PlanCache, Route
 from .signatures import Call, History
 
 # What a signature has wasted fades over this many calls of the segment.
@@ -66,14 +67,20 @@ class Dispatcher:
         """On NumPy arrays by name, if a call of their signature has been made."""
         inputs = [env[name] for name in self._names]
         route = self._cache.routes.peek(tuple([(x.shape, x.dtype) for x in inputs]))
-        if route is None or (plan := self._follow(route)) is None:
+        if route is None or route.plan is None:
             return None
-        return plan(inputs)
+        if self._is_due(route):
+            self._improve(
+                route, Call({}, dict(zip(self._segment.graph.inputs, inputs, strict=True)))
+            )
+        return route.plan(inputs)
 
     def run(self, call: Call) -> Sequence[Any] | None:
         """None if the segment needs host control flow."""
-        plan = self._follow(self._cache.routes.get(call.signature) or self._route(call, math.inf))
-        return None if plan is None else plan(list(call.dynamic.values()))
+        route = self._cache.routes.get(call.signature) or self._route(call, math.inf)
+        if self._is_due(route):
+            self._improve(route, call)
+        return None if route.plan is None else route.plan(list(call.dynamic.values()))
 
     def warm(self, call: Call, *, is_range: bool) -> None:
         """Compile what serves such calls well enough, and keep it for good."""
@@ -91,31 +98,36 @@ class Dispatcher:
                 route = self._cache.exact(key) or self._cache.add_exact(
                     key, self._exact(call, tunable=tunable)
                 )
-        self._follow(route)
+        route.entry.last_call = next(self._cache.clock)
         if not isinstance(compiled := route.entry.compiled, Executable | Tiled):
             return None
         weights = map((tracing.params or {}).get, route.entry.weights)
         return compiled.trace([*call.dynamic.values(), *weights], tracing.run_seed)
 
-    def _follow(self, route: Route) -> Plan | None:
+    def _is_due(self, route: Route) -> bool:
+        """Count a call. Whether such calls have now wasted enough to earn a better executable."""
         entry = route.entry
         entry.last_call = now = next(self._cache.clock)
-        if (call := route.call) is not None and not entry.is_warmed:
-            route.wasted = route.wasted * math.exp((route.last_call - now) / _MEMORY) + route.waste
-            route.last_call = now
-            entry.wasted += route.excess
-            start = self._target.background.start
-            if route.wasted >= 1 and start(self._promote, call):
-                route.call = None
-            elif entry.wasted >= 1 and route.excess and start(self._tighten, call):
-                entry.wasted = 0
-        return route.plan
+        if not (route.waste or route.excess) or entry.is_warmed:
+            return False
+        route.wasted = route.wasted * math.exp((route.last_call - now) / _MEMORY) + route.waste
+        route.last_call = now
+        entry.wasted += route.excess
+        return route.wasted >= 1 or (entry.wasted >= 1 and route.excess > 0)
+
+    def _improve(self, route: Route, call: Call) -> None:
+        start, blank = self._target.background.start, call.without_data()
+        if route.wasted >= 1:
+            if start(self._promote, blank):
+                route.waste = route.excess = 0
+        elif start(self._tighten, blank):
+            route.entry.wasted = 0
 
     def _route(self, call: Call, coarseness: float) -> Route:
         """A bucket will do if its work is at most this many times that of a snug one."""
         if route := self._existing(call, coarseness):
             return route
-        with self._building, without_collections():
+        with self._building, without_collections(), computing_now():
             for purpose, all_open in self._attempts(call, is_warming=coarseness < math.inf):
                 if route := self._existing(call, coarseness):
                     return route
@@ -167,7 +179,7 @@ class Dispatcher:
         if fit.work > coarseness * fit.snug_work or (excess > 1 and not entry.is_warmed):
             return None
         waste = max(wasted / compiling, _LEAST_WASTE * (wasted > _NOTICEABLE * fit.exact_work))
-        route = Route(entry, bucket.plan(fit), call.without_data(), waste, excess)
+        route = Route(entry, bucket.plan(fit), waste, excess)
         return self._cache.routes.put(call.signature, route)
 
     def _add_bucket(self, call: Call, purpose: Purpose, *, all_open: bool) -> bool:

@@ -106,7 +106,7 @@ class Padded:
 
 
 def _values(sizes: Iterable[Dim], sample: Sample) -> Numbers:
-    return tuple([evaluated(size, sample) for size in sizes])
+    return tuple([size if type(size) is int else evaluated(size, sample) for size in sizes])
 
 
 def _near(array: Any) -> Any:

@@ -12,7 +12,6 @@ from ..cpu.tiled import Tiled
 from ..executable import Executable
 from ..recent import Recent
 from .buckets import Bucket
-from .signatures import Call
 
 MOST_EXECUTABLES = 48
 _MOST_ROUTES = 4096
@@ -43,9 +42,7 @@ class Route:
 
     entry: Entry
     plan: Plan | None
-    # None unless a better executable may yet be compiled for it.
-    call: Call | None = None
-    # In compilations: beside an exact executable, and beside a snug bucket.
+    # In compilations: beside an exact executable, and beside a snug bucket. 0 once it is promoted.
     waste: float = 0
     excess: float = 0
     wasted: float = 0

@@ -11,7 +11,16 @@ from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.dims import Dim, Expr, ShapeEnv
 from onnxjit.compiler.ir.graph import Value
 from onnxjit.compiler.ir.storage import blank
-from onnxjit.compiler.ir.types import NDArray, OptionalType, SequenceType, TensorType, Type, join
+from onnxjit.compiler.ir.types import (
+    CONTENT_DTYPES,
+    MOST_CONTENTS,
+    NDArray,
+    OptionalType,
+    SequenceType,
+    TensorType,
+    Type,
+    join,
+)
 
 Numbers: TypeAlias = tuple[int, ...]
 
@@ -137,7 +146,7 @@ def _is_tensor(item: Any) -> bool:
 
 
 def _holds_sizes(data: NDArray) -> bool:
-    return data.dtype.kind == "i" and TensorType.of(data).contents is not None
+    return data.dtype.kind == "i" and data.dtype in CONTENT_DTYPES and data.size <= MOST_CONTENTS
 
 
 def _outline(item: Any) -> Hashable:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -94,12 +95,15 @@ class Stateful:
 
     def _step(self, given: Mapping[str, Any]) -> list[Any]:
         check_not_forked()
-        with self._lock, jax.enable_x64(True):
+        in_numpy = all(type(x) is np.ndarray for x in given.values())
+        # With cold caches, JAX's settings take a noticeable part of a token's time.
+        is_plain = in_numpy and self._programs.target.tuning.uses_kernels
+        with self._lock, nullcontext() if is_plain else jax.enable_x64(True):
             feeds = self._accepted(given)
             program = self._programs.plain.variant(feeds)
             caches = self._steps.caches(program, self._wiring)
             if caches.groups and self._programs.overridable.isdisjoint(feeds):
-                with computing_now():
+                with nullcontext() if is_plain else computing_now():
                     if (stacked := self._stacked(program, caches, feeds)) is not None:
                         return self._step_in_place(program, caches, feeds, *stacked)
             return self._step_with_copies(program, caches, feeds)
@@ -121,7 +125,7 @@ class Stateful:
         return outputs if holds_jax_arrays(feeds) else [map_tensors(_in_numpy, y) for y in outputs]
 
     def _accepted(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        if fed := self._sources.keys() & given.keys():
+        if fed := [name for name in given if name in self._sources]:
             raise InputError(f"input {min(fed)!r} is state; give it to reset")
         feeds = convert_feeds(self._feedable, given)
         if any(isinstance(x, jax.core.Tracer) for x in feeds.values()):
@@ -131,7 +135,8 @@ class Stateful:
         if _HAS_PAST in self._feedable and _HAS_PAST not in feeds:
             lengths = (*(x.size for x in self._arrays.values()), *(s.length for s in self._stacks))
             feeds[_HAS_PAST] = np.array([any(lengths)])
-        self._programs.check_complete(feeds.keys() | self._sources.keys())
+        if len(feeds) < len(self._feedable):
+            self._programs.check_complete(feeds.keys() | self._sources.keys())
         return feeds
 
     def _whole_state(self, program: Program, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -164,11 +169,8 @@ class Stateful:
                 stacks.append(self._new_stack(group, members[0]))
                 stacks[-1].fill(members)
         outlines = {stack.group.names[0]: stack.outline for stack in stacks}
-        return (
-            None
-            if find_clash(self._programs.inputs, {**feeds, **arrays, **outlines})
-            else (arrays, stacks)
-        )
+        clash = find_clash(self._programs.inputs, {**feeds, **arrays, **outlines})
+        return None if clash else (arrays, stacks)
 
     def _new_stack(self, group: Group, like: Any) -> Stack:
         target = self._programs.target

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from onnxjit.compiler.ir.storage import blank
+from onnxjit.compiler.ir.storage import blank, large_pages
 from onnxjit.compiler.ir.types import DType
-from onnxjit.errors import TooLargeError
 from onnxjit.lowering.ops.inference import replaced
 from onnxjit.passes.state.caches import Group
 
@@ -100,10 +98,7 @@ class HostStack(Stack):
             capacity < 4096 and 4 * capacity * row_bytes <= _AMPLE_BYTES
         ):
             capacity *= 4
-        try:
-            memory = mmap.mmap(-1, max(capacity * row_bytes, 1), access=mmap.ACCESS_COPY)
-        except OSError as error:
-            raise TooLargeError(f"the cache needs more memory than there is: {error}") from error
+        memory = large_pages(capacity * row_bytes, is_sparse=True)
         return np.ndarray((*shape[:axis], capacity, *shape[axis + 1 :]), dtype, memory)
 
     def _write(self, rows: Any, start: int, sample: int = 0) -> None:
