@@ -56,6 +56,7 @@ TYPES: dict[DType, Type] = {
     np.dtype(np.int32): I32,
     np.dtype(np.int8): I8,
     np.dtype(np.uint8): I8,
+    np.dtype(bool): I8,
 }
 
 
@@ -118,7 +119,13 @@ class Epilogue:
 
     def emit(self, own: DType, result: Value, *operands: Value) -> Value:
         """Write the code for one vector of the kernel's result, whose type is `own`."""
-        return _emitted(_traced(self, own), [result, *operands])[0]
+        dtypes = own, *(operand.dtype for operand in self.operands)
+        # In memory, a boolean is a byte.
+        inputs = zip((result, *operands), dtypes, strict=True)
+        (y,) = _emitted(
+            _traced(self, own), [x.differs(0) if t == np.bool_ else x for x, t in inputs]
+        )
+        return y.cast("zext", I8[lanes()]) if y.type.scalar == BOOL.scalar else y
 
     def can_be_emitted(self, own: DType, isa: Isa) -> bool:
         return _can_be_emitted(self, own, isa)
@@ -290,5 +297,10 @@ _IN_PLACE_OF_XLA: dict[str, Callable[..., Value]] = {
 _PRIMITIVES: dict[DType, dict[str, Callable[..., Value]]] = {
     np.dtype(np.float32): _ARITHMETIC | _FLOAT_FUNCTIONS,
     np.dtype(np.int32): _ARITHMETIC,
-    np.dtype(bool): {"and": operator.and_, "or": operator.or_, "not": operator.invert},
+    np.dtype(bool): {
+        "and": operator.and_,
+        "or": operator.or_,
+        "xor": operator.xor,
+        "not": operator.invert,
+    },
 }

@@ -15,7 +15,7 @@ from onnxjit.compiler.ir.protos import read_dtype
 from onnxjit.compiler.ir.types import DType, is_float
 
 from ..axes import Along
-from ..registry import op
+from ..registry import Namespace, Tensor, op
 from ..rounding import quotient, rounded
 from .casts import convert
 from .common import along, axis_index, widened
@@ -26,15 +26,13 @@ from .inference import shape_of
 _UNIT_STEPS = np.float32(1.5 * 2**23)
 
 
-def broadcastable(parameter: Array, x: Array, axis: int, block_size: int) -> Array:
+def broadcastable(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     """A scale or zero point for the whole tensor, an axis or blocks, ready to broadcast."""
     if parameter.size == 1:
         return parameter.reshape(())
     axis = axis_index(axis, x.ndim)
     if block_size:
-        return jnp.repeat(parameter, block_size, axis)[
-            (*[slice(None)] * axis, slice(x.shape[axis]))
-        ]
+        return parameter.repeat(block_size, axis)[(*[slice(None)] * axis, slice(x.shape[axis]))]
     if parameter.shape != (x.shape[axis],):
         raise ValueError(f"it needs one scale and zero point, or {x.shape[axis]}")
     return along(parameter, axis, x.ndim)
@@ -104,16 +102,18 @@ def quantize(
 
 @op("DequantizeLinear", axes=_scaled_axes, statistics="x scale zero")
 def dequantize(
-    x: Array,
-    scale: Array,
-    zero: Array | None = None,
+    xp: Namespace,
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor = None,
     *,
     axis: int,
     block_size: int,
     output_dtype: int,
-) -> Array:
+) -> Tensor:
     shape, spread = x.shape, partial(broadcastable, x=x, axis=axis, block_size=block_size)
-    if block_size and scale.size > 1 and not shape[axis := axis_index(axis, x.ndim)] % block_size:
+    has_blocks = xp is jnp and block_size and scale.size > 1
+    if has_blocks and not shape[axis := axis_index(axis, x.ndim)] % block_size:
         # XLA does not vectorise a loop that has to divide its index by the block size.
         x = materialize(x).reshape(
             *shape[:axis], shape[axis] // block_size, block_size, *shape[axis + 1 :]

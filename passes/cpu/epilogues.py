@@ -144,7 +144,7 @@ def _spreads(value: Value, result: Value) -> bool:
 
 def _is_sound(node: Node) -> bool:
     """An epilogue has few types, and would broadcast and promote what the node itself refuses."""
-    if node.output.dtype not in (*TYPES, np.dtype(bool)):
+    if node.output.dtype not in TYPES:
         return False
     fits = node.op in BROADCASTING or all(
         set(value.shape or ()) <= {1} for value in node.operands[1:]

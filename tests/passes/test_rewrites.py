@@ -6,7 +6,14 @@ import pytest
 import onnxjit
 from onnxjit.passes import fold_constants, rebuild, verify
 from onnxjit.passes.folding import FOLDS
-from onnxjit.passes.patterns import LAYERS, activations, attention, normalization, resampling
+from onnxjit.passes.patterns import (
+    LAYERS,
+    activations,
+    assignments,
+    attention,
+    normalization,
+    resampling,
+)
 from onnxjit.passes.patterns import softmax as softmaxes
 from onnxjit.passes.simplify import absorbing, chains
 from onnxjit.passes.simplify.transposes import cancel_transposes
@@ -27,6 +34,9 @@ NUMBERS = {
 }
 VECTORS = {
     **{f"i{n}".replace("-", "m"): [n] for n in range(-2, 5)},
+    "middle": [1, 2],
+    "apart": [1, 3],
+    "wrapping": [-1, 0],
     "groups": [0, 2, -1],
     "image": [-1, 4, 6, 6],
     "blocks": [-1, 1, 2, 2, 6, 6],
@@ -296,6 +306,21 @@ CASES = [
         "c = Conv<pads=[1,1,1,1]>(x, w) y = Mul(channel, c)",
         "Conv",
         {"channel": "width", "Mul": "Sub", "(channel, c)": "(lowest, c)"},
+    ),
+    (
+        assignments.slice_assignment,
+        "float[n,4] x, float[n,2] v",
+        "s = Shape(v) c = Shape<end=1>(v) k = Squeeze(c) z = Squeeze(i0) o = Squeeze(i1)"
+        " r = Range(z, k, o) d = Unsqueeze(r, i1) a = Expand(d, s) b = Expand(middle, s)"
+        " p = Unsqueeze(a, i2) q = Unsqueeze(b, i2) i = Concat<axis=-1>(p, q)"
+        " y = ScatterND(x, i, v)",
+        "Slice Slice Concat",
+        {
+            "Expand(middle": "Expand(apart",
+            "Expand(middle,": "Expand(wrapping,",
+            "ScatterND": 'ScatterND<reduction="add">',
+            "Expand(d, s)": "Expand(i0, s)",
+        },
     ),
     (
         absorbing.matmul_with_bias,

@@ -122,8 +122,8 @@ def _convolution(layer: Layer) -> Value | None:
             dtype=x.dtype,
             border=border,
         )
-        sums = build("ReduceSum", weights, [0], keepdims=0)
-        return build("Sub", y, build("Mul", zero, _whole(layer, sums)))
+        *_, sums = build.several(3, INTERNAL + "SignedWeight", by_tap, w_zero)
+        return build("Sub", y, build("Mul", zero, build("Reshape", sums, [-1])))
 
     padded = depth + -depth % dot.terms
     if groups == 1:
@@ -131,9 +131,10 @@ def _convolution(layer: Layer) -> Value | None:
 
     def multiply(matrix: Value) -> Value:
         columns = shape_of(matrix)[1]
-        by_tap = build(
-            "Pad", build("Reshape", matrix, [taps, depth, columns]), [0, padded - depth], None, [1]
-        )
+        by_tap = build("Reshape", matrix, [taps, depth, columns])
+        if padded > depth:
+            zeros = np.zeros((taps, padded - depth, estimate(columns)), np.int8)
+            by_tap = build("Concat", by_tap, zeros, axis=1)
         panels = Panels.choose(layer.isa, taps * padded, estimate(columns) // groups, groups, dot)
         return layer.call(
             Convolution,
