@@ -58,8 +58,10 @@ class Executable:
         if can_draw and all(map(placement.has, jax.tree.leaves([inputs, run_seed]))):
             with computing_now():
                 outputs = self(inputs, run_seed)
-            return jax.tree.map(
-                lambda y: y if isinstance(y, jax.Array) else placement.hold(y), outputs
+            return list(
+                jax.tree.map(
+                    lambda y: y if isinstance(y, jax.Array) else placement.hold(y), outputs
+                )
             )
         self._target.last_plan[id(self)] = self._kernels
         weights = self._weights or self._fetch_weights(self._body)

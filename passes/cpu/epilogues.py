@@ -170,7 +170,7 @@ def as_elementwise(
 ) -> Value | None:
     """A kernel that reads the first of these operands to have the shape of the result."""
     x, isa = next((x for x in starts if x.shape == node.output.shape), None), host_isa()
-    if x is None or not {x.dtype, node.output.dtype} <= TYPES.keys() or isa is None:
+    if x is None or x.dtype not in TYPES or node.output.dtype not in TYPES or isa is None:
         return None
     copy = build(KERNEL, x, kernel=Elementwise(isa=isa, dtype=x.dtype), threads=threads)
     assert copy.producer is not None

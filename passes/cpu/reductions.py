@@ -36,10 +36,9 @@ def as_reduction(node: Node, build: Rewriter, threads: int | None) -> Value | No
     shape, result = bounded_shape(x.type), bounded_shape(node.output.type)
     if not shape or 0 in shape or result is None or x.dtype != np.float32 or isa is None:
         return None
-    if given is not None and given.constant is None:
+    if (named := np.zeros(0, int) if given is None else given.constant) is None:
         return None
-    named = [] if given is None else ints(given.constant)
-    axes = reduced_axes(named, len(shape), node.attrs["noop_with_empty_axes"])
+    axes = reduced_axes(ints(named), len(shape), node.attrs["noop_with_empty_axes"])
     if not axes or axes[-1] - axes[0] >= len(axes):
         return None
     first, stop = axes[0], axes[-1] + 1

@@ -144,9 +144,11 @@ def cached(folder):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     events = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-    model = onnxjit.compile(NETWORK)
+    # XLA runs the CumSum, after a kernel.
+    text = "g (float[n,64] x) => (y) <int64 one = {1}> { a = MatMul(x, w) y = CumSum(a, one) }"
+    model = onnxjit.compile(parse(text, w=random(64, 64)))
     for batch in (2, 5, 6):
-        model(random(batch, 2, 6, 6))
+        model(random(batch, 64))
     print(*(events.count(f"/jax/compilation_cache/cache_{kind}") for kind in ("hits", "misses")))
 
 
