@@ -328,7 +328,11 @@ class Draw:
     def block_dense(self):
         bits, depth, columns = self.pick(2, 4, 4, 8), self.size(700), self.size(300, 3)
         dot = self.pick(
-            *(dot for dot in (FLOATS, byte_dot(self.isa, is_small=bits < 8)) if dot.is_in(self.isa))
+            *(
+                dot
+                for dot in (FLOATS, byte_dot(self.isa, is_small=bits < 8))
+                if dot.is_in(self.isa) and not dot.may_overflow
+            )
         )
         size, has_zeros = self.pick(*BLOCK_SIZES), self.flip() and (bits < 8 or dot == FLOATS)
         record = Record(

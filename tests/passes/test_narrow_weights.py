@@ -41,7 +41,7 @@ def test_only_the_lowest_accuracy_level_rounds_the_rows(bits, has_zeros):
     assert kernel_plan(exact[0]) == kernel_plan(coarse[0]) == ["dense[Add]"]
     assert_close(run(*exact), run_ort(*exact))
     dot = byte_dot(host_isa(), is_small=bits < 8)
-    rounds = dot.is_in(host_isa()) and (bits < 8 or not has_zeros)
+    rounds = dot.is_in(host_isa()) and not dot.may_overflow and (bits < 8 or not has_zeros)
     rows = np.asarray(as_bytes_would_hold(jnp.asarray(X), 32)) if rounds else X
     assert_close(run(*coarse), run_ort(exact[0], {"in0": rows}))
 

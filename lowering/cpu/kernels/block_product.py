@@ -172,7 +172,7 @@ def _in_bytes(
 ) -> None:
     depth, columns = record.block_size // 4, unrolled_spans(record.width)
     right = Matrix(on_stack(I32, depth * record.width), record.width)
-    tallest, totals = height_for(current().isa, record.width), on_stack(F32, record.width)
+    tallest, totals = height_for(current().isa, record.width, dot), on_stack(F32, record.width)
     for span in spans(rows * record.width):
         sums.data[span] = 0
     for number in loop(count):

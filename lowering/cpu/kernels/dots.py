@@ -13,6 +13,9 @@ from ..codegen.isa import Isa
 from ..codegen.module import current
 from ..epilogue import BFLOAT16, FLOAT16, TYPES, as_float32
 
+# Where products may overflow, this many columns share the bit that says so.
+COLUMNS_PER_BIT = 8
+
 _FLOAT32 = np.dtype(np.float32)
 _VNNI = {"avx512vnni", "avxvnni"}
 # Without that, by the bits of a vector: from bytes to sums of two, and on to sums of four.
@@ -29,8 +32,8 @@ class Dot:
     left: DType
     right: DType
     sums: DType
-    # Whether bytes on the right lie within 64 of 0, so that two products fit 16 bits.
-    is_small: bool = False
+    # Without VNNI, x86 adds two products of bytes in 16 bits, which large weights can overflow.
+    may_overflow: bool = False
 
     @property
     def terms(self) -> int:
@@ -55,8 +58,11 @@ class Dot:
         if self.left == BFLOAT16:
             return "avx512bf16" in isa.features and "amx-bf16" not in isa.features
         if self.left == np.uint8:
-            return isa.architecture == "x86_64" and (self.is_small or bool(isa.features & _VNNI))
+            return isa.architecture == "x86_64"
         return self.left == np.float32 or "dotprod" in isa.features
+
+    def takes_two_steps(self, isa: Isa) -> bool:
+        return self.left == np.uint8 and not isa.features & _VNNI
 
     def loaded(self, words: Value) -> Value:
         return as_float32(words, self.right) if self.widens else words
@@ -70,7 +76,7 @@ class Dot:
             return intrinsic(f"x86.avx512bf16.dpbf16ps.{bits}", sums, *terms)
         if self.left == np.int8:
             return intrinsic("aarch64.neon.sdot", sums, *terms)
-        if current().isa.features & _VNNI:
+        if not self.takes_two_steps(current().isa):
             return intrinsic(f"x86.avx512.vpdpbusd.{bits}", sums, *terms)
         first, second = _IN_TWO_STEPS[bits]
         pairs = intrinsic(first, *terms, result=I16[2 * lanes()])
@@ -86,6 +92,7 @@ HALVES = Dot(BFLOAT16, BFLOAT16, _FLOAT32)
 
 
 def byte_dot(isa: Isa, *, is_small: bool = False) -> Dot:
-    """x86 takes unsigned bytes on the left, and Arm signed ones."""
+    """x86 takes unsigned bytes on the left, and Arm signed ones. Small weights are 64 at most."""
     left = np.uint8 if isa.architecture == "x86_64" else np.int8
-    return Dot(np.dtype(left), np.dtype(np.int8), np.dtype(np.int32), is_small)
+    dot = Dot(np.dtype(left), np.dtype(np.int8), np.dtype(np.int32))
+    return replace(dot, may_overflow=dot.takes_two_steps(isa) and not is_small)

@@ -18,12 +18,14 @@ from ..codegen.emit import Value, ceil_div, minimum
 from ..codegen.flow import cases
 from ..codegen.isa import Isa
 from ..kernel import Sizes
-from .dots import FLOATS, Dot
+from .dots import COLUMNS_PER_BIT, FLOATS, Dot
 
 PACK = INTERNAL + "Pack"
 
 # A panel is read again for each tile of rows, so it should stay in the second-level cache.
 _MOST_BYTES = 2**19
+# Two weights with a sum up to this, times any unsigned bytes, fit 16 bits.
+_LARGEST_PAIR = 128
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,18 @@ class Panels:
         return self.depth // self.dot.terms
 
     @property
+    def rows(self) -> int:
+        """Where products may overflow, a panel ends with the bytes that say where they do."""
+        return self.words + self.dot.may_overflow * ceil_div(self.words, 4 * self.width)
+
+    @property
     def shape(self) -> Sizes:
-        return self.count, self.words, self.width * self.dot.terms
+        return self.count, self.rows, self.width * self.dot.terms
 
     @property
     def size(self) -> int:
         """The words of one panel."""
-        return self.words * self.width
+        return self.rows * self.width
 
     def first_column(self, panel: Value) -> Value:
         return panel // self.per_group * self.columns + panel % self.per_group * self.width
@@ -96,10 +103,19 @@ class Panels:
         if missing := -groups.shape[-1] % self.width:
             groups = xp.pad(groups, [(0, 0), (0, 0), (0, missing)])
         words = groups.reshape(self.words, self.dot.terms, -1, self.width)
-        return words.transpose(2, 0, 3, 1).reshape(-1, *self.shape[1:])
+        panels = words.transpose(2, 0, 3, 1).reshape(-1, self.words, self.shape[2])
+        if not self.dot.may_overflow:
+            return panels
+        pairs = panels[..., 0::2].astype(np.int16) + panels[..., 1::2]
+        vectors = abs(pairs).reshape(len(panels), self.words, -1, 2 * COLUMNS_PER_BIT).max(-1)
+        are_large = xp.packbits(vectors > _LARGEST_PAIR, -1, bitorder="little")[..., 0].view(
+            np.int8
+        )
+        are_large = xp.pad(are_large, [(0, 0), (0, -self.words % self.shape[2])])
+        return xp.concatenate([panels, are_large.reshape(len(panels), -1, self.shape[2])], 1)
 
     def unpack(self, packed: Array) -> Array:
-        words = packed.reshape(self.count, self.words, self.width, self.dot.terms)
+        words = packed[:, : self.words].reshape(self.count, self.words, self.width, self.dot.terms)
         groups = words.transpose(1, 3, 0, 2).reshape(self.depth, self.groups, -1)
         return groups[..., : self.columns].reshape(self.depth, -1)
 

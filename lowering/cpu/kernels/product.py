@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..codegen.emit import I64, Index, Operand, Value, ceil_div, maximum, minimum, select
+from ..codegen.emit import I8, I64, Index, Operand, Value, ceil_div, maximum, minimum, select
 from ..codegen.flow import blocks, cases, loop, unrolled_spans
 from ..codegen.memory import Span, on_stack
 from ..codegen.module import current
@@ -30,7 +30,7 @@ class Product:
     def __init__(self, panels: Panels, geometry: Geometry, y: Output, weights: Buffer) -> None:
         self._panels, self._geometry, self._y = panels, geometry, y
         self._weights = Matrix(weights.data.to(panels.dot.stored_word), panels.width)
-        self._height = height_for(current().isa, panels.width)
+        self._height = height_for(current().isa, panels.width, panels.dot)
         self._tap_words = panels.words // len(geometry.reaches)
         self._is_cached = panels.count * panels.size <= _MOST_CACHED
         self._task_panels = panels.count if self._is_cached else 1
@@ -96,9 +96,17 @@ class Product:
         panels, (first_tap, last_tap) = self._panels, phase.taps
         taps, channel = last_tap - first_tap, panel // panels.per_group * self._tap_words
         left = Left(addresses.table.at(first_tap, top), taps, channel)
-        right = self._weights.at(panel * panels.words + first_tap * self._tap_words)
-        ahead = Ahead.share(right, panels.words, taps * self._tap_words, turn, turns)
-        return Terms(left, right, self._tap_words, None if self._is_cached else ahead, panels.dot)
+        own, first = self._weights.at(panel * panels.rows), first_tap * self._tap_words
+        ahead = Ahead.share(own.at(first), panels.rows, taps * self._tap_words, turn, turns)
+        are_large = own[panels.words].to(I8) + first if panels.dot.may_overflow else None
+        return Terms(
+            left,
+            own.at(first),
+            self._tap_words,
+            None if self._is_cached else ahead,
+            panels.dot,
+            are_large,
+        )
 
     def _rows(
         self, terms: Terms, panel: Value, height: Value

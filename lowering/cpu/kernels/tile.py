@@ -28,12 +28,13 @@ from ..codegen.flow import Routine, blocks, cases, loop, when
 from ..codegen.isa import Isa
 from ..codegen.memory import CACHE_LINE, Pointer, Span, Variable, on_stack
 from ..codegen.module import current
-from .dots import FLOATS, Dot
+from .dots import COLUMNS_PER_BIT, FLOATS, Dot
 
 TALLEST = 8
 # The cache lines that a step may prefetch, and the words of one.
 _PREFETCHES, LINE_WORDS = 2, CACHE_LINE // 4
 _NEAR = 1024
+_EVEN_BYTES = 0x00FF00FF
 
 
 @register_dataclass
@@ -111,6 +112,8 @@ class Terms:
     depth: Index
     ahead: Ahead | None = None
     dot: Dot = field(default=FLOATS, metadata={"static": True})
+    # For each row on the right, a byte whose bits say which columns may overflow.
+    are_large: Pointer | None = None
 
 
 def widest(isa: Isa) -> int:
@@ -118,9 +121,9 @@ def widest(isa: Isa) -> int:
     return len(isa.tile_heights) * isa.lanes
 
 
-def height_for(isa: Isa, width: int) -> int:
-    """The rows of a tile with this many columns."""
-    return isa.tile_heights[ceil_div(width, isa.lanes) - 1]
+def height_for(isa: Isa, width: int, dot: Dot = FLOATS) -> int:
+    """The rows of a tile with this many columns. A second step needs the registers of one."""
+    return isa.tile_heights[ceil_div(width, isa.lanes) - 1] - dot.takes_two_steps(isa)
 
 
 def tile_of(terms: Terms, height: int, width: int) -> list[list[Variable]]:
@@ -136,11 +139,32 @@ def tile_of(terms: Terms, height: int, width: int) -> list[list[Variable]]:
             factors = [dot.loaded(terms.right[index][span]) for span in columns]
             if ahead is not None:
                 ahead.fetch(index)
-            for piece, sums in zip(pieces, tile, strict=True):
-                element = piece[k * left.step]
-                for factor, sum in zip(factors, sums, strict=True):
-                    sum.value = dot.added(sum.value, element, factor)
+            elements = [piece + k * left.step for piece in pieces]
+            if terms.are_large is not None:
+                factors = _in_part(tile, dot, elements, factors, terms.are_large[index])
+            _accumulate(tile, dot, elements, factors)
     return tile
+
+
+def _in_part(
+    tile: list[list[Variable]], dot: Dot, elements: list[Pointer], factors: list[Value], bits: Value
+) -> list[Value]:
+    """Add every other term of the large vectors, since one product fits. Returns the rest."""
+    rest, each = [*map(Variable, factors)], lanes() // COLUMNS_PER_BIT
+    for column, x in enumerate(rest):
+        with when((bits & 2**each - 1 << column * each).differs(0)):
+            _accumulate([[row[column]] for row in tile], dot, elements, [x.value & _EVEN_BYTES])
+            x.value &= ~_EVEN_BYTES
+    return [x.value for x in rest]
+
+
+def _accumulate(
+    tile: list[list[Variable]], dot: Dot, elements: list[Pointer], factors: list[Value]
+) -> None:
+    for pointer, sums in zip(elements, tile, strict=True):
+        element = pointer[0]
+        for factor, sum in zip(factors, sums, strict=True):
+            sum.value = dot.added(sum.value, element, factor)
 
 
 def multiply(
@@ -152,7 +176,7 @@ def multiply(
 
 def _multiply(vectors: int, sums: Matrix, terms: Terms, height: Value, add: Value) -> None:
     width = vectors * lanes()
-    for rows in cases(height, range(1, height_for(current().isa, width) + 1)):
+    for rows in cases(height, range(1, height_for(current().isa, width, terms.dot) + 1)):
         store_tile(sums, tile_of(terms, rows, width), add)
 
 

@@ -100,7 +100,7 @@ def _block_product(layer: Layer) -> Value | None:
         rows,
         packed,
         panels=panels,
-        dot=dot if is_coarse and dot.is_in(layer.isa) else FLOATS,
+        dot=dot if is_coarse and dot.is_in(layer.isa) and not dot.may_overflow else FLOATS,
     )
     y = layer.build("Reshape", y, layer.result)
     return y if bias is None else layer.build("Add", y, bias)
