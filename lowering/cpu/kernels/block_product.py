@@ -6,7 +6,9 @@ it: as dequantised floats, or as bytes, for which the rows are quantised block b
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 from jax import Array
@@ -20,6 +22,7 @@ from ..codegen.emit import (
     F32,
     I8,
     I32,
+    I64,
     Index,
     Value,
     at_least,
@@ -170,41 +173,83 @@ def _in_floats(
 def _in_bytes(
     record: Record, dot: Dot, sums: Matrix, left: _Rows, records: Pointer, rows: Value, count: Value
 ) -> None:
-    depth, columns = record.block_size // 4, unrolled_spans(record.width)
-    right = Matrix(on_stack(I32, depth * record.width), record.width)
-    tallest, totals = height_for(current().isa, record.width, dot), on_stack(F32, record.width)
     for span in spans(rows * record.width):
         sums.data[span] = 0
-    for number in loop(count):
-        block = _Block(record, records, number)
-        for span in columns:
-            totals[span] = _unpack_bytes(record, dot, block, span, right)
+    for is_one_row in cases(rows.equals(1).cast("zext", I64), (0, 1)):
+        for number in loop(count):
+            block = _ByteBlock(record, dot, records, number, sums, left)
+            for first in loop(record.words, step=block.run):
+                if is_one_row:
+                    block.multiply_row(first)
+                else:
+                    block.multiply_rows(first, rows)
+
+
+class _ByteBlock(_Block):
+    """It is multiplied in runs of words. Without VNNI, those are so short that sums fit 16 bits."""
+
+    def __init__(
+        self, record: Record, dot: Dot, records: Pointer, number: Value, sums: Matrix, left: _Rows
+    ) -> None:
+        super().__init__(record, records, number)
+        self._number, self._sums, self._left = number, sums, left
+        self._columns, self._parts = unrolled_spans(record.width), 8 // record.bits
+        self._dot, self.run = dot, record.words
+        if dot.takes_two_steps(current().isa):
+            largest_pair = 2 * 256 * 2 ** (record.bits - (not record.has_zeros))
+            self._dot = replace(dot, sums=np.dtype(np.int16))
+            self.run = min(2**15 // (largest_pair * self._parts), record.words)
+
+    def multiply_row(self, first: Value) -> None:
+        codes = self._codes(first)[0].to(I32)
+        for span in self._columns:
+            sum, totals = (Variable(constant(0, I32[lanes()])) for _ in range(2))
+            for index, word in self._unpacked(first, span, totals):
+                sum.value = self._dot.added(sum.value, codes[index], word)
+            self._add(0, span, sum.value, self._as_floats(totals.value))
+
+    def multiply_rows(self, first: Value, rows: Value) -> None:
+        depth, width = self.run * self._parts, self._record.width
+        right, totals = Matrix(on_stack(I32, depth * width), width), on_stack(F32, width)
+        for span in self._columns:
+            column_sums = Variable(constant(0, I32[lanes()]))
+            for index, word in self._unpacked(first, span, column_sums):
+                right[index][span] = word
+            totals[span] = self._as_floats(column_sums.value)
+        tallest = height_for(current().isa, width, self._dot)
         for top, height in blocks(rows, tallest):
-            terms = Terms(
-                Left.of(left.codes.at(top, number * record.block_size)), right, depth, dot=dot
-            )
+            terms = Terms(Left.of(self._codes(first).at(top)), right, depth, dot=self._dot)
             for tall in cases(height, range(1, tallest + 1)):
-                for row, line in enumerate(tile_of(terms, tall, record.width)):
-                    step, zero = left.steps[top + row][number], left.zeros[top + row][number]
-                    for span, sum in zip(columns, line, strict=True):
-                        exact = fma(-zero, totals[span], sum.value.cast("sitofp", F32[lanes()]))
-                        target = sums[top + row]
-                        target[span] = fma(exact, block.scales(span) * step, target[span])
+                for row, line in enumerate(tile_of(terms, tall, width)):
+                    for span, sum in zip(self._columns, line, strict=True):
+                        self._add(top + row, span, sum.value, totals[span])
 
+    def _codes(self, first: Value) -> Matrix:
+        column = self._number * self._record.block_size + first * (4 * self._parts)
+        return self._left.codes.at(0, column)
 
-def _unpack_bytes(record: Record, dot: Dot, block: _Block, span: Span, right: Matrix) -> Value:
-    """Store the codes of some columns less their zero points. Returns the sum of each column."""
-    parts, as_bytes = 8 // record.bits, I8[4 * lanes()]
-    zeros = (_lowest_byte(block.zeros(span)) * _EACH_BYTE).cast("bitcast", as_bytes)
-    column_sums = Variable(constant(0, I32[lanes()]))
-    for index in range(record.words) if record.words <= 4 else loop(record.words):
-        word = block.words[index][span]
-        for part in range(parts):
-            codes = word >> part * record.bits & (2**record.bits - 1) * _EACH_BYTE
-            centred = (codes.cast("bitcast", as_bytes) - zeros).cast("bitcast", word.type)
-            right[index * parts + part][span] = centred
-            column_sums.value = dot.added(column_sums.value, constant(_EACH_BYTE, I32), centred)
-    return column_sums.value.cast("sitofp", F32[lanes()])
+    def _unpacked(
+        self, first: Value, span: Span, totals: Variable
+    ) -> Iterator[tuple[Index, Value]]:
+        """The run's words of bytes, less their zero points. `totals` takes each column's sum."""
+        bits, as_bytes, as_words = self._record.bits, I8[4 * lanes()], I32[lanes()]
+        zeros = (_lowest_byte(self.zeros(span)) * _EACH_BYTE).cast("bitcast", as_bytes)
+        for index in range(self.run) if self.run <= 4 else loop(self.run):
+            word, parts = self.words[first + index][span], []
+            for part in range(self._parts):
+                codes = word >> part * bits & (2**bits - 1) * _EACH_BYTE
+                parts.append(codes.cast("bitcast", as_bytes) - zeros)
+                yield index * self._parts + part, parts[-1].cast("bitcast", as_words)
+            together = reduce(Value.__add__, parts).cast("bitcast", as_words)
+            totals.value = self._dot.added(totals.value, constant(_EACH_BYTE, I32), together)
+
+    def _as_floats(self, sums: Value) -> Value:
+        return self._dot.finished(sums).cast("sitofp", F32[lanes()])
+
+    def _add(self, row: Index, span: Span, products: Value, totals: Value) -> None:
+        step, zero = self._left.steps[row][self._number], self._left.zeros[row][self._number]
+        exact, target = fma(-zero, totals, self._as_floats(products)), self._sums[row]
+        target[span] = fma(exact, self.scales(span) * step, target[span])
 
 
 def _lowest_byte(whole: Value) -> Value:

@@ -8,10 +8,10 @@ import numpy as np
 
 from onnxjit.compiler.ir.types import DType
 
-from ..codegen.emit import I8, I16, Type, Value, alike, constant, fma, intrinsic, lanes
+from ..codegen.emit import F32, I8, I16, I32, Type, Value, alike, constant, fma, intrinsic, lanes
 from ..codegen.isa import Isa
 from ..codegen.module import current
-from ..epilogue import BFLOAT16, FLOAT16, TYPES, as_float32
+from ..epilogue import BFLOAT16, FLOAT16, as_float32
 
 # Where products may overflow, this many columns share the bit that says so.
 COLUMNS_PER_BIT = 8
@@ -41,7 +41,7 @@ class Dot:
 
     @property
     def word(self) -> Type:
-        return TYPES[self.sums]
+        return F32 if self.sums == _FLOAT32 else I32
 
     @property
     def widens(self) -> bool:
@@ -78,12 +78,22 @@ class Dot:
             return intrinsic("aarch64.neon.sdot", sums, *terms)
         if not self.takes_two_steps(current().isa):
             return intrinsic(f"x86.avx512.vpdpbusd.{bits}", sums, *terms)
-        first, second = _IN_TWO_STEPS[bits]
-        pairs = intrinsic(first, *terms, result=I16[2 * lanes()])
-        return sums + intrinsic(second, pairs, constant(1, pairs.type), result=sums.type)
+        pairs = intrinsic(_IN_TWO_STEPS[bits][0], *terms, result=I16[2 * lanes()])
+        if self.sums == np.int16:
+            return (sums.cast("bitcast", pairs.type) + pairs).cast("bitcast", sums.type)
+        return sums + _second_step(pairs)
+
+    def finished(self, sums: Value) -> Value:
+        """Sums of 16 bits are the two halves of a word."""
+        return _second_step(sums) if self.sums == np.int16 else sums
 
     def __repr__(self) -> str:
         return f"{self.left}*{self.right}"
+
+
+def _second_step(pairs: Value) -> Value:
+    halves, name = pairs.cast("bitcast", I16[2 * lanes()]), _IN_TWO_STEPS[32 * lanes()][1]
+    return intrinsic(name, halves, constant(1, halves.type), result=I32[lanes()])
 
 
 FLOATS = Dot(_FLOAT32, _FLOAT32, _FLOAT32)

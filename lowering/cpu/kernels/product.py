@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from ..codegen.emit import I8, I64, Index, Operand, Value, ceil_div, maximum, minimum, select
-from ..codegen.flow import blocks, cases, loop, unrolled_spans
-from ..codegen.memory import Span, on_stack
+from ..codegen.emit import (
+    F32,
+    I8,
+    I64,
+    Index,
+    Operand,
+    Value,
+    as_value,
+    ceil_div,
+    maximum,
+    minimum,
+    select,
+)
+from ..codegen.flow import blocks, cases, loop, spans, unrolled_spans, when
+from ..codegen.memory import Span, Variable, on_stack
 from ..codegen.module import current
 from ..kernel import Buffer, Job, Output
 from .addresses import Addresses, Geometry, Phase
+from .dots import FLOATS
 from .panels import Panels
 from .tile import TALLEST, Ahead, Left, Matrix, Terms, height_for, multiply, tile_of
 
@@ -22,6 +36,7 @@ _MOST_INLINED = 64
 # A task has about this many multiply-adds, within these numbers of rows.
 _TASK_WORK, _FEWEST_ROWS, _MOST_ROWS = 2**19, 24, 384
 _TASKS_PER_THREAD = 4
+_FEWEST_WIDENED_TILES = 8
 
 
 class Product:
@@ -36,6 +51,7 @@ class Product:
         self._task_panels = panels.count if self._is_cached else 1
         rows = _TASK_WORK // (self._task_panels * panels.size)
         self._task_tiles = min(max(rows, _FEWEST_ROWS), _MOST_ROWS) // self._height
+        self._widened: _WidenedPanel | None = None
 
     def emit(
         self, job: Job, x: Buffer, output: Sequence[Index], run: int = 1, fill: Operand = 0
@@ -49,12 +65,16 @@ class Product:
         )
         block_count, pieces, piece_tiles = self._split(job, Phase(geometry, output).pixels)
         grid = block_count, len(geometry.phases), panels.count // self._task_panels, pieces
+        if panels.dot.widens and not (self._is_cached or geometry.transposed):
+            self._widened = _WidenedPanel(job, panels, pieces * piece_tiles)
 
         for block, number, first_panel, piece in job.tasks(*grid):
             phase = Phase(geometry, output, number)
             first = (block * pieces + piece) * piece_tiles * height
             count = minimum(phase.pixels - first, piece_tiles * height)
             addresses.find(phase.shape, first, count, phase.taps)
+            if self._widened:
+                self._widened.take(self._weights, first_panel)
             for top, tall in blocks(count, height):
                 turn = piece * piece_tiles + top // height
                 for panel in loop(first_panel + self._task_panels, first_panel):
@@ -122,6 +142,28 @@ class Product:
                     for number, line in enumerate(tile_of(terms, self._height, width)):
                         yield number, [(s, x.value) for s, x in zip(columns, line, strict=True)]
                 else:
-                    multiply(sums, terms, height, width)
+                    for form in self._widened.forms(terms) if self._widened else [terms]:
+                        multiply(sums, form, height, width)
                     for row in loop(height):
                         yield row, [(span, sums[row][Span(span.start)]) for span in columns]
+
+
+class _WidenedPanel:
+    """A thread's last panel of 16-bit weights as float32, if enough tiles read it."""
+
+    def __init__(self, job: Job, panels: Panels, tiles: Index) -> None:
+        self._panels, self._pays = panels, as_value(tiles) >= _FEWEST_WIDENED_TILES
+        self._data, self._held = job.scratch(F32, panels.size), Variable(-1)
+
+    def take(self, weights: Matrix, panel: Value) -> None:
+        with when(self._pays & panel.differs(self._held.value)):
+            source = weights[panel * self._panels.rows]
+            for span in spans(self._panels.size):
+                self._data[span] = self._panels.dot.loaded(source[span])
+            self._held.value = panel
+
+    def forms(self, terms: Terms) -> Iterator[Terms]:
+        with when(self._pays):
+            yield replace(terms, right=Matrix(self._data, self._panels.width), dot=FLOATS)
+        with when(~self._pays):
+            yield terms
