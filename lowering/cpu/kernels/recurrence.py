@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, require
 from ..pool import equal_share
 from .panels import Panels
 from .reductions import extremes_of
-from .tile import TALLEST, Left, Matrix, Terms, height_for, multiply
+from .tile import TALLEST, Left, Matrix, Terms, height_for, multiply, store_tile, tile_of
 
 # In multiply-adds of one step. Less than this takes no longer than waiting for another thread.
 _LEAST_SHARE = 2**16
@@ -143,8 +143,8 @@ class _Step:
     ) -> None:
         self._kernel, self._y, self._projected = kernel, y, projected
         self._lengths, *self._starts, self._weights, self._bias = others
-        width, self._steps = kernel.panels.width, projected.shape[1]
-        self._sums = Matrix(job.scratch(F32, kernel.cell.gates * TALLEST * width), width)
+        width, self._steps = kernel.cell.gates * kernel.panels.width, projected.shape[1]
+        self._sums = Matrix(job.scratch(F32, TALLEST * width), width)
         self._levels, self._scale = job.scratch(F32, kernel.panels.depth), Variable(floats(1))
 
     def _place(self, time: Value, side: Value, row: Value) -> tuple[Value, Value, Value]:
@@ -173,13 +173,25 @@ class _Step:
             self._quantize(Pointer.at(addresses[0], F32) + side * panels.depth)
             left = Left.of(Matrix(self._levels, 0))
         weights = self._weights.data.to(panels.dot.stored_word)
-        for gate in loop(gates):
-            number = (side * gates + gate) * panels.per_group + panel
-            right = Matrix(weights + number * panels.size, panels.width)
-            sums = self._sums.at(gate * TALLEST)
-            multiply(sums, Terms(left, right, panels.depth, dot=panels.dot), height, panels.width)
+        right = Matrix(weights + panel * panels.size, panels.width)
+        apart = panels.per_group * panels.words
+        terms = Terms(left, right.at(side * gates * apart), panels.depth, dot=panels.dot)
+        # One row would wait for its own sums, so it takes all the gates at once.
+        with when(height.equals(1)):
+            starts = [gate * apart * panels.width for gate in range(gates)]
+            store_tile(self._sums, tile_of(terms, 1, panels.width, starts), False)
+        with when(height > 1):
+            for gate in loop(gates):
+                own = replace(terms, right=terms.right.at(gate * apart))
+                multiply(self._sums.at(0, gate * panels.width), own, height, panels.width)
         for index in loop(height):
-            self._finish(time, side, top + index, self._sums.at(index), panel * panels.width)
+            self._finish(
+                time,
+                side,
+                top + index,
+                Matrix(self._sums[index], panels.width),
+                panel * panels.width,
+            )
 
     def _quantize(self, state: Pointer) -> None:
         size = self._kernel.panels.depth
@@ -206,7 +218,7 @@ class _Step:
             with when(is_running):
                 numbers = (
                     *(inputs[span + column] for column in columns),
-                    *(self._recurred(sums[g * TALLEST][span], span + columns[g]) for g in gates),
+                    *(self._recurred(sums[g][span], span + columns[g]) for g in gates),
                     *(old[span] for old in olds),
                 )
                 state = emit_elementwise(kernel.advance, *numbers)

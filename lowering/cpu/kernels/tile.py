@@ -7,6 +7,7 @@ may be a matrix's, or the pixels under a window.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from jax.tree_util import register_dataclass
@@ -126,10 +127,12 @@ def height_for(isa: Isa, width: int, dot: Dot = FLOATS) -> int:
     return isa.tile_heights[ceil_div(width, isa.lanes) - 1] - dot.takes_two_steps(isa)
 
 
-def tile_of(terms: Terms, height: int, width: int) -> list[list[Variable]]:
-    """The sums, row by row and vector by vector."""
+def tile_of(
+    terms: Terms, height: int, width: int, panels: Sequence[int] = (0,)
+) -> list[list[Variable]]:
+    """The sums, row by row and vector by vector. `panels` are offsets into the right operand."""
     left, ahead, dot = terms.left, terms.ahead, terms.dot
-    columns = [Span(start) for start in range(0, width, lanes())]
+    columns = [Span(panel + start) for panel in panels for start in range(0, width, lanes())]
     tile = [[Variable(constant(0, dot.word[lanes()])) for _ in columns] for _ in range(height)]
     for tap in loop(left.taps):
         addresses = (left.addresses[tap][row] for row in range(height))
@@ -180,7 +183,7 @@ def _multiply(vectors: int, sums: Matrix, terms: Terms, height: Value, add: Valu
         store_tile(sums, tile_of(terms, rows, width), add)
 
 
-def store_tile(sums: Matrix, tile: list[list[Variable]], add: Value) -> None:
+def store_tile(sums: Matrix, tile: list[list[Variable]], add: Value | bool) -> None:
     cells = [(r, Span(c * lanes()), x) for r, row in enumerate(tile) for c, x in enumerate(row)]
     with when(add):
         for row, span, sum in cells:
@@ -203,7 +206,8 @@ def multiply_matrices(
 ) -> None:
     """The same for any number of rows, and a width that is not known until the kernel runs."""
     heights = current().isa.tile_heights
-    for vectors in cases(ceil_div(width, lanes()), range(1, len(heights) + 1)):
-        for top, height in blocks(rows, heights[vectors - 1]):
-            terms = Terms(Left.of(left.at(top), step), right, depth, ahead)
-            multiply(sums.at(top), terms, height, vectors * lanes(), add=add)
+    for first, columns in blocks(width, widest(current().isa)):
+        for vectors in cases(ceil_div(columns, lanes()), range(1, len(heights) + 1)):
+            for top, height in blocks(rows, heights[vectors - 1]):
+                terms = Terms(Left.of(left.at(top), step), right.at(0, first), depth, ahead)
+                multiply(sums.at(top, first), terms, height, vectors * lanes(), add=add)

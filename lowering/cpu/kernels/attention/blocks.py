@@ -33,7 +33,7 @@ from ...codegen.emit import (
 from ...codegen.flow import loop, spans, when, while_
 from ...codegen.memory import Span, Variable
 from ...kernel import Job
-from ..tile import Matrix, multiply_matrices, widest
+from ..tile import Matrix, multiply_matrices
 from ..transpose import transpose
 from .layer import MOST_KEYS, AttentionLayer, seen_bits
 from .tensors import Keys, Tensors
@@ -41,10 +41,11 @@ from .tensors import Keys, Tensors
 # A score this far below the largest has a weight of exactly 0. Masks are lower by far.
 _NEGLIGIBLE, _MASKED = 128, 1000
 _FEWEST_SKIPPED = 8
+_MOST_QUERIES = 64
 
 
 def attend_in_blocks(layer: AttentionLayer, job: Job, tensors: Tensors) -> None:
-    block, most = _QueryBlock(layer, job), widest(layer.isa)
+    block, most = _QueryBlock(layer, job), _MOST_QUERIES
     for sample, head, piece in job.tasks(tensors.batch, layer.heads, ceil_div(tensors.count, most)):
         first, keys = piece * most, tensors.keys(sample, head // layer.group)
         block.start(
@@ -58,7 +59,7 @@ class _QueryBlock:
     """The state of some queries as the keys go by. Each of its matrices has a column for each."""
 
     def __init__(self, kernel: AttentionLayer, job: Job) -> None:
-        self._kernel, most = kernel, widest(kernel.isa)
+        self._kernel, most = kernel, _MOST_QUERIES
 
         def matrix(rows: int, *, fill: float | None = None) -> Matrix:
             return Matrix(job.scratch(F32, rows * most, fill=fill), most)
