@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -63,3 +64,10 @@ def either_path(request, monkeypatch):
     """Without kernels, buckets are made as for a GPU."""
     if request.param == "masks":
         monkeypatch.setattr(Tuning, "uses_kernels", False)
+
+
+@pytest.fixture(params=[True, False], ids=["as it is", "without dot products"])
+def either_cpu(request, monkeypatch):
+    if not request.param:
+        plain = [replace(each, features=frozenset()) for each in isa.runnable()]
+        monkeypatch.setattr(isa, "runnable", lambda: plain)

@@ -1,7 +1,5 @@
 """Quantised models on the CPU path."""
 
-from dataclasses import replace
-
 import jax
 import numpy as np
 import pytest
@@ -9,6 +7,7 @@ import pytest
 import onnxjit
 from onnxjit.lowering.cpu.codegen import isa
 from onnxjit.lowering.cpu.kernels.dots import byte_dot
+from onnxjit.passes import fold_constants
 from tests.helpers import (
     assert_close,
     assert_matches_ort,
@@ -32,13 +31,6 @@ GEOMETRIES = [
     ((1, 3, 9, 8), (4, 3, 3, 3), "pads=[1,1,1,1]", "Conv"),
     ((1, 8, 9, 8), (4, 8, 7, 7), "pads=[3,3,3,3]", "ConvInteger"),
 ]
-
-
-@pytest.fixture(params=[True, False], ids=["as it is", "without dot products"])
-def either_cpu(request, monkeypatch):
-    if not request.param:
-        plain = [replace(each, features=frozenset()) for each in isa.runnable()]
-        monkeypatch.setattr(isa, "runnable", lambda: plain)
 
 
 def assert_equals_plain(model, feeds):
@@ -140,7 +132,7 @@ def test_a_quantised_weight_is_never_transposed_in_a_call(operand, attrs, scales
     assert_matches_ort(model)
 
 
-@pytest.mark.skipif(not HAS_BYTE_DOT, reason="needs VNNI")
+@pytest.mark.skipif(not HAS_BYTE_DOT, reason="needs dot products of bytes")
 @pytest.mark.parametrize(
     ("nodes", "last"),
     [
@@ -187,7 +179,7 @@ def test_a_dynamically_quantised_layer_differentiates_and_exports():
         assert_close([gradient], [expected.astype(np.float32)])
 
 
-@pytest.mark.skipif(not HAS_BYTE_DOT, reason="needs VNNI")
+@pytest.mark.skipif(not HAS_BYTE_DOT, reason="needs dot products of bytes")
 @pytest.mark.parametrize("codes_of", [np.uint8, np.int8])
 def test_a_quantised_block_runs_as_kernels(codes_of):
     model = parse(
@@ -212,7 +204,7 @@ def test_a_quantised_block_runs_as_kernels(codes_of):
         "depthwise",
         "conv",
     ]
-    assert "DequantizeLinear" not in kinds
+    assert not {"DequantizeLinear", "Sub", "Widen"} & set(kinds)
     assert_equals_plain(model, {"x": codes(1, 3, 64, 64, dtype=codes_of)})
 
 
@@ -244,3 +236,25 @@ def test_a_dynamically_quantised_convolution_has_its_zero_point_in_the_borders(g
     )
     feeds = {"x": random(2, group * channels, 17, 18)}
     assert_close(list(onnxjit.compile(model).run(feeds).values()), run_ort(model, feeds))
+
+
+@pytest.mark.usefixtures("either_cpu")
+@pytest.mark.parametrize("pair", [(64, 64), (64, 65), (-64, -65), (127, 127), (-128, -128)])
+def test_two_large_products_of_bytes_do_not_saturate(pair):
+    w = np.zeros((300, 70), np.int8)
+    for row, column in (0, 0), (6, 9), (262, 41), (298, 69):
+        w[row : row + 2, column] = pair
+    model = parse("g (uint8[7,300] x) => (y) { y = MatMulInteger(x, w) }", w=w)
+    x = np.full((7, 300), 255, np.uint8)
+    assert np.array_equal(onnxjit.compile(model)(x), x.astype(int) @ w)
+
+
+@pytest.mark.parametrize(
+    ("attrs", "scales"), [("axis=0", (6,)), ("axis=1, block_size=4", (6, 3)), ("axis=1", ())]
+)
+def test_a_folded_dequantisation_has_the_bits_of_a_computed_one(attrs, scales):
+    node = f"y = DequantizeLinear<{attrs}>(q, s, z)"
+    stored, q = {"s": np.exp(random(*scales)), "z": codes(*scales)}, codes(6, 10)
+    folded = fold_constants(onnxjit.load(parse(f"g () => (y) {{ {node} }}", 21, q=q, **stored)))
+    computed = onnxjit.compile(parse(f"g (uint8[6,10] q) => (y) {{ {node} }}", 21, **stored))
+    assert onnxjit.compile(folded)().tobytes() == computed(q).tobytes()

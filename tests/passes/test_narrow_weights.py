@@ -46,6 +46,21 @@ def test_only_the_lowest_accuracy_level_rounds_the_rows(bits, has_zeros):
     assert_close(run(*coarse), run_ort(exact[0], {"in0": rows}))
 
 
+@pytest.mark.usefixtures("either_cpu")
+@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize(("bits", "code", "zero"), [(4, 0, None), (4, 0, 255), (2, 255, 0)])
+def test_the_largest_codes_do_not_overflow_a_sum(bits, code, zero, rows):
+    zeros = None if zero is None else np.full((20, 1), zero, np.uint8)
+    weights = np.full((20, 2, 16 * bits), code, np.uint8), np.ones((20, 2), np.float32), zeros
+    attrs = {"K": 256, "N": 20, "bits": bits, "block_size": 128, "stored": (1, 2, 3)}
+    operands = np.full((rows, 256), 255, np.float32), *weights
+    exact, coarse = (
+        one_node("com.microsoft::MatMulNBits", *operands, accuracy_level=level, **attrs)
+        for level in (0, 4)
+    )
+    assert_close(run(*coarse), run(*exact), rtol=0, atol=0)
+
+
 def test_rounded_rows_are_nearer_than_onnxruntimes():
     exact, coarse = (in_blocks(4, False, level) for level in (0, 4))
     ours, theirs = (np.std(each(*coarse)[0] - run_ort(*exact)[0]) for each in (run, run_ort))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.passes import fold_constants, rebuild, verify
+from onnxjit.passes import fold_constants, infer_shapes, rebuild, verify
 from onnxjit.passes.folding import FOLDS
 from onnxjit.passes.patterns import (
     LAYERS,
@@ -17,7 +17,15 @@ from onnxjit.passes.patterns import (
 from onnxjit.passes.patterns import softmax as softmaxes
 from onnxjit.passes.simplify import absorbing, chains
 from onnxjit.passes.simplify.transposes import cancel_transposes
-from tests.helpers import assert_close, parse, random, run, run_ort, sample_inputs
+from tests.helpers import (
+    assert_close,
+    assert_matches_ort,
+    parse,
+    random,
+    run,
+    run_ort,
+    sample_inputs,
+)
 
 NUMBERS = {
     "zero": 0,
@@ -380,3 +388,13 @@ def test_a_look_alike_stays(rewrite, inputs, nodes):
 
 def test_every_rewrite_has_a_case():
     assert {*LAYERS, *chains.CHAINS, *absorbing.ABSORBING} <= {case[0] for case in CASES}
+
+
+@pytest.mark.parametrize(("first", "count"), [(0, 2), (1, 3), (-2, 2), (-1, 2), (0, 4)])
+def test_an_assignment_at_stored_indices(first, count):
+    indices = np.stack(np.meshgrid(range(3), range(first, first + count), indexing="ij"), -1)
+    text = f"g (float[3,4,2] x, float[3,{count},2] v) => (y) {{ y = ScatterND(x, i, v) }}"
+    model = parse(text, i=indices)
+    graph = rebuild(infer_shapes(onnxjit.load(model)), [assignments.slice_assignment])
+    assert ("ScatterND" in {node.op for node in graph.nodes}) == (first < 0 < first + count)
+    assert_matches_ort(model)

@@ -100,6 +100,7 @@ def random_network(rng):
         "{y} = Mul({a}, {b})",
         "{y} = CumSum({a}, one)",
         "{y}h = Reshape({a}, halves) {y}s = Softmax({y}h) {y} = Reshape({y}s, whole)",
+        "{y}t = Transpose({a}) {y}s = Softmax({y}t) {y} = Transpose({y}s)",
         "{y}c = Concat<axis=1>({a}, {b}) {y} = MatMul({y}c, v)",
         "{y}l, {y}r = Split<axis=1, num_outputs=2>({a}) {y} = Concat<axis=1>({y}r, {y}l)",
     ]
