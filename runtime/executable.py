@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.ir.graph import Graph, Value
 from onnxjit.compiler.ir.types import NDArray
 from onnxjit.lowering.cpu.call import BOUNDED_KERNEL, is_kernel, prepare_kernels
 from onnxjit.lowering.registry import is_random
@@ -82,17 +82,24 @@ class Executable:
             return self._direct
 
     def _compiled(self, inputs: Sequence[Any]) -> Jitted | Recorded:
-        body, values, target, recording = self._body, self._prologue.outputs, self._target, None
+        target = self._target
         # A watcher wants to find each node in the executable, and a loop may outlast its call.
-        if any(map(is_kernel, body.nodes)) and not (target.watchers or has_loop(body)):
-            body = close_gaps(body, target.tuning.threads)
-            recording = record_commands(body, set(values))
-        weights = dict(zip(values, self._fetch_weights(body), strict=True))
-        rest = None
-        if not (recording and recording.rest is None):
-            inline = inline_placement(body, target.tuning)
-            if not (recording and recording.rows and recording.rest and inline):
-                return Jitted(body, weights, inputs, target, inline)
+        records = any(map(is_kernel, self._body.nodes))
+        records = records and not (target.watchers or has_loop(self._body))
+        body = close_gaps(self._body, target.tuning.threads) if records else self._body
+        weights = dict(zip(self._prologue.outputs, self._fetch_weights(body), strict=True))
+        recorded = self._recorded(body, weights, inputs) if records else None
+        return recorded or Jitted(
+            body, weights, inputs, target, inline_placement(body, target.tuning)
+        )
+
+    def _recorded(
+        self, body: Graph, weights: dict[Value, jax.Array], inputs: Sequence[Any]
+    ) -> Recorded | None:
+        recording, target, rest = record_commands(body, weights), self._target, None
+        if recording.rest is not None:
+            if not (recording.rows and (inline := inline_placement(body, target.tuning))):
+                return None
             given = [recording.rest.inputs[0], *(inputs[index] for index in recording.kept)]
             rest = Jitted(recording.rest, weights, given, target, inline)
         is_bucket = any(node.op == BOUNDED_KERNEL for node in self._body.nodes)

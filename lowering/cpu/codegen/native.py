@@ -115,12 +115,15 @@ def _add(module: Module) -> None:
 def _llvm() -> Any:
     from llvmlite import binding
 
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
     return binding
 
 
 def _machine(isa: Isa, triple: str | None) -> Any:
+    if triple:
+        _llvm().initialize_all_targets()
+        _llvm().initialize_all_asmprinters()
     target = _llvm().Target.from_triple(triple or _llvm().get_process_triple())
     features = ",".join(f"+{name}" for name in sorted(isa.features))
     return target.create_target_machine(isa.cpu, features, opt=2, jit=True)
