@@ -21,11 +21,11 @@ from .codegen.emit import I8, I64, PTR, Value, maximum, minimum, product
 from .codegen.flow import digest, function
 from .codegen.isa import Isa
 from .codegen.module import Module, new_module
-from .epilogue import TYPES
 from .ffi import FRAME_ARGUMENTS, FRAME_RESULTS, buffer_data, buffer_dims, handler_function
 from .kernel import Broadcast, Buffer, Job, Kernel, Numbers, Output
 from .pages import ask_for_huge_pages
 from .pool import run_together
+from .primitives import STORED_TYPES
 
 # In multiply-adds. Less than this takes no longer than handing it to another thread.
 LEAST_WORK_PER_THREAD = 200_000
@@ -96,7 +96,7 @@ def _tensors(frame: Value, signature: Signature) -> tuple[list[Buffer], Numbers 
     numbers = _numbers(frame, signature) + 1 if signature.is_bounded else None
     tensors = []
     for place, (dtype, rank) in zip(places, types, strict=True):
-        data, dims = buffer_data(frame, *place, TYPES[dtype]), buffer_dims(frame, *place)
+        data, dims = buffer_data(frame, *place, STORED_TYPES[dtype]), buffer_dims(frame, *place)
         tensors.append(Buffer(data, [(numbers or dims)[axis] for axis in range(rank)]))
         numbers = numbers and numbers + rank
     return tensors, numbers

@@ -20,8 +20,8 @@ from onnxjit.compiler.ir.dims import (
 )
 from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.types import bounded_shape, static_shape
-from onnxjit.lowering.cpu.epilogue import TYPES
 from onnxjit.lowering.cpu.kernels.copy import COPY, Move, View, copying_work
+from onnxjit.lowering.cpu.primitives import TYPES
 from onnxjit.lowering.ops.inference import (
     NOT_INFERABLE,
     axes_operand,

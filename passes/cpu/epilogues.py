@@ -15,10 +15,11 @@ from onnxjit.compiler.ir.schemas import has_mixed_dtypes
 from onnxjit.compiler.ir.types import bounded_shape
 from onnxjit.lowering.cpu.call import KERNEL
 from onnxjit.lowering.cpu.codegen.isa import host_isa
-from onnxjit.lowering.cpu.epilogue import TYPES, Apply, Epilogue, Number, Operand
+from onnxjit.lowering.cpu.epilogue import Apply, Epilogue, Number, Operand
 from onnxjit.lowering.cpu.kernel import Kernel
 from onnxjit.lowering.cpu.kernels.copy import COPY
 from onnxjit.lowering.cpu.kernels.rows import Elementwise
+from onnxjit.lowering.cpu.primitives import TYPES
 from onnxjit.lowering.ops import BROADCASTING, ELEMENTWISE, RESHAPES
 from onnxjit.lowering.registry import inspected_operands
 

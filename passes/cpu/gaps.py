@@ -14,11 +14,13 @@ import numpy as np
 from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import byte_size
-from onnxjit.lowering.cpu.call import BOUNDED_KERNEL, is_kernel
+from onnxjit.lowering.cpu.call import BOUNDED_KERNEL, KERNEL, is_kernel
 from onnxjit.lowering.cpu.codegen.isa import Isa, host_isa
-from onnxjit.lowering.cpu.epilogue import TYPES
 from onnxjit.lowering.cpu.kernels.copy import COPY, VIEW, Copy, copying_numbers
+from onnxjit.lowering.cpu.kernels.rows import Lookup
+from onnxjit.lowering.cpu.primitives import STORED_TYPES, TYPES
 from onnxjit.lowering.ops import ELEMENTWISE
+from onnxjit.lowering.ops.ml.preprocessing import LOOK_UP
 from onnxjit.lowering.registry import rule_of
 
 from ..driver import Rewriter, rebuild, rewrite
@@ -26,8 +28,11 @@ from .commands import is_alias
 from .copies import PLANNERS, as_copies
 from .epilogues import as_elementwise, fuse_epilogue
 from .reductions import REDUCTIONS, as_reduction
+from .samples import SAMPLEWISE, as_samplewise
 
-_BRIEF = frozenset([*PLANNERS, *REDUCTIONS, *ELEMENTWISE])
+_BRIEF = frozenset([*PLANNERS, *REDUCTIONS, *ELEMENTWISE, *SAMPLEWISE, LOOK_UP])
+# XLA takes several short rows at a time, and so is faster on more than these.
+_MOST_LOOKED_UP = 2**10
 
 
 def close_gaps(body: Graph, threads: int | None) -> Graph:
@@ -44,6 +49,10 @@ def close_gaps(body: Graph, threads: int | None) -> Graph:
             return None
         if node.op in PLANNERS:
             return as_copies(node, build)
+        if node.op in SAMPLEWISE:
+            return as_samplewise(node, build, isa, threads)
+        if node.op == LOOK_UP:
+            return build(KERNEL, *node.operands[::-1], kernel=Lookup(isa=isa), threads=threads)
         if node.op in REDUCTIONS:
             return as_reduction(node, build, threads)
         return fuse_epilogue.function(node, build) or as_elementwise(
@@ -61,11 +70,14 @@ def _may_close(node: Node) -> bool:
         return True
     if node.op not in _BRIEF or len(node.results) < len(node.outputs):
         return False
+    if node.op == LOOK_UP:
+        return 0 < (byte_size(node.input(1).type) or 0) <= 4 * _MOST_LOOKED_UP
     known = rule_of(node).static | rule_of(node).inspected
     operands = (
         x for i, x in enumerate(node.inputs) if x and (i not in known or x.constant is None)
     )
-    return all(x.dtype in TYPES and byte_size(x.type) for x in (*operands, *node.results))
+    types = STORED_TYPES if node.op in SAMPLEWISE else TYPES
+    return all(x.dtype in types and byte_size(x.type) for x in (*operands, *node.results))
 
 
 def _fixed_copy(node: Node, isa: Isa, threads: int | None) -> Node:

@@ -93,7 +93,9 @@ def test_an_image_follows_the_input_and_the_options(echo):
 def test_images_as_cameras_and_editors_save_them(echo):
     (exif := Image.Exif())[0x112] = 6
     Image.fromarray(np.rot90(PIXELS)).save("turned.png", exif=exif)
-    Image.fromarray(PIXELS).quantize().save("palette.png")
+    indexed = Image.fromarray(np.arange(PIXELS.size // 3, dtype=np.uint8).reshape(PIXELS.shape[:2]))
+    indexed.putpalette(PIXELS.tobytes())
+    indexed.save("palette.png")
     Image.fromarray(PIXELS).convert("RGBA").save("opaque.png")
     for name in ("turned.png", "palette.png", "opaque.png"):
         assert_close([echo("uint8[h,w,3]", name)], [PIXELS])

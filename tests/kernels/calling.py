@@ -68,7 +68,8 @@ def prepared(kernel, operands, threads, at_end=True):
 
 def assert_follows_rule(result, kernel, operands):
     """NaN and infinities are where the rule has them, and the rest is near."""
-    expected = np.asarray(_ordinary(kernel)(*operands))
+    with jax.enable_x64(result.dtype == np.int64):
+        expected = np.asarray(_ordinary(kernel)(*operands))
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
     tolerance = 0 if result.dtype.kind == "i" else 1e-5 * largest

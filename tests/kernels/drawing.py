@@ -39,6 +39,7 @@ from onnxjit.lowering.cpu.kernels.rows import (
     ResponseNorm,
     Softmax,
 )
+from onnxjit.lowering.cpu.kernels.samples import Attributes, Samplewise
 from onnxjit.lowering.cpu.kernels.tilings import Lines, Squares
 from onnxjit.lowering.cpu.kernels.transforms import transform_weights
 from onnxjit.lowering.cpu.kernels.transpose import Interleave, Transpose
@@ -306,6 +307,22 @@ class Draw:
 
         return Recurrence(isa=self.isa, cell=cell, backwards=backwards, panels=panels), operands
 
+    def samplewise(self):
+        columns = self.size(40, 2)
+        verdict = {"transform": self.pick("NONE", "LOGISTIC", "SOFTMAX"), "count": self.size(9)}
+        op, attrs, output = self.pick(
+            ("ArgMax", {"axis": 1, "keepdims": 0, "select_last_index": self.flip()}, 0),
+            ("ai.onnx.ml::Normalizer", {"norm": self.pick("MAX", "L1", "L2")}, 0),
+            ("ai.onnx.ml::Scaler", {"offset": self.noise(columns), "scale": [0.3]}, 0),
+            ("onnxjit::Verdict", {**verdict, "base": self.noise(columns)}, 0),
+            ("onnxjit::Verdict", {**verdict, "labels": range(7, 7 + min(columns, 32))}, 1),
+        )
+        columns = len(attrs.get("labels", range(columns)))
+        kernel = Samplewise(
+            isa=self.isa, op=op, attrs=Attributes.of(attrs), output=output, columns=columns
+        )
+        return kernel, lambda: (self.noise(self.size(700), columns),)
+
     def lookup(self):
         table = self.noise(self.size(50), self.size(300))
 
@@ -542,5 +559,5 @@ KINDS = [
     *("block_dense", "cached_attention", "rotary", "append", "forest"),
     *("recurrence", "resample", "join", "response_norm", "extremes"),
     *("winograd_lines", "paired_dense", "paired_convolution", "few_filters"),
-    *("log_softmax", "row_reduction", "row_product"),
+    *("log_softmax", "row_reduction", "row_product", "samplewise"),
 ]

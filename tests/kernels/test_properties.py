@@ -37,7 +37,8 @@ def test_empty_tensors(kind, isa):
     shape, dtype = kernel.result(arrays)
     weights = range(kernel.data_operands, len(kernel.dtypes))
     empty = [x if index in weights else x[:0] for index, x in enumerate(arrays)]
-    result = jax.jit(lambda *given: call_kernel(*given, kernel=kernel))(*empty)
+    with jax.enable_x64(dtype == np.int64):
+        result = jax.jit(lambda *given: call_kernel(*given, kernel=kernel))(*empty)
     assert (result.shape, result.dtype) == ((0, *shape[1:]), dtype)
 
 

@@ -14,8 +14,8 @@ from tests.helpers import assert_close, needs_kernels, parse, random
 from tests.kernels.drawing import KINDS, Draw
 
 pytestmark = needs_kernels
-# Only buckets have lookups, and no transformation sees a bucket.
-TRANSFORMED = [kind for kind in KINDS if kind not in ("lookup", "extremes")]
+# No transformation sees the others, which only buckets and direct calls have.
+TRANSFORMED = [kind for kind in KINDS if kind not in ("lookup", "extremes", "samplewise")]
 LAYER = parse("g (float[n,8] x) => (y) { m = MatMul(x, w) y = Softmax(m) }", w=random(8, 5))
 
 

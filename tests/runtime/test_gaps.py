@@ -29,6 +29,7 @@ GAPS = [
     "y = LogSoftmax(a)",
     "s = ReduceMax(a) h = Mul(s, s) y = Div(a, h)",
     "z = Less(a, x) y = Where(z, a, x)",
+    "f = Flatten<axis=3>(a) y = ArgMax<axis=1>(f) z = ArgMin<axis=-1, keepdims=0>(f)",
     "y = Flatten(a) z = Identity(a)",
 ]
 CONSTANTS = {
@@ -83,6 +84,30 @@ def test_the_same_nodes_in_a_bucket(gap):
     for batch in (2, 6, 14, 4):
         feeds = {"x": random(batch, 8, 6, 20)}
         assert_close(list(model.run(feeds).values()), run_ort(proto, feeds), atol=1e-4)
+
+
+@pytest.mark.parametrize("labels", [[-3, 2**40], list(range(14))])
+@pytest.mark.parametrize("transform", ["NONE", "LOGISTIC", "SOFTMAX"])
+def test_a_classical_pipeline_is_one_row_of_kernels(labels, transform, recordings):
+    weights = random(len(labels) * 3).tolist()
+    proto = parse(
+        f"""g (float[19,3] x) => (label, y) {{
+            a = ai.onnx.ml.Imputer<imputed_value_floats=[0.5], replaced_value_float=2.0>(x)
+            b = ai.onnx.ml.Scaler<offset=[1.0, 0.0, -1.0], scale=[0.3, 2.0, 1.0]>(a)
+            label, s = ai.onnx.ml.LinearClassifier<classlabels_ints={labels},
+                coefficients={weights}, intercepts={weights[: len(labels)]},
+                post_transform="{transform}">(b)
+            y = ai.onnx.ml.Normalizer<norm="L1">(s) }}"""
+    )
+    x = np.rint(random(19, 3) * 2)
+    assert_close(onnxjit.compile(proto)(x), run_ort(proto, {"x": x}))
+    assert [recording.rest for recording in recordings] == [None]
+
+
+def test_the_best_sample_of_each_column_is_not_found_sample_by_sample():
+    proto = after_a_kernel("f = Flatten<axis=3>(a) y = ArgMax<axis=0>(f)")
+    feeds = {"x": random(2, 8, 6, 20)}
+    assert_close([onnxjit.compile(proto)(feeds["x"])], run_ort(proto, feeds))
 
 
 def test_a_gap_that_needs_xla_stays_whole(recordings):

@@ -44,8 +44,8 @@ from ..codegen.flow import Routine, blocks, cases, first_lanes, loop, spans, unr
 from ..codegen.isa import Isa
 from ..codegen.memory import CACHE_LINE, Pointer, Span, Variable, on_stack
 from ..codegen.module import current
-from ..epilogue import TYPES, as_float32
 from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, require
+from ..primitives import TYPES, as_float32
 from .block_panels import BlockPanels, Record
 from .dots import FLOATS, Dot
 from .tile import Left, Matrix, Terms, height_for, multiply, tile_of

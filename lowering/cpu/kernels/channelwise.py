@@ -36,7 +36,6 @@ from ..codegen.emit import (
 )
 from ..codegen.flow import first_lanes, loop, spans, unrolled_spans, when
 from ..codegen.memory import Pointer, Span, Variable
-from ..epilogue import TYPES, as_float32
 from ..kernel import (
     FLOAT32,
     WORK_PER_ELEMENT,
@@ -48,6 +47,7 @@ from ..kernel import (
     Sizes,
     require,
 )
+from ..primitives import TYPES, as_float32
 from .addresses import Addresses, Border, Geometry
 from .tile import Matrix, widest
 

@@ -11,7 +11,7 @@ from onnxjit.compiler.ir.types import DType
 from ..codegen.emit import F32, I8, I16, I32, Type, Value, alike, constant, fma, intrinsic, lanes
 from ..codegen.isa import Isa
 from ..codegen.module import current
-from ..epilogue import BFLOAT16, FLOAT16, as_float32
+from ..primitives import BFLOAT16, FLOAT16, as_float32
 
 # Where products may overflow, this many columns share the bit that says so.
 COLUMNS_PER_BIT = 8

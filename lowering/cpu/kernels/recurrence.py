@@ -30,9 +30,9 @@ from ..codegen.emit import (
 )
 from ..codegen.flow import loop, spans, when
 from ..codegen.memory import Pointer, Span, Variable, on_stack, table
-from ..epilogue import emit_elementwise
 from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, require
 from ..pool import equal_share
+from ..primitives import emit_elementwise
 from .panels import Panels
 from .reductions import extremes_of
 from .tile import TALLEST, Left, Matrix, Terms, height_for, multiply, store_tile, tile_of

@@ -26,6 +26,9 @@ Floats = Sequence[float]
 
 VERDICT = INTERNAL + "Verdict"
 
+# Choosing among these needs no table, so a kernel can do it too.
+_FEW_LABELS = 32
+
 
 def feature_rows(x: Array) -> Array:
     """One sample a row, in float32 unless it is float64. A vector is one sample."""
@@ -61,7 +64,13 @@ def for_both_classes(margin: Array) -> Array:
 def best_label(scores: Array, labels: Ints) -> Array:
     if len(labels) != scores.shape[1]:
         raise ValueError(f"it has {len(labels)} labels for {scores.shape[1]} classes")
-    return jnp.asarray(labels, np.int64)[first_extreme(scores, 1, largest=True)[:, 0]]
+    best = first_extreme(scores, 1, largest=True)[:, 0]
+    if len(labels) > _FEW_LABELS:
+        return jnp.asarray(labels, np.int64)[best]
+    chosen = jnp.full_like(best, labels[0])
+    for index, label in enumerate(labels[1:], start=1):
+        chosen = jnp.where(best == index, np.int64(label), chosen)
+    return chosen
 
 
 def sample_count(node: Node) -> Dim:

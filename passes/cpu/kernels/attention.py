@@ -7,9 +7,9 @@ import numpy as np
 from onnxjit.compiler.ir.dims import pinned
 from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.compiler.ir.types import HALVES
-from onnxjit.lowering.cpu.epilogue import TYPES
 from onnxjit.lowering.cpu.kernels.attention import FEW_QUERIES, Attention
 from onnxjit.lowering.cpu.kernels.positions import Append, Rotary
+from onnxjit.lowering.cpu.primitives import TYPES
 from onnxjit.lowering.ops.inference import shape_of
 from onnxjit.lowering.ops.positions import APPEND
 

@@ -10,10 +10,10 @@ from onnx import TensorProto
 from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import INTERNAL, Value
-from onnxjit.lowering.cpu.epilogue import BFLOAT16
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, WIDENED
 from onnxjit.lowering.cpu.kernels.panels import Panels
 from onnxjit.lowering.cpu.kernels.recurrence import Recurrence
+from onnxjit.lowering.cpu.primitives import BFLOAT16
 from onnxjit.lowering.ops.cells import CELLS, Cell, LstmCell
 from onnxjit.lowering.ops.recurrent import BACKWARDS, CENTRED, CHECKED_LENGTHS, QUANTIZED_LSTM
 

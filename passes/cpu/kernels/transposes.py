@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from onnxjit.compiler.ir.graph import Value
-from onnxjit.lowering.cpu.epilogue import TYPES
 from onnxjit.lowering.cpu.kernels.transpose import Interleave, Transpose
+from onnxjit.lowering.cpu.primitives import TYPES
 
 from ...canonical.layout import CHANNELS_FIRST
 from ...simplify.no_ops import permutation

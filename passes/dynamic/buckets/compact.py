@@ -17,10 +17,10 @@ from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.types import Shape
 from onnxjit.lowering.cpu.call import BOUNDED_KERNEL, KERNEL, kernel_work
 from onnxjit.lowering.cpu.codegen.isa import Isa
-from onnxjit.lowering.cpu.epilogue import TYPES
 from onnxjit.lowering.cpu.handler import Signature
 from onnxjit.lowering.cpu.kernel import Kernel
 from onnxjit.lowering.cpu.kernels.copy import COPY, Copy, Move, View, copying_numbers, copying_work
+from onnxjit.lowering.cpu.primitives import TYPES
 from onnxjit.lowering.registry import rule_of
 
 from .padder import PADDING_RULES, Padder, demand, is_dense, true_shape, varies

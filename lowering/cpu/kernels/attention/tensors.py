@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from ...codegen.emit import F32, I64, Index, Value, as_value, constant, maximum, minimum, select
 from ...codegen.flow import blocks, loop, spans, when, while_
 from ...codegen.memory import Pointer, Variable
-from ...epilogue import as_float32
 from ...kernel import FLOAT32, Buffer, Job, Output, broadcast_index
+from ...primitives import as_float32
 from ..tile import Matrix
 from .layer import MOST_KEYS, AttentionLayer
 
