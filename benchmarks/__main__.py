@@ -50,7 +50,8 @@ def measure(name: str, workload: Workload, path: Path, options: argparse.Namespa
 
     actual, peers = workload.task(noting_the_first_call), list[Runner]()
     peers.append(runtimes.onnxruntime(path))
-    error = runtimes.checked_error(name, actual, workload.task(peers[0]), workload.tolerance)
+    expected = workload.task(runtimes.reference(path))
+    error = runtimes.checked_error(name, actual, expected, workload.tolerance)
     if not options.quick:
         try:
             workload.task(third := runtimes.openvino(path))

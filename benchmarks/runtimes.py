@@ -33,6 +33,11 @@ def onnxruntime(source: Path | onnx.ModelProto, *, optimize: bool = True) -> Run
     return runner(Peer(open_model(source), optimize=optimize))
 
 
+def reference(path: Path) -> Runner:
+    """ONNX Runtime with exact products of bytes, which its defaults lack on some CPUs."""
+    return runner(Peer(open_model(path), optimize=True, saturating=False))
+
+
 def openvino(path: Path) -> Runner:
     import openvino
 

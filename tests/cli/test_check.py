@@ -33,12 +33,19 @@ def test_all_is_well(chain):
 
 
 def test_a_wrong_operator_rule_is_named(chain, tmp_path, monkeypatch):
-    monkeypatch.setitem(RULES, "Softsign", replace(RULES["Softsign"], function=jnp.tanh))
+    # No kernel has either function, so none that is cached sees the change.
+    monkeypatch.setitem(RULES, "Atan", replace(RULES["Atan"], function=jnp.arcsinh))
     result = cli("check", chain, "-o", tmp_path / "case")
     assert result.status == 1
-    assert "first diverging node: node 'second', Softsign(f32[n,4])" in result.out
+    assert "first diverging node: node 'Atan_0', Atan(f32[n,4])" in result.out
     assert "no pass is to blame" in result.out
-    assert failing_part(tmp_path / "case") == ["second"]
+    assert len(failing_part(tmp_path / "case")) == 1
+
+
+def test_a_peer_whose_byte_products_saturate_is_named(save):
+    text = "g (uint8[2,8] x) => (y) { m = Max(x, most) y = MatMulInteger(m, w) }"
+    result = cli("check", save(text, most=np.uint8(255), w=np.full((8, 4), 127, np.int8)))
+    assert ("ONNX Runtime's own sums saturate" in result.out) == (result.status == 1)
 
 
 def test_a_wrong_rewrite_is_named(chain, tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from onnxjit.lowering.registry import is_random
 from onnxjit.runtime.entry import compile
 from onnxjit.tools.comparison import Tolerance
 from onnxjit.tools.diagnosis import Diagnosis, Tensors, has_nonfinite
-from onnxjit.tools.peer import Peer
+from onnxjit.tools.peer import Peer, may_saturate
 from onnxjit.tools.tensor_files import read_data_set, write_data_set
 
 from .feeds import Request
@@ -106,6 +106,8 @@ def _explain(diagnosis: Diagnosis, expected: Tensors, output: Path | None) -> No
     difference = found.difference
     say(f"  its result {found.value.name!r} is off by {difference.largest:.1e}{difference.remark}")
     say(f"  to blame: {found.culprit}" if found.culprit else "  no pass is to blame")
+    if may_saturate(found.value.producer):
+        say(f"  on this CPU {_PEER}'s own sums saturate where int8 weights are large")
     if output is not None:
         with progress("Shrinking the model"):
             graph, feeds = diagnosis.smallest_failure(found)
