@@ -1,6 +1,5 @@
 from dataclasses import replace
 
-import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
@@ -34,7 +33,7 @@ def test_all_is_well(chain):
 
 def test_a_wrong_operator_rule_is_named(chain, tmp_path, monkeypatch):
     # No kernel has either function, so none that is cached sees the change.
-    monkeypatch.setitem(RULES, "Atan", replace(RULES["Atan"], function=jnp.arcsinh))
+    monkeypatch.setitem(RULES, "Atan", replace(RULES["Atan"], function=lambda xp, x: xp.sinh(x)))
     result = cli("check", chain, "-o", tmp_path / "case")
     assert result.status == 1
     assert "first diverging node: node 'Atan_0', Atan(f32[n,4])" in result.out
