@@ -33,9 +33,9 @@ def onnxruntime(source: Path | onnx.ModelProto, *, optimize: bool = True) -> Run
     return runner(Peer(open_model(source), optimize=optimize))
 
 
-def reference(path: Path) -> Runner:
+def reference(source: Path | onnx.ModelProto) -> Runner:
     """ONNX Runtime with exact products of bytes, which its defaults lack on some CPUs."""
-    return runner(Peer(open_model(path), optimize=True, saturating=False))
+    return runner(Peer(open_model(source), optimize=True, saturating=False))
 
 
 def openvino(path: Path) -> Runner:

@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import replace
 from functools import partial
@@ -71,3 +72,8 @@ def either_cpu(request, monkeypatch):
     if not request.param:
         plain = [replace(each, features=frozenset()) for each in isa.runnable()]
         monkeypatch.setattr(isa, "runnable", lambda: plain)
+
+
+def pytest_collection_finish():
+    """The cases stay to the end, so no garbage collection needs to go through them again."""
+    gc.freeze()

@@ -146,12 +146,12 @@ def assert_matches_ort(model, feeds=None, **tolerance):
     assert_close(run_ort(graph.to_onnx(), feeds), expected, **tolerance)
 
 
-def assert_network_matches_ort(proto, *calls, tolerance=1e-4):
+def assert_network_matches_ort(proto, *calls, tolerance=1e-4, oracle=run_ort):
     """As one jitted function, within a share of the largest output. Returns each first output."""
     model, results = onnxjit.compile(proto), []
     for feeds in calls:
         outputs = list(model.run(feeds).values())
-        for got, want in zip(outputs, run_ort(proto, feeds), strict=True):
+        for got, want in zip(outputs, oracle(proto, feeds), strict=True):
             assert np.isfinite(want).all()
             assert_close([got], [want], rtol=0, atol=tolerance * np.abs(want).max())
         results.append(outputs[0])

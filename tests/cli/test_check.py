@@ -8,7 +8,7 @@ from onnxjit.lowering.registry import RULES
 from onnxjit.passes import PASSES, rewrite
 from onnxjit.tools.tensor_files import write_data_set
 from tests.cli.running import cli
-from tests.helpers import random
+from tests.helpers import needs_kernels, random
 
 CHAIN = """g (float[n,3] x) => (y) {
     a = MatMul(x, w) b = Atan(a) [first] c = Neg(b)
@@ -41,6 +41,7 @@ def test_a_wrong_operator_rule_is_named(chain, tmp_path, monkeypatch):
     assert len(failing_part(tmp_path / "case")) == 1
 
 
+@needs_kernels
 def test_a_peer_whose_byte_products_saturate_is_named(save):
     text = "g (uint8[2,8] x) => (y) { m = Max(x, most) y = MatMulInteger(m, w) }"
     result = cli("check", save(text, most=np.uint8(255), w=np.full((8, 4), 127, np.int8)))

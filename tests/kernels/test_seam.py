@@ -15,7 +15,11 @@ from tests.kernels.drawing import KINDS, Draw
 
 pytestmark = needs_kernels
 # No transformation sees the others, which only buckets and direct calls have.
-TRANSFORMED = [kind for kind in KINDS if kind not in ("lookup", "extremes", "samplewise")]
+TRANSFORMED = [
+    pytest.param(kind, marks=[pytest.mark.thorough] * (index >= 12))
+    for index, kind in enumerate(KINDS)
+    if kind not in ("lookup", "extremes", "samplewise")
+]
 LAYER = parse("g (float[n,8] x) => (y) { m = MatMul(x, w) y = Softmax(m) }", w=random(8, 5))
 
 

@@ -42,7 +42,8 @@ def with_marks(name):
     reasons = [
         why for pattern, why in KNOWN_FAILURES.items() if re.fullmatch(f"test_({pattern})", name)
     ]
-    return pytest.param(name, marks=[pytest.mark.xfail(reason=why) for why in reasons])
+    marks = [pytest.mark.xfail(reason=why) for why in reasons]
+    return pytest.param(name, marks=marks + [pytest.mark.thorough] * ("_expanded" in name))
 
 
 def data_sets(case):

@@ -50,7 +50,8 @@ def fits_32_bits(item):
     )
 
 
-@pytest.mark.parametrize("name", PASSING)
+# An expanded case is made of operators that have cases of their own.
+@pytest.mark.parametrize("name", [name for name in PASSING if "_expanded" not in name])
 def test_under_jit_and_for_accelerators(name):
     case = CASES[name]
     function, feeds, expected = as_one_function(case)

@@ -87,6 +87,7 @@ def test_distilgpt2():
 
 
 @pytest.mark.models
+@pytest.mark.thorough
 def test_kokoro():
     """Its waveform's phase is chaotic: onnxruntime's own optimisations move it by a third."""
     proto = networks.kokoro()

@@ -5,8 +5,10 @@ import onnx
 import pytest
 
 import onnxjit
-from benchmarks import classics, networks
+from benchmarks import classics, networks, runtimes
 from benchmarks.workloads import images, tokens
+from onnxjit.lowering.cpu.codegen.isa import host_isa
+from onnxjit.lowering.cpu.kernels.dots import byte_dot
 from tests.helpers import assert_close, random, run, run_ort
 from tests.helpers import assert_network_matches_ort as check
 
@@ -74,7 +76,12 @@ def test_image_classifier(network):
 
 
 def test_classifier_with_quantized_operators():
-    check(networks.quantized(networks.mobilenet_v2(), images(1), "QOperator"), images(1))
+    def unsaturated(proto, feeds):
+        return runtimes.reference(proto)(feeds)
+
+    saturates = host_isa() and byte_dot(host_isa()).may_overflow
+    proto = networks.quantized(networks.mobilenet_v2(), images(1), "QOperator")
+    check(proto, images(1), oracle=unsaturated if saturates else run_ort)
 
 
 def test_classifier_with_quantizers_around_its_layers():
@@ -89,11 +96,13 @@ def check_seeded(proto):
     assert np.abs(first - second).max() > 5e-3 * np.abs(first).max(), "the input must matter"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [*LIGHT.split(), "zfnet512"])
 def test_light_graph(name):
     check_seeded(networks.light(name))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [*CLASSICS.split(), "emotion_ferplus", "mnist"])
 def test_classic(name):
     check_seeded(getattr(classics, name)())
