@@ -56,13 +56,17 @@ def field(structure: Value, offset: Index) -> Value:
     return (Pointer(structure, I8) + offset).to(PTR)[0]
 
 
+def _buffer(frame: Value, side: Index, index: Index) -> Value:
+    """The record of one of the frame's arguments or results."""
+    return Pointer(field(frame, side), PTR)[index]
+
+
 def buffer_data(frame: Value, side: Index, index: Index, element: Type) -> Pointer:
-    """That of one of the frame's arguments or results."""
-    return Pointer(field(Pointer(field(frame, side), PTR)[index], BUFFER_DATA), element)
+    return Pointer(field(_buffer(frame, side, index), BUFFER_DATA), element)
 
 
 def buffer_dims(frame: Value, side: int, index: int) -> Pointer:
-    return Pointer(field(Pointer(field(frame, side), PTR)[index], BUFFER_DIMS), I64)
+    return Pointer(field(_buffer(frame, side, index), BUFFER_DIMS), I64)
 
 
 def call_runtime(frame: Value, entry: int, *arguments: Value) -> None:

@@ -13,6 +13,7 @@ from onnxjit.compiler.ir.storage import HUGE_PAGE
 from .codegen.emit import I32, PTR, Value, call_at, constant
 from .codegen.flow import when
 from .codegen.memory import Pointer
+from .codegen.native import address_of_function
 
 
 def ask_for_huge_pages(data: Pointer, count: Value) -> None:
@@ -20,7 +21,6 @@ def ask_for_huge_pages(data: Pointer, count: Value) -> None:
     if not hasattr(mmap, "MADV_HUGEPAGE"):
         return
     start, size = data.number & -mmap.PAGESIZE, count * data.element.bytes
-    address = ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0
-    advise = constant(address).cast("inttoptr", PTR)
+    advise = constant(address_of_function(ctypes.CDLL(None).madvise)).cast("inttoptr", PTR)
     with when(size >= 2 * HUGE_PAGE):
         call_at(advise, I32, start, size, constant(mmap.MADV_HUGEPAGE, I32))

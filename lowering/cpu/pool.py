@@ -17,7 +17,6 @@ import threading
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +41,7 @@ from .codegen.flow import function, leave, loop, when, while_
 from .codegen.isa import Isa
 from .codegen.memory import Pointer, Variable, on_stack
 from .codegen.module import Module, current, new_module
-from .codegen.native import link
+from .codegen.native import address_of_function, link
 
 MOST_THREADS = 128
 _SPINS = 16_000
@@ -84,8 +83,8 @@ def start_workers(isa: Isa, threads: int) -> None:
     api, (pool, *workers) = ctypes.pythonapi, _state
     new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", api))
     with _GROWING:
-        pool[_ACQUIRE] = _address_of(api.PyThread_acquire_lock)
-        pool[_RELEASE] = _address_of(api.PyThread_release_lock)
+        pool[_ACQUIRE] = address_of_function(api.PyThread_acquire_lock)
+        pool[_RELEASE] = address_of_function(api.PyThread_release_lock)
         for worker in workers[pool[_WORKERS] : threads - 1]:
             for field in (_WAKE, _DONE):
                 worker[field] = lock = new_lock()
@@ -99,10 +98,6 @@ def count_call(change: int) -> None:
     """Note that a whole call begins or ends. Between its kernels too, it keeps a core busy."""
     with _COUNTING:
         _words[_CALLS] += change
-
-
-def _address_of(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _forget_workers() -> None:

@@ -9,11 +9,13 @@ import onnxjit
 from tests.helpers import (
     assert_close,
     assert_matches_ort,
+    codes,
     kernel_plan,
     needs_kernels,
     parse,
     random,
     run,
+    run_ort,
     sample_inputs,
 )
 
@@ -74,8 +76,8 @@ def test_convolution(x, w, attrs, kernel):
 @pytest.mark.parametrize(
     ("x", "w", "attrs"),
     [
-        ((2, 3, 9), (3, 4, 8), "strides=[4], pads=[2,2]"),
-        ((1, 3, 5, 4), (3, 2, 4, 3), "strides=[2,3], pads=[1,0,2,1], output_padding=[1,0]"),
+        ((2, 3, 9), (3, 9, 8), "strides=[4], pads=[2,2]"),
+        ((1, 3, 5, 4), (3, 9, 4, 3), "strides=[2,3], pads=[1,0,2,1], output_padding=[1,0]"),
         ((2, 3, 5, 4), (3, 1, 4, 4), "strides=[2,2], pads=[1,1,1,1], group=3"),
         ((2, 6, 5, 4), (6, 2, 4, 3), "strides=[2,3], pads=[1,0,1,1], group=3"),
         ((1, 3, 5, 4), (3, 2, 2, 2), "strides=[2,2], output_padding=[1,1]"),
@@ -88,6 +90,29 @@ def test_transposed_convolution(x, w, attrs):
     model = convolution("ConvTranspose", x, w, attrs, w[1] * (3 if "group" in attrs else 1))
     assert work_of(model) == ["conv[Add]"]
     assert_matches_ort(model)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "attrs"),
+    [
+        (("n", 3, "t"), (3, 1, 8), "strides=[4], pads=[2,0]"),
+        (("n", 5, "t", 4), (5, 2, 4, 3), "strides=[2,3], pads=[1,0,2,1], output_padding=[1,0]"),
+        (("n", 3, 2, "t", 3), (3, 2, 2, 3, 6), "strides=[2,1,2], pads=[0,2,3,0,0,1]"),
+    ],
+)
+def test_the_phases_of_few_filters_are_one_plain_convolution(x, w, attrs):
+    text = f"g (float[{','.join(map(str, x))}] x) => (y) {{ y = ConvTranspose<{attrs}>(x, w, b) }}"
+    model = onnxjit.compile(proto := parse(text, w=random(*w), b=random(w[1])))
+    for sizes in {"n": 2, "t": 5}, {"n": 3, "t": 40}, {"n": 1, "t": 17}:
+        image = random(*(sizes.get(size, size) for size in x))
+        assert_close([model(image)], run_ort(proto, {"x": image}))
+    assert "conv[]" in work_of(convolution("ConvTranspose", image.shape, w, attrs, w[1]))
+
+
+def test_a_quantised_table_is_not_dequantised_whole():
+    text = "g (int64[9000] i) => (y) { t = DequantizeLinear(q, s) y = Gather(t, i) }"
+    model = parse(text, q=codes(4000, 64), s=np.float32(0.1))
+    assert kernel_plan(model) == ["DequantizeLinear", "Gather"]
 
 
 ARRAYS = {

@@ -17,7 +17,7 @@ import jax
 
 from .emit import BOOL, I32, VOID, Index, Type, Value, as_value, call, lanes, minimum, vector, write
 from .isa import Isa
-from .memory import Span, Variable
+from .memory import FirstLanes, Span, Variable
 from .module import Module, current, new_module
 
 
@@ -68,8 +68,8 @@ def cases(x: Index, options: Sequence[int]) -> Iterator[int]:
 
 def first_lanes(count: Index) -> Value:
     """A mask for this many elements."""
-    if isinstance(count, int):
-        return vector([int(lane < count) for lane in range(lanes())], BOOL)
+    if isinstance(count, int) and count > 0:
+        return FirstLanes(count)
     return vector(range(lanes()), I32) < minimum(count, lanes()).cast("trunc", I32)
 
 

@@ -23,6 +23,11 @@ class Isa:
     # Whether two additions can start beside each two multiply-adds.
     has_spare_adders: bool = False
 
+    @property
+    def has_fast_masks(self) -> bool:
+        """NEON has no masked store, and AMD takes some 20 cycles over that of AVX2."""
+        return self.name == "avx512"
+
     def __repr__(self) -> str:
         return self.name
 

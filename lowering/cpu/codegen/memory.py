@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from jax.tree_util import register_dataclass
 
 from .emit import (
+    BOOL,
     I32,
     I64,
     PTR,
@@ -23,11 +24,22 @@ from .emit import (
     intrinsic,
     lanes,
     select,
+    shuffle,
+    vector,
     write,
 )
 from .module import current
 
 CACHE_LINE = 64
+
+
+class FirstLanes(Value):
+    """A mask that is known as the code is written."""
+
+    def __init__(self, count: int) -> None:
+        mask = vector([int(lane < count) for lane in range(lanes())], BOOL)
+        super().__init__(mask.type, mask.name)
+        self.count = min(count, lanes())
 
 
 @dataclass(frozen=True)
@@ -86,6 +98,9 @@ class Pointer:
             write(f"store {x}, {self._unaligned(where)}")
         elif where.mask is None:
             self[where.start] = broadcast(x, lanes())
+        elif isinstance(where.mask, FirstLanes) and not current().isa.has_fast_masks:
+            whole = broadcast(x, lanes())
+            self[where.start] = shuffle(whole, whole, range(where.mask.count))
         else:
             address = (self + where.start).address
             intrinsic("masked.store", broadcast(x, lanes()), address, where.mask, result=VOID)

@@ -28,6 +28,11 @@ def link(module: Module, symbol: str) -> int:
         return address
 
 
+def address_of_function(function: Any) -> int:
+    """That of one that ctypes has found."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 def compile_ahead(module: Module, turns: threading.Semaphore) -> None:
     """Start making the machine code on other threads, so that `link` will find it ready."""
     with _LINKING:

@@ -27,6 +27,8 @@ from ..handler import Signature
 from ..kernel import WORK_PER_ELEMENT, Buffer, Job, Kernel, Numbers, Output
 
 _TASK_ELEMENTS, _SHORT_LINE = 2**13, 8
+# These go faster one by one than under a mask.
+_FEW_ELEMENTS = 4
 
 
 @dataclass(frozen=True)
@@ -137,8 +139,8 @@ def _copy_share(
 def _copy_line(
     new: Pointer, old: Pointer, count: Value, read_step: Value, write_step: Value
 ) -> None:
-    fills_vectors = read_step.within(2) & write_step.equals(1)
-    with when(fills_vectors & (count > 0)):
+    fills_vectors = read_step.within(2) & write_step.equals(1) & (count > _FEW_ELEMENTS)
+    with when(fills_vectors):
         for step in cases(read_step, (0, 1)):
             for span in spans(count):
                 new[span] = old[span] if step else old[0]

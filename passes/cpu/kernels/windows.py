@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import replace
 from functools import reduce
+from itertools import chain
 
 import numpy as np
 from onnx import TensorProto
@@ -36,6 +38,7 @@ from .layer import Layer, chooses
 # With fewer channels than this, a tap is too brief to be worth an address of its own.
 FEW_CHANNELS = 16
 _FEWEST_VECTORS = 6
+_END = 2**63 - 1
 _FEWEST_WINOGRAD_CHANNELS = 16
 # For each size of tile. Its weights are larger, and reading them pays only over enough tiles.
 _FEWEST_WINOGRAD_TILES = {4: 36, 2: 25}
@@ -59,6 +62,8 @@ def _convolution(layer: Layer) -> Value | None:
         w = build("Reshape", w, [taps, channels])
         return layer.call(Depthwise, x, w, geometry=geometry, channels=channels)
 
+    if groups == 1 and _has_narrow_phases(layer, geometry):
+        return _phases_as_filters(layer, geometry)
     if groups == 1 and _has_few_filters(layer, geometry):
         w = build("Transpose", build("Reshape", w, [taps, channels, filters]), perm=[2, 0, 1])
         return layer.call(FewFilters, x, w, geometry=geometry, channels=channels, filters=filters)
@@ -79,6 +84,37 @@ def _convolution(layer: Layer) -> Value | None:
     return layer.call(
         Convolution, x, layer.packed(by_tap, panels), panels=panels, geometry=geometry
     )
+
+
+def _has_narrow_phases(layer: Layer, geometry: Geometry) -> bool:
+    """Whether it is transposed, fills half a vector at most, and has as many taps in each phase."""
+    axes = zip(geometry.kernel, geometry.strides, geometry.dilations, geometry.borders, strict=True)
+    is_even = all(k % step == 0 and gap == 1 and min(crop) >= 0 for k, step, gap, crop in axes)
+    is_narrow = layer.result[-1] <= layer.isa.lanes // 2 and layer.is_stored(layer.node.input(1))
+    return geometry.transposed and is_even and is_narrow and max(geometry.strides) > 1
+
+
+def _phases_as_filters(layer: Layer, geometry: Geometry) -> Value:
+    """A plain convolution that makes all the phases of a pixel, which then move to their places."""
+    (x, w), build, steps = layer.node.operands, layer.build, geometry.strides
+    (batch, *sizes, channels), filters, rank = layer.shape(0), layer.result[-1], len(steps)
+    taps = [k // step for k, step in zip(geometry.kernel, steps, strict=True)]
+    evens, odds = range(0, 2 * rank, 2), range(1, 2 * rank, 2)
+    w = build("Reshape", w, [*chain(*zip(taps, steps, strict=True)), channels, filters])
+    w = build("Slice", w, [-1] * rank, [-n - 1 for n in taps], [*evens], [-1] * rank)
+    w = build("Transpose", w, perm=[*evens, 2 * rank, *odds, 2 * rank + 1])
+    window = Geometry(tuple(taps), (1,) * rank, (1,) * rank, tuple((n - 1, n - 1) for n in taps))
+    panels = layer.panels(math.prod(taps) * channels, math.prod(steps) * filters, FLOATS)
+    y = layer.call(Convolution, x, layer.packed(w, panels), panels=panels, geometry=window)
+    grid = [size + n - 1 for size, n in zip(sizes, taps, strict=True)]
+    y = build("Reshape", y, [batch, *grid, *steps, filters])
+    order = chain(*((1 + axis, 1 + rank + axis) for axis in range(rank)))
+    y = build("Transpose", y, perm=[0, *order, 2 * rank + 1])
+    y = build("Reshape", y, [batch, *map(operator.mul, grid, steps), filters])
+    starts, ends = zip(
+        *((before, -after or _END) for before, after in geometry.borders), strict=True
+    )
+    return build("Slice", y, starts, ends, [*range(1, rank + 1)])
 
 
 def _has_few_filters(layer: Layer, geometry: Geometry) -> bool:
