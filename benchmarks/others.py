@@ -72,8 +72,9 @@ def _on_device(model: onnxjit.Model, feeds: Feeds, *, jit: bool) -> Runner:
 
 def measure(name: str, path: Path, feeds: Feeds, options: argparse.Namespace) -> float | None:
     peers, task = [runtimes.onnxruntime(path)], once(feeds)
+    expected = task(runtimes.reference(path))
     task(peers[0])
-    expected, start = task(runtimes.reference(path)), time.perf_counter()
+    start = time.perf_counter()
     task(peers[0])
     if time.perf_counter() - start < _SHORTEST_SECONDS:
         return None
