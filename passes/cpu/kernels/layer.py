@@ -48,6 +48,10 @@ class Layer:
     def is_stored(self, value: Value) -> bool:
         return self.build.is_fixed(value) and is_stored(value)
 
+    def is_remade(self, value: Value) -> bool:
+        """Whether it is a weight that each call makes anew, as a dequantised one is."""
+        return self.build.is_fixed(value) and not is_stored(value)
+
     def call(self, kind: Callable[..., Kernel], *operands: Value | None, **fields: Any) -> Value:
         kernel = kind(isa=self.isa, **fields)
         kernel.result([x.type for x in operands if x])

@@ -43,7 +43,7 @@ def _product(layer: Layer) -> Value | None:
     if layer.is_stored(b) and b.rank == 2 and layer.shape(1)[0] == depth and depth <= _DEEPEST:
         return dense(layer, a, b, layer.float_dot(b))
     # XLA dequantises a weight as it multiplies.
-    if (build.is_fixed(b) and not layer.is_stored(b)) or 1 in (a.rank, b.rank):
+    if layer.is_remade(b) or 1 in (a.rank, b.rank):
         return None
     swapped = _with_last_axes_swapped(b)
     if b.rank == 2:

@@ -50,7 +50,7 @@ def _lookup(layer: Layer) -> Value | None:
     if not indices.rank or not may_reach(math.prod(layer.result), _FEWEST_LOOKED_UP):
         return None
     # XLA dequantises only the rows that it takes.
-    if build.is_fixed(table) and not layer.is_stored(table):
+    if layer.is_remade(table):
         return None
     match static_shape(table.type), table.dtype:
         case (rows, _), np.float32 if layer.node.attrs["axis"] in (0, -2) and rows < 2**31:

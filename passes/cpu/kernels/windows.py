@@ -88,10 +88,12 @@ def _convolution(layer: Layer) -> Value | None:
 
 def _has_narrow_phases(layer: Layer, geometry: Geometry) -> bool:
     """Whether it is transposed, fills half a vector at most, and has as many taps in each phase."""
+    if not geometry.transposed or max(geometry.strides) == 1:
+        return False
     axes = zip(geometry.kernel, geometry.strides, geometry.dilations, geometry.borders, strict=True)
     is_even = all(k % step == 0 and gap == 1 and min(crop) >= 0 for k, step, gap, crop in axes)
     is_narrow = layer.result[-1] <= layer.isa.lanes // 2 and layer.is_stored(layer.node.input(1))
-    return geometry.transposed and is_even and is_narrow and max(geometry.strides) > 1
+    return is_even and is_narrow
 
 
 def _phases_as_filters(layer: Layer, geometry: Geometry) -> Value:
