@@ -6,10 +6,10 @@ rewrites in turn, so it must make progress.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 from onnxjit.compiler.ir.builder import Builder, Names, Results
@@ -63,6 +63,12 @@ def rebuild(
     sweep = _Sweep(graph, rewrites, substitutes or {}, prune)
     build = Rewriter(sweep)
     outputs = build.keep_names(graph.outputs, build.copy(graph))
+    if (
+        graph.inferred
+        and not substitutes
+        and (outputs, *build.nodes) == (graph.outputs, *graph.nodes)
+    ):
+        return sweep.finish(graph)
     defaults = {sweep.mapped(value): data for value, data in graph.defaults.items()}
     result = sweep.finish(
         replace(
@@ -107,22 +113,18 @@ class _Sweep:
         # Nodes that are as they were belong to both graphs, and their values cannot be renamed.
         self.shared: set[Node] = set()
         self.aliases: set[str] = set()
-        self.uses: Counter[Value] = Counter()
+        self.uses, self._old_uses = defaultdict[Value, int](int), graph.uses
         self.inferred, self._prune = graph.inferred, prune
-        self._new_values = dict(substitutes)
-        self._old_uses = Counter(value for node in graph.walk() for value in node.operands)
-        self._old_uses.update(graph.outputs)
-        for node in graph.walk():
-            self._old_uses.update(v for inner in node.subgraphs.values() for v in inner.outputs)
+        self.new_values: dict[Any, Value] = dict(substitutes)
 
     def mapped(self, old: Value) -> Value:
-        return self._new_values.get(old, old)
+        return self.new_values.get(old, old)
 
     def bind(self, olds: Iterable[Value | None], news: Results) -> None:
         for old, new in zip(olds, news, strict=True):
             if old is not None:
                 assert new is not None, f"a rewrite gave no value for {old}"
-                self._new_values[old] = new
+                self.new_values[old] = new
                 self.uses[new] += self._old_uses[old]
 
     def finish(self, graph: Graph) -> Graph:
@@ -180,36 +182,35 @@ class Rewriter(Builder):
         for candidate in self._sweep.rewrites_for(node.op):
             if (replacement := candidate.function(node, self)) is not None:
                 return self.stand_in(replacement, names)
-        if is_pure(node) and all(map(self.is_fixed, node.operands)):
+        if all(map(self.is_fixed, node.operands)) and is_pure(node):
             self._sweep.fixed.update(node.results)
         self._positions[node] = len(self.nodes)
         self.nodes.append(node)
-        return self.stand_in(node.outputs, names)
+        return (*node.outputs, *[None] * (len(names) - len(node.outputs)))
 
     def copy(self, graph: Graph) -> tuple[Value, ...]:
         """Emit the graph's nodes, and return what has become of its outputs."""
-        for node in graph.nodes:
-            with malformed(node):
+        with malformed(lambda: node):
+            for node in graph.nodes:
                 self._copy_node(node)
         return tuple(map(self._sweep.mapped, graph.outputs))
 
     def _copy_node(self, node: Node) -> None:
-        inputs = [value and self._sweep.mapped(value) for value in node.inputs]
-        subgraphs = {
-            name: infer_subgraph(node, inputs, subgraph, self._copy_subgraph)
-            for name, subgraph in node.subgraphs.items()
-        }
+        sweep, attrs = self._sweep, node.attrs
+        inputs = tuple(map(sweep.new_values.get, node.inputs, node.inputs))
+        if node.subgraphs:
+            copied = partial(infer_subgraph, node, inputs, retype=self._copy_subgraph)
+            attrs = {**attrs, **{name: copied(graph) for name, graph in node.subgraphs.items()}}
         self.begin(node.name)
         names = [value.name if value else None for value in node.outputs]
-        settled = self._sweep.inferred and not subgraphs
-        if settled and tuple(inputs) == node.inputs:
-            self._sweep.shared.add(node)
-            self._sweep.bind(node.outputs, self._offer(node, names))
+        settled = sweep.inferred and not node.subgraphs
+        if settled and inputs == node.inputs:
+            sweep.shared.add(node)
+            sweep.bind(node.outputs, self._offer(node, names))
             return
         if settled and all(map(_is_alike, node.inputs, inputs)):
             self._known_types = [value.type if value else UNKNOWN for value in node.outputs]
-        attrs = {**node.attrs, **subgraphs}
-        self._sweep.bind(node.outputs, self.emit(node.op, inputs, attrs, names))
+        sweep.bind(node.outputs, self.emit(node.op, inputs, attrs, names))
 
     def _copy_subgraph(self, graph: Graph, types: Sequence[Type]) -> Graph:
         inputs = tuple(Value(old.name, type) for old, type in zip(graph.inputs, types, strict=True))

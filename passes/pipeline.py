@@ -90,4 +90,4 @@ def find_pass(name: str) -> Pass:
 
 
 def _outline(graph: Graph) -> int:
-    return hash(tuple((node.op, *(v.name for v in node.operands)) for node in graph.walk()))
+    return hash(tuple([(node.op, *[v.name for v in node.operands]) for node in graph.walk()]))

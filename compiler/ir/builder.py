@@ -26,10 +26,12 @@ class Names:
     """Hands out names that are not yet taken."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._taken = set(taken)
+        """Those are not read until a name is wanted."""
+        self._unread, self._taken = iter(taken), set[str]()
         self._clashes: Counter[str] = Counter()
 
     def claim(self, wanted: str) -> str:
+        self._taken.update(self._unread)
         name = wanted
         while name in self._taken:
             self._clashes[wanted] += 1
@@ -98,7 +100,7 @@ class Builder:
         schema = find_schema(op)
         given = {name: value for name, value in attrs.items() if value is not None}
         complete = MappingProxyType({**schema.defaults, **given} if schema else given)
-        outputs = tuple(None if name is None else Value(name, UNKNOWN) for name in names)
+        outputs = tuple([None if name is None else Value(name, UNKNOWN) for name in names])
         # The number of outputs is part of the meaning of a variadic operator.
         if schema and len(outputs) <= len(schema.outputs):
             outputs = _trimmed(outputs)

@@ -11,7 +11,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, TypeAlias
 
 from onnxjit.text import quote
@@ -87,7 +87,15 @@ class Expr:
         return isinstance(other, Expr) and self.terms == other.terms
 
     def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
         return hash(self.name or self.terms)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Another process hashes strings differently."""
+        return {"terms": self.terms}
 
     def __add__(self, other: Dim) -> Dim:
         if other == 0:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
+from itertools import chain, filterfalse
 from types import MappingProxyType
 from typing import Any
 
@@ -84,6 +86,19 @@ class Node:
     outputs: tuple[Value | None, ...]
     attrs: Mapping[str, Any]
 
+    # The outputs that are not omitted.
+    results: tuple[Value, ...] = field(init=False)
+    subgraphs: Mapping[str, Graph] = field(init=False)
+    # Everything the node reads: its inputs, then what its subgraphs capture.
+    operands: tuple[Value, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        subgraphs = {name: attr for name, attr in self.attrs.items() if isinstance(attr, Graph)}
+        operands, results = tuple(filter(None, self.inputs)), tuple(filter(None, self.outputs))
+        if subgraphs:
+            operands += tuple(dict.fromkeys(v for g in subgraphs.values() for v in g.captures))
+        vars(self).update(results=results, subgraphs=subgraphs, operands=operands)
+
     def input(self, index: int) -> Value:
         """An operand that the operator requires."""
         value = self.inputs[index]
@@ -98,21 +113,6 @@ class Node:
         """The first output, for operators that require it."""
         assert self.outputs[0] is not None
         return self.outputs[0]
-
-    @cached_property
-    def results(self) -> tuple[Value, ...]:
-        """The outputs that are not omitted."""
-        return tuple(filter(None, self.outputs))
-
-    @cached_property
-    def subgraphs(self) -> dict[str, Graph]:
-        return {name: attr for name, attr in self.attrs.items() if isinstance(attr, Graph)}
-
-    @cached_property
-    def operands(self) -> tuple[Value, ...]:
-        """Everything the node reads: its inputs, then what its subgraphs capture."""
-        captured = (value for graph in self.subgraphs.values() for value in graph.captures)
-        return (*filter(None, self.inputs), *dict.fromkeys(captured))
 
     def describe(self, types: Iterable[Type | None]) -> str:
         """The node as errors name it, given the types of its inputs."""
@@ -166,9 +166,16 @@ class Graph:
     @cached_property
     def captures(self) -> tuple[Value, ...]:
         """Values read but not defined here: stored tensors, and those of enclosing graphs."""
-        defined = {*self.inputs, *self.defaults, *(v for n in self.nodes for v in n.results)}
-        read = (*(value for node in self.nodes for value in node.operands), *self.outputs)
-        return tuple(dict.fromkeys(value for value in read if value not in defined))
+        defined = set(chain(self.inputs, self.defaults, *[node.results for node in self.nodes]))
+        read = chain(*[node.operands for node in self.nodes], self.outputs)
+        return tuple(dict.fromkeys(filterfalse(defined.__contains__, read)))
+
+    @cached_property
+    def uses(self) -> Counter[Value]:
+        """How often each value is read or returned, at every depth."""
+        nodes = list(self.walk())
+        returned = [graph.outputs for node in nodes for graph in node.subgraphs.values()]
+        return Counter(chain(*[node.operands for node in nodes], *returned, self.outputs))
 
     def stored_data(self) -> list[NDArray]:
         """That of the defaults, the constants and the weights."""
@@ -176,10 +183,16 @@ class Graph:
 
     def walk(self) -> Iterator[Node]:
         """The nodes at every depth, each after all the nodes that it depends on or holds."""
+        return iter(self._all_nodes)
+
+    @cached_property
+    def _all_nodes(self) -> list[Node]:
+        nodes = list[Node]()
         for node in self.nodes:
             for subgraph in node.subgraphs.values():
-                yield from subgraph.walk()
-            yield node
+                nodes += subgraph.walk()
+            nodes.append(node)
+        return nodes
 
     def values(self) -> Iterator[Value]:
         """The values at every depth, each once."""
@@ -200,6 +213,8 @@ class Graph:
             if not live.isdisjoint(node.results):
                 live.update(node.operands)
                 kept.append(node)
+        if len(kept) == len(self.nodes) and outputs == self.outputs:
+            return self
         return replace(self, outputs=outputs, nodes=tuple(reversed(kept)))
 
     def to_onnx(self, opset: int | None = None) -> onnx.ModelProto:

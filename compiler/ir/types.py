@@ -6,9 +6,11 @@ rank. Two of those are falsy, so never test a shape for truth.
 
 from __future__ import annotations
 
+import builtins
 import math
 import re
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, TypeAlias
 
 import ml_dtypes
@@ -96,11 +98,13 @@ def dtype_name(dtype: DType) -> str:
     return re.sub(r"(f)loat|(i)nt|(c)omplex", r"\1\2\3", dtype.name).replace("ui", "u")
 
 
+@cache
 def is_integer(dtype: DType) -> bool:
     # By name, since NumPy does not count int4 and int2 as integers.
     return "int" in dtype.name
 
 
+@cache
 def is_float(dtype: DType) -> bool:
     # By name, since NumPy does not count bfloat16 and the float8 kinds as floating.
     return "float" in dtype.name
@@ -108,10 +112,8 @@ def is_float(dtype: DType) -> bool:
 
 def static_shape(type: Type) -> tuple[int, ...] | None:
     """The shape, if every dim is a number."""
-    if type.shape is None:
-        return None
-    sizes = tuple(dim for dim in type.shape if isinstance(dim, int))
-    return sizes if len(sizes) == len(type.shape) else None
+    shape: Any = type.shape
+    return None if shape is None or dims.Expr in map(builtins.type, shape) else shape
 
 
 def bounded_shape(type: Type) -> Shape | None:

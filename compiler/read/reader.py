@@ -37,7 +37,7 @@ def read_model(source: Source) -> Graph:
 
 
 def read_file(file: ModelFile) -> Graph:
-    with malformed("the model"):
+    with malformed(lambda: "the model"):
         check_well_formed(file.model)
         return _Reader(file).read()
 
@@ -128,8 +128,9 @@ class _Reader:
         for name, data in stored.items():
             scope.define(name, Value.stored(scope.claim(name), data))
 
-        for node in with_gradient_bodies(sorted_nodes(proto.node)):
-            with malformed(f"node {node.name or node.op_type!r}"):
+        nodes = with_gradient_bodies(sorted_nodes(proto.node))
+        with malformed(lambda: f"node {node.name or node.op_type!r}"):
+            for node in nodes:
                 self._node(node, scope)
         for made in scope.build.nodes:
             check_subgraphs(made)

@@ -25,8 +25,9 @@ from .. import xla
 from ..registry import op
 from ..settings import is_on_a_mesh, tracing
 from .codegen.isa import runnable
-from .ffi import foreign_function, prepare_function
-from .handler import LEAST_WORK_PER_THREAD, Handler, Signature, doing_nothing, generate
+from .codegen.native import compile_ahead
+from .ffi import foreign_function
+from .handler import LEAST_WORK_PER_THREAD, Code, Signature, doing_nothing, generate
 from .kernel import Broadcast, Kernel, Rows, Sizes
 from .pool import start_workers, usable_cores
 
@@ -164,11 +165,11 @@ def _launch(
     work: int,
     threads: int | None,
 ) -> Array:
-    handler, count = generate(kernel, signature), _team_size(work, threads)
+    code, count = generate(kernel, signature), _team_size(work, threads)
     start_workers(kernel.isa, count)
-    workspace = jax.ShapeDtypeStruct((count, handler.workspace_bytes), np.uint8)
+    workspace = jax.ShapeDtypeStruct((count, code.workspace_bytes), np.uint8)
     specs = jax.ShapeDtypeStruct(shape, signature.result[0]), workspace
-    result: Array = foreign_function(handler.name, handler.module, specs)(*arguments)[0]
+    result: Array = foreign_function(code.handler, specs)(*arguments)[0]
     return result
 
 
@@ -180,17 +181,17 @@ def _team_size(work: int, threads: int | None) -> int:
 def workspace_shape(node: Node) -> tuple[int, int]:
     """The threads that a kernel's node may use, and the bytes that each needs."""
     work = node.attrs.get("most_work") or estimate(kernel_work(node))
-    return _team_size(work, node.attrs.get("threads")), handler_of(node).workspace_bytes
+    return _team_size(work, node.attrs.get("threads")), code_of(node).workspace_bytes
 
 
 def prepare_kernels(nodes: Iterable[Node]) -> None:
     """Start compiling their code, to go on while weights are packed and the graph is traced."""
     turns = threading.Semaphore(usable_cores())
-    for handler in map(handler_of, filter(is_kernel, nodes)):
-        prepare_function(handler.name, handler.module, turns)
+    for code in map(code_of, filter(is_kernel, nodes)):
+        compile_ahead(code.function.module, turns)
 
 
-def handler_of(node: Node) -> Handler:
+def code_of(node: Node) -> Code:
     kernel, types = node.attrs["kernel"], [x.type for x in node.operands]
     return generate(kernel, node.attrs.get("signature") or Signature.of(kernel, types))
 
@@ -209,8 +210,7 @@ def kernel_work(node: Node) -> Dim:
 
 def uninitialized(specs: Sequence[jax.ShapeDtypeStruct], *earlier: Array) -> Sequence[Array]:
     """Arrays that nothing is written to, and that XLA takes to be made after the earlier ones."""
-    handler = doing_nothing(runnable()[0])
-    arrays: Sequence[Array] = foreign_function(handler.name, handler.module, specs)(*earlier)
+    arrays: Sequence[Array] = foreign_function(doing_nothing(runnable()[0]), specs)(*earlier)
     return arrays
 
 

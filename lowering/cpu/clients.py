@@ -24,7 +24,7 @@ from .codegen.emit import I32, I64, PTR, Value
 from .codegen.flow import function, loop, while_
 from .codegen.isa import Isa, host_isa
 from .codegen.memory import Pointer, on_stack
-from .codegen.module import Module, new_module
+from .codegen.module import Module, Symbol, new_module
 from .ffi import (
     API_COUNT_THREADS,
     API_SCHEDULE,
@@ -93,7 +93,9 @@ def _run(function: Callable[..., Any], device: Any, *arguments: Any) -> Any:
 
 def _call(handler: str) -> Any:
     """Its result is 0."""
-    return foreign_function(handler, _module(host_isa()), jax.ShapeDtypeStruct((), np.int32))()
+    return foreign_function(
+        Symbol(handler, _module(host_isa())), jax.ShapeDtypeStruct((), np.int32)
+    )()
 
 
 @cache

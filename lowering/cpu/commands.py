@@ -22,24 +22,22 @@ from onnxjit.compiler.ir.storage import address_of
 from onnxjit.compiler.ir.types import NDArray, static_shape
 
 from ..registry import op
-from .call import handler_of, workspace_shape
+from .call import code_of, workspace_shape
 from .codegen.emit import I8, I64, PTR, VOID, Value, call_at, constant
 from .codegen.flow import digest, function, loop, when
 from .codegen.isa import Isa
 from .codegen.memory import Pointer, Variable, on_stack
-from .codegen.module import new_module
+from .codegen.module import Symbol, new_module
+from .codegen.native import link
 from .ffi import (
     BUFFER_DATA,
     BUFFER_DIMS,
     FRAME_ARGUMENTS,
-    FRAME_EXTENSION,
     FRAME_RESULTS,
     buffer_data,
     foreign_function,
-    handler_address,
     handler_function,
 )
-from .handler import Handler
 from .kernel import require
 from .pool import start_workers
 
@@ -48,8 +46,8 @@ COMMANDS = ir.INTERNAL + "Commands"
 # Of one command: a kernel's operands, its positions in a bucket, its result and its workspace.
 MOST_TENSORS = 64
 
-# The words of a command, which its tensors follow, and of a tensor, which its dims follow.
-_HANDLER, _TENSORS, _COMMAND = range(3)
+# The words of a command, which its parameters and tensors follow, and of a tensor, before its dims.
+_FUNCTION, _PARAMETERS, _TENSORS, _COMMAND = range(4)
 _SIDE, _INDEX, _OFFSET, _RANK, _TENSOR = range(5)
 # Records of buffers lie this many words apart. They overlap, so workers fetch fewer lines.
 _RECORD = 4
@@ -86,9 +84,8 @@ def run_commands(
 ) -> tuple[jax.Array, ...]:
     """`addresses` are those of the table and of all that is lent. `number` is the row's."""
     require(all(map(_fits, node.operands[1:], operands)))
-    handler = command_handler(isa)
     specs = [jax.ShapeDtypeStruct(static_shape(y.type), y.dtype) for y in node.results]
-    run = foreign_function(handler.name, handler.module, specs)
+    run = foreign_function(command_handler(isa), specs)
     return tuple(run(addresses, np.int64(number), *operands))
 
 
@@ -114,7 +111,7 @@ class CommandTable:
         self.address = self._place(np.array(words, np.int64)).offset
 
     def _words(self, command: Command) -> Iterator[int]:
-        call, handler = command.call, handler_of(command.call)
+        call, code = command.call, code_of(command.call)
         threads, size = workspace_shape(call)
         start_workers(call.attrs["kernel"].isa, threads)
         shapes = [
@@ -125,7 +122,7 @@ class CommandTable:
         if "positions" in call.attrs:
             places.insert(-2, self._place(np.array(call.attrs["positions"], np.int64)))
             shapes.insert(-2, ())
-        yield from (handler_address(handler.name, handler.module), len(places))
+        yield from (link(code.function), len(code.parameters), len(places), *code.parameters)
         for place, shape in zip(places, shapes, strict=True):
             yield from (*place, len(shape), *shape)
 
@@ -141,7 +138,7 @@ class CommandTable:
 
 
 @cache
-def command_handler(isa: Isa) -> Handler:
+def command_handler(isa: Isa) -> Symbol:
     with new_module(isa) as module:
         with function("run", PTR, I64, PTR, private=True) as (addresses, number, frame):
             _run(Pointer(addresses, I64), number, frame)
@@ -151,29 +148,29 @@ def command_handler(isa: Isa) -> Handler:
             call_at(run, VOID, next(given).address, next(given)[0], frame)
         with function(f"{name}_alone", PTR) as (addresses,):
             call_at(run, VOID, addresses, constant(0), addresses)
-    return Handler(name, module, 0)
+    return Symbol(name, module)
 
 
 @cache
 def row_runner(isa: Isa) -> Callable[[bytes], None]:
     """Runs a table's first row without XLA, given the addresses. All its tensors are lent."""
     handler = command_handler(isa)
-    address = handler_address(f"{handler.name}_alone", handler.module)
+    address = link(Symbol(f"{handler.name}_alone", handler.module))
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
 
 
 def _run(addresses: Pointer, number: Value, frame: Value) -> None:
-    """Call each handler as XLA would, with a frame that has only the fields that it reads."""
+    """Call each kernel as XLA would, with a frame that has only the fields that it reads."""
     table = Pointer.at(addresses[0], I64)
     inner, tensors = on_stack(I64, FRAME_RESULTS // 8 + 1), on_stack(I64, MOST_TENSORS)
     records = on_stack(I64, (MOST_TENSORS + 1) * _RECORD)
     for index in loop(MOST_TENSORS):
         tensors[index] = (records + index * _RECORD).number
-    inner[FRAME_EXTENSION // 8], inner[FRAME_ARGUMENTS // 8] = 0, tensors.number
+    inner[FRAME_ARGUMENTS // 8] = tensors.number
     position = Variable(table[number] + 1)
     for _ in loop(table[table[number]]):
         command = table + position.value
-        position.value += _COMMAND
+        position.value += command[_PARAMETERS] + _COMMAND
         for index in loop(command[_TENSORS]):
             tensor, record = table + position.value, records + index * _RECORD
             position.value += tensor[_RANK] + _TENSOR
@@ -185,4 +182,4 @@ def _run(addresses: Pointer, number: Value, frame: Value) -> None:
             record[BUFFER_DATA // 8] = data.value
             record[BUFFER_DIMS // 8] = (tensor + _TENSOR).number
         inner[FRAME_RESULTS // 8] = (tensors + (command[_TENSORS] - 2)).number
-        call_at(command.to(PTR)[_HANDLER], PTR, inner.address)
+        call_at(command.to(PTR)[_FUNCTION], VOID, inner.address, (command + _COMMAND).address)

@@ -13,8 +13,8 @@ import jax
 from .codegen.emit import I8, I32, I64, PTR, Index, Type, Value, call_at
 from .codegen.flow import function, leave, when
 from .codegen.memory import Pointer, on_stack
-from .codegen.module import Module
-from .codegen.native import compile_ahead, link
+from .codegen.module import Symbol
+from .codegen.native import link
 
 # Where the fields lie in XLA's structures, in bytes.
 FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT, FRAME_ARGUMENTS, FRAME_RESULTS = 8, 16, 24, 72, 112
@@ -29,8 +29,6 @@ _NULL = Value(PTR, "null")
 
 _REGISTERING = threading.Lock()
 _registered: set[str] = set()
-# Kernels that differ may have the same code, and so the same name.
-_modules: dict[str, Module] = {}
 
 
 @contextmanager
@@ -79,19 +77,11 @@ def call_runtime(frame: Value, entry: int, *arguments: Value) -> None:
     call_at(field(field(frame, _FRAME_API), entry), PTR, record.address)
 
 
-def prepare_function(name: str, module: Module, turns: threading.Semaphore) -> None:
-    compile_ahead(_modules.setdefault(name, module), turns)
-
-
-def handler_address(name: str, module: Module) -> int:
-    return link(_modules.setdefault(name, module), name)
-
-
-def foreign_function(name: str, module: Module, results: Any) -> Callable[..., Any]:
-    """The module's handler of this name, as a JAX function with results of these shapes."""
+def foreign_function(handler: Symbol, results: Any) -> Callable[..., Any]:
+    """The handler as a JAX function with results of these shapes."""
     with _REGISTERING:
-        if name not in _registered:
-            address = ctypes.CFUNCTYPE(None)(handler_address(name, module))
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
-            _registered.add(name)
-    return jax.ffi.ffi_call(name, results)
+        if handler.name not in _registered:
+            capsule = jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(link(handler)))
+            jax.ffi.register_ffi_target(handler.name, capsule, platform="cpu")
+            _registered.add(handler.name)
+    return jax.ffi.ffi_call(handler.name, results)

@@ -12,15 +12,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from onnxjit.compiler.ir.types import DType
 
 from .codegen.emit import I8, I64, PTR, Value, maximum, minimum, product
-from .codegen.flow import digest, function
+from .codegen.flow import call_symbol, digest, function
 from .codegen.isa import Isa
-from .codegen.module import Module, new_module
+from .codegen.memory import constants
+from .codegen.module import Symbol, new_module, symbol
+from .codegen.parameters import parameters_at
 from .ffi import FRAME_ARGUMENTS, FRAME_RESULTS, buffer_data, buffer_dims, handler_function
 from .kernel import Broadcast, Buffer, Job, Kernel, Numbers, Output
 from .pages import ask_for_huge_pages
@@ -51,55 +53,76 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Handler:
-    # It is made from the code, so that a cached executable can never call other code.
-    name: str
-    module: Module
+class Code:
+    """That of a kernel. Its names are hashes, so a cached executable never calls other code."""
+
+    # A function of XLA's call frame and the parameters, which other kernels may share.
+    function: Symbol
+    parameters: tuple[int, ...]
     # What each thread needs.
     workspace_bytes: int
 
+    @cached_property
+    def handler(self) -> Symbol:
+        """The function with the parameters, as XLA calls it."""
+        name = f"{self.function.name}_{digest(self.parameters)}"
+        with new_module(self.function.module.isa):
+            with handler_function(name) as frame:
+                call_symbol(self.function, frame, constants(self.parameters).address)
+            return symbol(name)
+
 
 @cache
-def generate(kernel: Kernel, signature: Signature) -> Handler:
+def generate(kernel: Kernel, signature: Signature) -> Code:
     with new_module(kernel.isa) as module:
-        with function("body", PTR, PTR, private=True) as (frame, seat):
-            (*operands, result), numbers = _tensors(frame, signature)
+        with (
+            function("body", PTR, PTR, PTR, private=True) as (frame, address, seat),
+            parameters_at(address) as parameters,
+        ):
+            operands = [_tensor(frame, signature, i) for i in range(len(signature.operands))]
+            result, numbers = _result(frame, signature)
             own, further = operands[: len(kernel.dtypes)], operands[len(kernel.dtypes) :]
             output = Output(kernel, result, list(zip(further, signature.broadcasts, strict=True)))
             kernel.emit(job := Job(seat, _workspace(frame), numbers), output, *own)
 
-        name = f"onnxjit_{kernel.kind}_{digest(module)}"
-        with handler_function(name) as frame:
+        name = f"onnxjit_{kernel.kind}_{digest(module, kernel.isa.full_name)}"
+        with function(name, PTR, PTR) as (frame, address):
             seats = _workspace(frame).shape[0]
             if signature.is_bounded:
                 work = _numbers(frame, signature)[0]
                 seats = minimum(seats, maximum(work // LEAST_WORK_PER_THREAD, 1))
-            (*_, result), numbers = _tensors(frame, signature)
+            result, numbers = _result(frame, signature)
             # A result without dims has its count among the numbers.
             count = numbers[0] if numbers and not result.shape else product(result.shape)
             ask_for_huge_pages(result.data, count)
-            run_together(Value(PTR, "@body"), frame, seats)
-    return Handler(name, module, job.workspace_bytes)
+            run_together(Value(PTR, "@body"), frame, address, seats)
+        return Code(symbol(name), parameters.words, job.workspace_bytes)
 
 
 @cache
-def doing_nothing(isa: Isa) -> Handler:
+def doing_nothing(isa: Isa) -> Symbol:
     with new_module(isa) as module, handler_function(name := "onnxjit_nothing"):
         pass
-    return Handler(name, module, 0)
+    return Symbol(name, module)
 
 
-def _tensors(frame: Value, signature: Signature) -> tuple[list[Buffer], Numbers | None]:
-    """The operands and the result, and in a bucket the numbers that come after their dims."""
-    types = [*signature.operands, signature.result]
-    places = [*((FRAME_ARGUMENTS, index) for index in range(len(types) - 1)), (FRAME_RESULTS, 0)]
-    numbers = _numbers(frame, signature) + 1 if signature.is_bounded else None
-    tensors = []
-    for place, (dtype, rank) in zip(places, types, strict=True):
-        data, dims = buffer_data(frame, *place, STORED_TYPES[dtype]), buffer_dims(frame, *place)
-        tensors.append(Buffer(data, [(numbers or dims)[axis] for axis in range(rank)]))
-        numbers = numbers and numbers + rank
-    return tensors, numbers
+def _tensor(frame: Value, signature: Signature, index: int) -> Buffer:
+    """One of the operands, or after them the result."""
+    dtype, rank = (types := [*signature.operands, signature.result])[index]
+    place = (FRAME_ARGUMENTS, index) if index < len(signature.operands) else (FRAME_RESULTS, 0)
+    dims = (
+        _numbers(frame, signature) + (1 + sum(rank for _, rank in types[:index]))
+        if signature.is_bounded
+        else buffer_dims(frame, *place)
+    )
+    return Buffer(buffer_data(frame, *place, STORED_TYPES[dtype]), [dims[i] for i in range(rank)])
+
+
+def _result(frame: Value, signature: Signature) -> tuple[Buffer, Numbers | None]:
+    """In a bucket, with the numbers that come after all the dims."""
+    dims = sum(rank for _, rank in (*signature.operands, signature.result))
+    numbers = _numbers(frame, signature) + (1 + dims) if signature.is_bounded else None
+    return _tensor(frame, signature, len(signature.operands)), numbers
 
 
 def _numbers(frame: Value, signature: Signature) -> Numbers:

@@ -28,9 +28,10 @@ from .codegen.emit import (
     select,
     unravel,
 )
-from .codegen.flow import loop, spans
+from .codegen.flow import loop
 from .codegen.isa import Isa
 from .codegen.memory import CACHE_LINE, Pointer, Span
+from .codegen.parameters import parameter
 from .epilogue import Epilogue
 from .pool import Team
 
@@ -261,11 +262,12 @@ class Job(Team):
 
     def scratch(self, element: Type, count: int, *, fill: Operand | None = None) -> Pointer:
         """Memory of this thread's own, which lasts from one of its tasks to the next."""
-        start = (self._own + self._taken).to(element)
-        self._taken += count * element.bytes + -count * element.bytes % CACHE_LINE
-        if fill is not None and count:
-            for span in spans(count):
-                start[span] = fill
+        start = (self._own + parameter(self._taken)).to(element)
+        size = (count + -count % lanes()) * element.bytes
+        self._taken += size + -size % CACHE_LINE
+        if fill is not None:
+            for first in loop(parameter(count), step=lanes()):
+                start[Span(first)] = fill
         return start
 
     @property

@@ -28,7 +28,6 @@ from .codegen.emit import (
     VOID,
     Index,
     Value,
-    call,
     call_at,
     ceil_div,
     constant,
@@ -37,10 +36,10 @@ from .codegen.emit import (
     product,
     unravel,
 )
-from .codegen.flow import function, leave, loop, when, while_
+from .codegen.flow import call_symbol, function, leave, loop, when, while_
 from .codegen.isa import Isa
 from .codegen.memory import Pointer, Variable, on_stack
-from .codegen.module import Module, current, new_module
+from .codegen.module import Module, Symbol, current, new_module
 from .codegen.native import address_of_function, link
 
 MOST_THREADS = 128
@@ -53,7 +52,7 @@ _WORKERS, _CALLERS, _CALLS, _ACQUIRE, _RELEASE = range(5)
 # A worker's record: its mailbox, the lock that it sleeps on, and the one that a caller waits on.
 _MAILBOX, _WAKE, _DONE = range(3)
 # A seat's record, on the caller's stack.
-_NEXT_TASK, _NUMBER, _SEATS, _BODY, _FRAME, _FLOAT_MODE, _WORKER, _FINISHED = range(8)
+_NEXT_TASK, _NUMBER, _SEATS, _BODY, _FRAME, _PARAMETERS, _FLOAT_MODE, _FINISHED, _WORKER = range(9)
 # A mailbox holds one of these, or the address of a seat plus how far the worker is with it.
 _IDLE, _ASLEEP = 0, 1
 _OFFERED, _RUNNING, _AWAITED = 0, 1, 2
@@ -89,7 +88,7 @@ def start_workers(isa: Isa, threads: int) -> None:
             for field in (_WAKE, _DONE):
                 worker[field] = lock = new_lock()
                 api.PyThread_acquire_lock(ctypes.c_void_p(lock), 0)
-            entry = link(_module(isa), f"serve_{isa}")
+            entry = link(Symbol(f"serve_{isa}", _module(isa)))
             api.PyThread_start_new_thread(*map(ctypes.c_void_p, (entry, worker.ctypes.data)))
             pool[_WORKERS] += 1
 
@@ -168,11 +167,10 @@ def _drawn(counter: Pointer, start: Value, stop: Value) -> Iterator[Value]:
         task.value = start + fetch_and_add(counter, 1)
 
 
-def run_together(body: Value, frame: Value, seats: Value) -> None:
-    """Call `body(frame, seat)` on up to this many threads, and return when its tasks are done."""
+def run_together(body: Value, frame: Value, parameters: Value, seats: Value) -> None:
+    """Call `body(frame, parameters, seat)` on up to this many threads, until its tasks are done."""
     isa = current().isa
-    current().dependencies[_module(isa)] = None
-    call(f"run_{isa}", VOID, body, frame, seats)
+    call_symbol(Symbol(f"run_{isa}", _module(isa)), body, frame, parameters, seats)
 
 
 @cache
@@ -180,8 +178,8 @@ def _module(isa: Isa) -> Module:
     with new_module(isa) as module:
         with function(f"serve_{isa}", PTR) as (worker,):
             _serve(Pointer(worker, I64))
-        with function(f"run_{isa}", PTR, PTR, I64) as (body, frame, seats):
-            _run(body, frame, seats)
+        with function(f"run_{isa}", PTR, PTR, PTR, I64) as arguments:
+            _run(*arguments)
     return module
 
 
@@ -189,16 +187,17 @@ def _pool() -> Pointer:
     return Pointer.at(constant(_state.ctypes.data), I64)
 
 
-def _run(body: Value, frame: Value, count: Value) -> None:
+def _run(body: Value, frame: Value, parameters: Value, count: Value) -> None:
     # Workers treat denormals as the caller does.
     seats, mode = on_stack(I64, MOST_THREADS * _RECORD), float_mode()
     seats[_FINISHED] = 0
     for number in loop(count):
         seat = seats + number * _RECORD
         seat[_NEXT_TASK], seat[_NUMBER], seat[_SEATS], seat[_FLOAT_MODE] = 0, number, count, mode
-        seat.to(PTR)[_BODY], seat.to(PTR)[_FRAME] = body, frame
+        call = seat.to(PTR)
+        call[_BODY], call[_FRAME], call[_PARAMETERS] = body, frame, parameters
     with when(count.equals(1)):
-        call_at(body, VOID, frame, seats.address)
+        _take(seats)
         leave()
 
     pool, taken = _pool(), Variable(1)
@@ -209,10 +208,15 @@ def _run(body: Value, frame: Value, count: Value) -> None:
             seat = seats + taken.value * _RECORD
             with when(_offer(seat, pool + (index + 1) * _RECORD)):
                 taken.value += 1
-    call_at(body, VOID, frame, seats.address)
+    _take(seats)
     for number in loop(taken.value, start=1):
         _close(seats + number * _RECORD)
     fetch_and_add(pool + _CALLERS, -1)
+
+
+def _take(seat: Pointer) -> None:
+    call = seat.to(PTR)
+    call_at(call[_BODY], VOID, call[_FRAME], call[_PARAMETERS], seat.address)
 
 
 def _offer(seat: Pointer, worker: Pointer) -> Value:
@@ -250,7 +254,7 @@ def _serve(worker: Pointer) -> None:
         with when(offer > _ASLEEP), when(swap(mailbox, offer, offer + _RUNNING)):
             seat = Pointer.at(offer, I64)
             set_float_mode(seat[_FLOAT_MODE])
-            call_at(seat.to(PTR)[_BODY], VOID, seat.to(PTR)[_FRAME], seat.address)
+            _take(seat)
             with when(~swap(mailbox, offer + _RUNNING, _IDLE)):
                 _release(worker, _DONE)
                 _acquire(worker, _WAKE)

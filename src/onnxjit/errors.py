@@ -1,7 +1,7 @@
 """The exceptions that onnxjit raises on purpose."""
 
 import difflib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from onnxjit.text import printable
@@ -35,14 +35,14 @@ class DeviceError(Error):
 
 
 @contextmanager
-def malformed(subject: object) -> Iterator[None]:
+def malformed(subject: Callable[[], object]) -> Iterator[None]:
     """Code that takes a model apart assumes the rules of ONNX. Name the part that breaks them."""
     try:
         yield
     except Error:
         raise
     except Exception as error:
-        raise ModelError(f"{subject} is malformed: {printable(repr(error))}") from error
+        raise ModelError(f"{subject()} is malformed: {printable(repr(error))}") from error
 
 
 def suggestion(name: str, known: Collection[str]) -> str:

@@ -49,7 +49,7 @@ def frame_of(arguments, results, allocate=np.zeros, address=lambda array: array.
 def prepared(kernel, operands, threads, at_end=True):
     """A function that runs the kernel, and returns its result."""
     generated = handler.generate(kernel, handler.Signature.of(kernel, operands))
-    address = native.link(generated.module, generated.name)
+    address = native.link(generated.handler)
     pool.start_workers(kernel.isa, threads)
     arguments = [guarded(x.shape, x.dtype, at_end=at_end) for x in operands]
     for argument, operand in zip(arguments, operands, strict=True):

@@ -56,9 +56,9 @@ def emulated(kernel, operands, folder):
     memory[:used].tofile(folder / "memory")
     places = {"frame": address(frame), "result": address(result), "size": result.nbytes}
     run = partial(subprocess.run, cwd=folder, check=True)
-    run([ASSEMBLER], input=START.format(name=generated.name, **places), text=True)
+    run([ASSEMBLER], input=START.format(name=generated.handler.name, **places), text=True)
     objects = ["a.out"]
-    for number, module in enumerate(with_dependencies(generated.module)):
+    for number, module in enumerate(with_dependencies(generated.handler.module)):
         objects.append(folder / f"{number}.o")
         objects[-1].write_bytes(native.object_code(module, "aarch64-unknown-linux-gnu"))
     run([LINKER, f"--section-start=.arena={BASE:#x}", "-o", "program", *objects])
@@ -71,7 +71,7 @@ def emulated(kernel, operands, folder):
 def test_it_compiles_for_macos(kind):
     kernel, operands = Draw(WITH_DOTS, 0).case(kind)
     generated = handler.generate(kernel, handler.Signature.of(kernel, operands()))
-    for module in with_dependencies(generated.module):
+    for module in with_dependencies(generated.handler.module):
         assert native.object_code(module, "arm64-apple-macosx").startswith(b"\xcf\xfa\xed\xfe")
 
 

@@ -45,6 +45,7 @@ class Type:
 
 BOOL, I8, I16, I32, I64 = (Type(f"i{bits}") for bits in (1, 8, 16, 32, 64))
 F32, F64, _HALF, PTR, VOID = map(Type, ("float", "double", "half", "ptr", "void"))
+_NEUTRAL = {"add": "0", "sub": "0", "mul": "1", "udiv": "1"}
 
 
 class Value:
@@ -198,6 +199,11 @@ def broadcast(x: Value, count: int) -> Value:
 
 def alike(*operands: Operand) -> list[Value]:
     """The operands in one type."""
+    match operands:
+        case Value() as a, Value() as b if a.type == b.type:
+            return [a, b]
+        case Value() as a, int() | float() as number:
+            return [a, constant(number, a.type)]
     types = [x.type for x in operands if isinstance(x, Value)] or [I64]
     if len({type.scalar for type in types}) > 1:
         raise TypeError(f"operands of the types {', '.join(map(str, types))} do not go together")
@@ -208,6 +214,10 @@ def alike(*operands: Operand) -> list[Value]:
 def binary(a: Operand, b: Operand, opcode: str, for_floats: str = "") -> Value:
     a, b = alike(a, b)
     opcode = for_floats if for_floats and a.type.is_float else opcode
+    if b.name == _NEUTRAL.get(opcode):
+        return a
+    if a.name == _NEUTRAL.get(opcode) and opcode in ("add", "mul"):
+        return b
     return instruction(a.type, f"{opcode} {a}, {b.name}")
 
 

@@ -18,7 +18,7 @@ import jax
 from .emit import BOOL, I32, VOID, Index, Type, Value, as_value, call, lanes, minimum, vector, write
 from .isa import Isa
 from .memory import FirstLanes, Span, Variable
-from .module import Module, current, new_module
+from .module import Symbol, current, new_module
 
 
 @contextmanager
@@ -112,8 +112,13 @@ def function(
     current().define(name, f"private {header}" if private else header)
 
 
-def digest(content: object) -> str:
-    return hashlib.sha256(str(content).encode()).hexdigest()[:24]
+def call_symbol(callee: Symbol, *arguments: Value) -> None:
+    current().dependencies[callee.module] = None
+    call(callee.name, VOID, *arguments)
+
+
+def digest(*contents: object) -> str:
+    return hashlib.sha256(" ".join(map(str, contents)).encode()).hexdigest()[:24]
 
 
 @dataclass(frozen=True)
@@ -130,17 +135,14 @@ class Routine:
     def __call__(self, *arguments: object) -> None:
         leaves, structure = jax.tree.flatten(arguments)
         values = list(map(as_value, leaves))
-        name, module = _defined(self, current().isa, structure, tuple(x.type for x in values))
-        current().dependencies[module] = None
-        call(name, VOID, *values)
+        types = tuple(x.type for x in values)
+        call_symbol(_defined(self, current().isa, structure, types), *values)
 
 
 @cache
-def _defined(
-    routine: Routine, isa: Isa, structure: Any, parameters: tuple[Type, ...]
-) -> tuple[str, Module]:
-    variant = routine.options, isa, sorted(isa.features), structure, parameters
-    name = f"{routine.body.__name__}_{digest(variant)}"
-    with new_module(isa) as module, function(name, *parameters) as arguments:
+def _defined(routine: Routine, isa: Isa, structure: Any, types: tuple[Type, ...]) -> Symbol:
+    variant = digest(routine.options, isa.full_name, structure, types)
+    name = f"{routine.body.__name__}_{variant}"
+    with new_module(isa) as module, function(name, *types) as arguments:
         routine.body(*routine.options, *jax.tree.unflatten(structure, arguments))
-    return name, module
+    return Symbol(name, module)

@@ -28,6 +28,10 @@ class Isa:
         """NEON has no masked store, and AMD takes some 20 cycles over that of AVX2."""
         return self.name == "avx512"
 
+    @property
+    def full_name(self) -> str:
+        return "+".join([self.name, *sorted(self.features)])
+
     def __repr__(self) -> str:
         return self.name
 

@@ -1,4 +1,4 @@
-"""Pointers, variables and constant tables in generated code. Nothing here checks an address."""
+"""Pointers and variables in generated code. Nothing here checks an address."""
 
 from __future__ import annotations
 
@@ -78,7 +78,9 @@ class Pointer:
         return Pointer(self.address, element)
 
     def __add__(self, offset: Index) -> Pointer:
-        text = f"getelementptr {self.element}, {self.address}, {as_value(offset)}"
+        if (offset := as_value(offset)).name == "0":
+            return self
+        text = f"getelementptr {self.element}, {self.address}, {offset}"
         return Pointer(instruction(PTR, text), self.element)
 
     def __getitem__(self, where: Index | Span) -> Value:
@@ -120,9 +122,8 @@ def on_stack(element: Type, count: int) -> Pointer:
     return Pointer(Value(PTR, name), element)
 
 
-def table(numbers: Sequence[int]) -> Pointer:
-    """Constants that the kernel looks up as it runs."""
-    name, items = current().fresh("table"), ", ".join(f"i64 {int(number)}" for number in numbers)
+def constants(numbers: Sequence[int]) -> Pointer:
+    name, items = current().fresh("constants"), ", ".join(f"i64 {number}" for number in numbers)
     current().globals[name] = f"@{name} = private constant [{len(numbers)} x i64] [{items}]"
     return Pointer(Value(PTR, f"@{name}"), I64)
 

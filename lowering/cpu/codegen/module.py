@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 from .isa import Isa
 
@@ -33,6 +34,21 @@ class Module:
 
     def __str__(self) -> str:
         return "\n".join(self.globals.values())
+
+
+class Symbol(NamedTuple):
+    """A function, and the module that defines it."""
+
+    name: str
+    module: Module
+
+
+_symbols: dict[str, Symbol] = {}
+
+
+def symbol(name: str) -> Symbol:
+    """One of the current module, unless an earlier one has this name, and so the same code."""
+    return _symbols.setdefault(name, Symbol(name, current()))
 
 
 _current: ContextVar[Module] = ContextVar("module")

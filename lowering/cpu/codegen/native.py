@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from .isa import Isa
-from .module import Module
+from .module import Module, Symbol
 
 _LINKING = threading.RLock()
 _linked: set[Module] = set()
@@ -19,12 +19,13 @@ _compiling: dict[Module, Future[bytes]] = {}
 _machines = defaultdict[tuple[Isa, str | None], list[Any]](list)
 
 
-def link(module: Module, symbol: str) -> int:
-    """The address of one of the module's functions. The code stays until the process ends."""
+@cache
+def link(function: Symbol) -> int:
+    """Its address. The code stays until the process ends."""
     with _LINKING:
-        _add(module)
+        _add(function.module)
         _engine().finalize_object()
-        address: int = _engine().get_function_address(symbol)
+        address: int = _engine().get_function_address(function.name)
         return address
 
 

@@ -40,7 +40,8 @@ from ..codegen.emit import (
     vector,
 )
 from ..codegen.flow import Routine, loop, while_
-from ..codegen.memory import Pointer, Variable, table
+from ..codegen.memory import Pointer, Variable
+from ..codegen.parameters import parameter, table
 from ..kernel import Buffer, Job, Sizes, require
 from .tile import Matrix
 
@@ -148,8 +149,12 @@ class Border:
     def of_arrays(self, operands: Sequence[Array]) -> Array | int:
         return operands[0] if self.code is None else self.code
 
-    def of_buffers(self, operands: Sequence[Buffer]) -> Operand:
-        return operands[0].data[0].cast("trunc", I8) if self.code is None else self.code
+    def of_buffers(self, operands: Sequence[Buffer], image: Buffer) -> Operand:
+        if image.data.element != I8:
+            return 0
+        return (operands[0].data[0] if self.code is None else parameter(self.code)).cast(
+            "trunc", I8
+        )
 
 
 class Phase:
@@ -163,10 +168,10 @@ class Phase:
         self.shape = [output[0], *(ceil_div(size - start, step) for size, start, step in axes)]
         self.pixels = product(self.shape)
         firsts = [0, *itertools.accumulate(map(len, geometry.phases))]
-        lookup = table(firsts) + number
-        self.taps: tuple[Index, Index] = (
-            (lookup[0], lookup[1]) if geometry.transposed else (0, firsts[1])
-        )
+        self.taps: tuple[Index, Index] = 0, 1 if firsts[1] == 1 else parameter(firsts[1])
+        if geometry.transposed:
+            lookup = table(firsts) + number
+            self.taps = lookup[0], lookup[1]
 
     def row_of(self, pixel: Value) -> Value:
         """Which row of the result the pixel is."""
@@ -201,14 +206,14 @@ class Addresses:
         A tap outside the image sees `fill`, for `run` pixels on end.
         """
         # Addresses are written several at a time, which may pass the end of a row.
-        pitch, self._taps = most + _AT_ONCE, len(reaches)
+        pitch, self._taps = most + _AT_ONCE, parameter(len(reaches))
         self.table = Matrix(job.scratch(I64, len(reaches) * pitch), pitch)
         self._windows = _Windows(
             image.data.number,
             image.shape[1:-1],
-            channels * image.data.element.bytes,
+            parameter(channels * image.data.element.bytes),
             Matrix(table([*itertools.chain(*reaches)]), len(steps)),
-            steps,
+            [*map(parameter, steps)],
             job.scratch(image.data.element, run * channels, fill=fill).number,
         )
 

@@ -36,6 +36,7 @@ from ..codegen.emit import (
 )
 from ..codegen.flow import first_lanes, loop, spans, unrolled_spans, when
 from ..codegen.memory import Pointer, Span, Variable
+from ..codegen.parameters import parameter
 from ..kernel import (
     FLOAT32,
     WORK_PER_ELEMENT,
@@ -98,7 +99,13 @@ class _Channelwise(Kernel):
         reaches = [(*outer, last + offset) for *outer, last in firsts for offset in self._readers]
         most = max(1, min(_TASK_ELEMENTS // (_PIXELS * self.channels), _TASK_TILES))
         addresses = Addresses(
-            job, x, self.channels, reaches, (*steps, last_step * _PIXELS), most=most, fill=fill
+            job,
+            x,
+            self.channels,
+            reaches,
+            (*steps, last_step * _PIXELS),
+            most=_TASK_TILES,
+            fill=fill,
         )
         grid = [*leading, ceil_div(width, _PIXELS)]
 
@@ -107,7 +114,7 @@ class _Channelwise(Kernel):
                 with when(place * _PIXELS + pixel < width):
                     yield pixel, y.row(line * width + place * _PIXELS + pixel)
 
-        for first, count in job.pieces(product(grid), most):
+        for first, count in job.pieces(product(grid), parameter(most)):
             addresses.find(grid, first, count)
             for index in loop(count):
                 line, place = (first + index) // grid[-1], (first + index) % grid[-1]
@@ -152,10 +159,10 @@ class _Channelwise(Kernel):
         width = widest(self.isa) // 2
         whole = self.channels - self.channels % width
         if whole:
-            for first in loop(whole, step=width):
+            for first in loop(parameter(whole), step=width):
                 yield [span + first for span in unrolled_spans(width)]
         if whole < self.channels:
-            yield [span + whole for span in unrolled_spans(self.channels - whole)]
+            yield [span + parameter(whole) for span in unrolled_spans(self.channels - whole)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,8 +192,8 @@ class Depthwise(_Channelwise):
         return self.geometry.output_shape(x, self.channels)
 
     def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer, *code: Buffer) -> None:
-        weighted = partial(_weighted, Matrix(weights.data, self.channels))
-        self.emit_windows(job, y, x, 0, self.border.of_buffers(code), weighted)
+        weighted = partial(_weighted, Matrix(weights.data, weights.columns))
+        self.emit_windows(job, y, x, 0, self.border.of_buffers(code, x), weighted)
 
 
 def _weighted(weights: Matrix, tap: Value, span: Span) -> Callable[[Value, Value], Value]:

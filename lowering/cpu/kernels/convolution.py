@@ -112,7 +112,7 @@ class Convolution(_PackedProduct):
         return self.panels.words // len(self.geometry.phases)
 
     def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer, *code: Buffer) -> None:
-        geometry, fill = self.geometry, self.border.of_buffers(code)
+        geometry, fill = self.geometry, self.border.of_buffers(code, x)
         if self.panels.groups == 1 and has_solid_rows(geometry):
             geometry = replace(geometry, kernel=(*geometry.kernel[:-1], 1))
         run = self.geometry.kernel[-1] // geometry.kernel[-1]

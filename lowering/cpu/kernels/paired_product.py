@@ -38,6 +38,7 @@ from ..codegen.emit import (
 from ..codegen.flow import Routine, cases, loop, spans, unrolled_spans, when
 from ..codegen.memory import Pointer, Span, Variable, on_stack
 from ..codegen.module import current
+from ..codegen.parameters import parameter
 from ..kernel import Buffer, Job, Output
 from ..pool import equal_share
 from .addresses import Addresses, Geometry, Phase
@@ -79,7 +80,9 @@ class PairedProduct:
         self, panels: PairedPanels, geometry: Geometry, y: Output, weights: Buffer
     ) -> None:
         self._panels, self._geometry, self._y, self._weights = panels, geometry, y, weights.data
-        self._parts = {name: weights.data + start for name, start in panels.starts.items()}
+        self._parts = {
+            name: weights.data + parameter(start) for name, start in panels.starts.items()
+        }
         self._height = height_for(current().isa, panels.width)
         self._most = max(min(_BLOCK_WORDS // panels.depth, _MOST_ROWS), self._height)
 
@@ -89,38 +92,44 @@ class PairedProduct:
         panels, geometry, most = self._panels, self._geometry, self._most
         phase, taps = Phase(geometry, output), len(geometry.reaches)
         words, steps = panels.depth // taps, geometry.strides
-        addresses = Addresses(job, x, words // run, geometry.reaches, steps, most=most, run=run)
+        addresses = Addresses(
+            job, x, words // run, geometry.reaches, steps, most=_MOST_ROWS, run=run
+        )
         sums, notes = (Matrix(job.scratch(F32, most * n), n) for n in (panels.width, _NOTES))
-        slots = Matrix(job.scratch(F32, panels.runs * most * _PITCH), most * _PITCH)
+        slots = Matrix(job.scratch(F32, panels.runs * most * _PITCH), parameter(most * _PITCH))
         block, line = (
-            _Block(slots, notes, panels.runs, panels.third),
+            _Block(slots, notes, parameter(panels.runs), parameter(panels.third)),
             job.scratch(F32, panels.padded_depth, fill=0),
         )
         block_count, held = self._block_count(job, phase.pixels), Variable(-1)
-        for number, panel in job.tasks(block_count, panels.count):
+        for number, panel in job.tasks(block_count, parameter(panels.count)):
             first, count = equal_share(phase.pixels, number, block_count)
             with when(number.differs(held.value)):
                 addresses.find(phase.shape, first, count)
-                Routine(_scale_rows)(
-                    block, line, Left(addresses.table, taps), words, self._parts["factors"], count
-                )
+                left, factors = Left(addresses.table, parameter(taps)), self._parts["factors"]
+                Routine(_scale_rows)(block, line, left, parameter(words), factors, count)
                 held.value = number
             self._multiply(sums, block, first, count, panel)
 
     def _block_count(self, job: Job, rows: Value) -> Value:
         """Threads that split the rows each read all the weights. The others each scale all rows."""
-        panels, fewest = self._panels, ceil_div(rows, self._most)
-        by_rows = rows * (panels.depth + panels.columns) > panels.depth * panels.columns
-        sharing = ceil_div(job.size * _FEWEST_COLUMNS, panels.columns)
+        depth, columns = parameter(self._panels.depth), parameter(self._panels.columns)
+        fewest, by_rows = (
+            ceil_div(rows, parameter(self._most)),
+            rows * (depth + columns) > depth * columns,
+        )
+        sharing = ceil_div(job.size * _FEWEST_COLUMNS, columns)
         blocks = select(by_rows, ceil_div(fewest, job.size) * job.size, maximum(fewest, sharing))
         return minimum(blocks, ceil_div(rows, self._height))
 
     def _multiply(
         self, sums: Matrix, block: _Block, first: Value, count: Value, panel: Value
     ) -> None:
-        panels, length, tiles = self._panels, 3 * self._panels.third, ceil_div(count, self._height)
-        for run in loop(panels.runs):
-            right = Matrix(self._weights + panel * panels.size, panels.width).at(run * length)
+        panels, length, tiles = self._panels, 3 * block.third, ceil_div(count, self._height)
+        for run in loop(block.runs):
+            right = Matrix(self._weights + panel * parameter(panels.size), panels.width).at(
+                run * length
+            )
             for turn in loop(tiles):
                 top, height = equal_share(count, turn, tiles)
                 pairs = Variable(
@@ -129,16 +138,16 @@ class PairedProduct:
                 for row in loop(top + height, top):
                     pairs.value &= block.notes[row][_IS_EVEN].differs(0)
                 ahead, left = Ahead.share(right, length, length, turn, tiles), block.row(run, top)
-                with when(run.equals(panels.runs - 1)):
+                with when(run.equals(block.runs - 1)):
                     self._y.prefetch(first + top, height, panel * panels.width, panels.width)
                 with when(pairs.value):
                     Routine(_multiply_in_pairs)(
-                        sums.at(top), left, right, ahead, panels.third, height, run > 0
+                        sums.at(top), left, right, ahead, block.third, height, run > 0
                     )
                 with when(~pairs.value):
-                    terms = Terms(_thirds(left), right, panels.third, ahead)
+                    terms = Terms(_thirds(left), right, block.third, ahead)
                     multiply(sums.at(top), terms, height, panels.width, add=run > 0)
-                with when(run.equals(panels.runs - 1)):
+                with when(run.equals(block.runs - 1)):
                     self._finish(
                         sums.at(top), block.notes.at(top), first + top, height, panel, pairs.value
                     )

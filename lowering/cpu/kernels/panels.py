@@ -14,9 +14,10 @@ from onnxjit.compiler.ir.storage import lasting_bytes
 from onnxjit.compiler.ir.types import TensorType, Type
 
 from ...registry import Namespace, Tensor, op
-from ..codegen.emit import Value, ceil_div, minimum
+from ..codegen.emit import Value, ceil_div, constant, select
 from ..codegen.flow import cases
 from ..codegen.isa import Isa
+from ..codegen.parameters import parameter
 from ..kernel import Sizes
 from .dots import COLUMNS_PER_BIT, FLOATS, Dot
 
@@ -73,14 +74,21 @@ class Panels:
         """The words of one panel."""
         return self.rows * self.width
 
+    def group_of(self, panel: Value) -> Value:
+        return panel // parameter(self.per_group) if self.groups > 1 else constant(0)
+
     def first_column(self, panel: Value) -> Value:
-        return panel // self.per_group * self.columns + panel % self.per_group * self.width
+        # The columns by which each group falls short of its panels.
+        spare = parameter(self.per_group * self.width - self.columns) if self.groups > 1 else 0
+        return panel * self.width - self.group_of(panel) * spare
 
     def widths(self, panel: Value) -> Iterator[int]:
         """Code for each width that the panel may have. The last of a group may be narrower."""
         last = self.columns - (self.per_group - 1) * self.width
-        width = minimum(self.columns - panel % self.per_group * self.width, self.width)
-        return cases(width, sorted({last, min(self.width, self.columns)}))
+        if self.per_group == 1 or last == self.width:
+            return iter([last])
+        is_last = (panel + 1).equals((self.group_of(panel) + 1) * parameter(self.per_group))
+        return cases(select(is_last, last, self.width), (last, self.width))
 
     def pack(self, xp: Namespace, matrix: Tensor) -> Tensor:
         groups = matrix.reshape(self.depth, self.groups, -1)

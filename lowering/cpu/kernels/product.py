@@ -14,13 +14,16 @@ from ..codegen.emit import (
     Value,
     as_value,
     ceil_div,
+    constant,
+    lanes,
     maximum,
     minimum,
     select,
 )
-from ..codegen.flow import blocks, cases, loop, spans, unrolled_spans, when
+from ..codegen.flow import blocks, cases, loop, unrolled_spans, when
 from ..codegen.memory import Span, Variable, on_stack
 from ..codegen.module import current
+from ..codegen.parameters import parameter
 from ..kernel import Buffer, Job, Output
 from .addresses import Addresses, Geometry, Phase
 from .dots import FLOATS
@@ -46,11 +49,14 @@ class Product:
         self._panels, self._geometry, self._y = panels, geometry, y
         self._weights = Matrix(weights.data.to(panels.dot.stored_word), panels.width)
         self._height = height_for(current().isa, panels.width, panels.dot)
-        self._tap_words = panels.words // len(geometry.reaches)
+        self._tap_words = parameter(panels.words // len(geometry.reaches))
         self._is_cached = panels.count * panels.size <= _MOST_CACHED
-        self._task_panels = panels.count if self._is_cached else 1
-        rows = _TASK_WORK // (self._task_panels * panels.size)
-        self._task_tiles = min(max(rows, _FEWEST_ROWS), _MOST_ROWS) // self._height
+        task_panels = panels.count if self._is_cached else 1
+        rows = min(max(_TASK_WORK // (task_panels * panels.size), _FEWEST_ROWS), _MOST_ROWS)
+        self._task_tiles = rows // self._height
+        # The panels of a task, and the tasks that it takes to go through them all.
+        count, one = parameter(panels.count), constant(1)
+        self._task_panels, self._across = (count, one) if self._is_cached else (one, count)
         self._widened: _WidenedPanel | None = None
 
     def emit(
@@ -59,12 +65,18 @@ class Product:
         """`output` is the result's shape without its columns. A tap reads `run` pixels on end."""
         panels, geometry, height = self._panels, self._geometry, self._height
         channels = panels.depth // len(geometry.reaches) // run * panels.groups
-        most = self._task_tiles * height
         addresses = Addresses(
-            job, x, channels, geometry.reaches, geometry.input_steps, most=most, run=run, fill=fill
+            job,
+            x,
+            channels,
+            geometry.reaches,
+            geometry.input_steps,
+            most=_MOST_ROWS,
+            run=run,
+            fill=fill,
         )
         block_count, pieces, piece_tiles = self._split(job, Phase(geometry, output).pixels)
-        grid = block_count, len(geometry.phases), panels.count // self._task_panels, pieces
+        grid = block_count, len(geometry.phases), self._across, pieces
         if panels.dot.widens and not (self._is_cached or geometry.transposed):
             self._widened = _WidenedPanel(job, panels, pieces * piece_tiles)
 
@@ -79,14 +91,13 @@ class Product:
                 turn = piece * piece_tiles + top // height
                 for panel in loop(first_panel + self._task_panels, first_panel):
                     terms = self._terms(addresses, phase, top, panel, turn, pieces * piece_tiles)
+                    column = panels.first_column(panel)
                     if not (self._is_cached or geometry.transposed):
-                        self._y.prefetch(
-                            first + top, tall, panels.first_column(panel), panels.width
-                        )
+                        self._y.prefetch(first + top, tall, column, panels.width)
                     for row, sums in self._rows(terms, panel, tall):
                         target = self._y.row(phase.row_of(first + top + row))
                         for span, sum in sums:
-                            target[span + panels.first_column(panel)] = sum
+                            target[span + column] = sum
 
     def _split(self, job: Job, rows: Value) -> tuple[Index, Index, Index]:
         """The number of blocks, of pieces in each, and of tiles in a piece."""
@@ -94,13 +105,16 @@ class Product:
         if not self._is_cached:
             # Threads that split the rows each read all the weights. Those that split the panels
             # pass their operands and results between their caches.
-            passed = rows * (panels.groups * (self._tap_words + panels.columns))
-            fewest, by_rows = ceil_div(rows, _BLOCK_ROWS), passed > panels.count * panels.size
+            passed = rows * (self._tap_words + parameter(panels.columns)) * parameter(panels.groups)
+            fewest, by_rows = (
+                ceil_div(rows, _BLOCK_ROWS),
+                passed > parameter(panels.count * panels.size),
+            )
             block_count = select(by_rows, ceil_div(fewest, job.size) * job.size, fewest)
         tiles = ceil_div(ceil_div(rows, self._height), block_count)
-        others = block_count * (panels.count // self._task_panels)
+        others = block_count * self._across
         enough = minimum(ceil_div(_TASKS_PER_THREAD * job.size, others), tiles)
-        piece_tiles = ceil_div(tiles, maximum(ceil_div(tiles, self._task_tiles), enough))
+        piece_tiles = ceil_div(tiles, maximum(ceil_div(tiles, parameter(self._task_tiles)), enough))
         return block_count, ceil_div(tiles, piece_tiles), piece_tiles
 
     def _terms(
@@ -114,11 +128,12 @@ class Product:
     ) -> Terms:
         """Those of one tile, which is the given turn among all that use this panel."""
         panels, (first_tap, last_tap) = self._panels, phase.taps
-        taps, channel = last_tap - first_tap, panel // panels.per_group * self._tap_words
+        taps, channel = last_tap - first_tap, panels.group_of(panel) * self._tap_words
         left = Left(addresses.table.at(first_tap, top), taps, channel)
-        own, first = self._weights.at(panel * panels.rows), first_tap * self._tap_words
-        ahead = Ahead.share(own.at(first), panels.rows, taps * self._tap_words, turn, turns)
-        are_large = own[panels.words].to(I8) + first if panels.dot.may_overflow else None
+        rows, first = parameter(panels.rows), first_tap * self._tap_words
+        own = self._weights.at(panel * rows)
+        ahead = Ahead.share(own.at(first), rows, taps * self._tap_words, turn, turns)
+        are_large = own[parameter(panels.words)].to(I8) + first if panels.dot.may_overflow else None
         return Terms(
             left,
             own.at(first),
@@ -157,8 +172,8 @@ class _WidenedPanel:
 
     def take(self, weights: Matrix, panel: Value) -> None:
         with when(self._pays & panel.differs(self._held.value)):
-            source = weights[panel * self._panels.rows]
-            for span in spans(self._panels.size):
+            source = weights[panel * parameter(self._panels.rows)]
+            for span in map(Span, loop(parameter(self._panels.size), step=lanes())):
                 self._data[span] = self._panels.dot.loaded(source[span])
             self._held.value = panel
 

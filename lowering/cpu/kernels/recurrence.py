@@ -29,7 +29,8 @@ from ..codegen.emit import (
     select,
 )
 from ..codegen.flow import loop, spans, when
-from ..codegen.memory import Pointer, Span, Variable, on_stack, table
+from ..codegen.memory import Pointer, Span, Variable, on_stack
+from ..codegen.parameters import table
 from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, require
 from ..pool import equal_share
 from ..primitives import emit_elementwise

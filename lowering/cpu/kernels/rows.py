@@ -36,6 +36,7 @@ from ..codegen.emit import (
 )
 from ..codegen.flow import loop, spans
 from ..codegen.memory import Pointer, Span, Variable
+from ..codegen.parameters import parameter
 from ..kernel import (
     FLOAT32,
     WORK_PER_ELEMENT,
@@ -225,7 +226,7 @@ class Join(Kernel):
         for index in own_rows(job, y.buffer):
             target, start = y.row(index), constant(0)
             for x, part in zip(operands, self.parts, strict=True):
-                first, end = part or (0, x.columns)
+                first, end = map(parameter, part) if part else (0, x.columns)
                 row = x.row(index) + first
                 for span in spans(end - first):
                     target[span + start] = row[span]

@@ -89,7 +89,7 @@ class Ahead:
             (self.data + (index * self.step + line * LINE_WORDS)).prefetch()
 
     @staticmethod
-    def share(right: Matrix, distance: int, depth: Index, turn: Value, turns: Index) -> Ahead:
+    def share(right: Matrix, distance: Index, depth: Index, turn: Value, turns: Index) -> Ahead:
         """One tile's part of the weights that come next, `distance` rows on from its own.
 
         A tile that is the only one to read its weights waits for memory, and looks just ahead.

@@ -30,8 +30,9 @@ from ..codegen.emit import (
     unravel,
     vector,
 )
-from ..codegen.flow import loop, spans
-from ..codegen.memory import Pointer, Span, Variable, on_stack, table
+from ..codegen.flow import Routine, loop, spans
+from ..codegen.memory import Pointer, Span, Variable, on_stack
+from ..codegen.parameters import parameter, table
 from ..kernel import Buffer, Job, Sizes
 from .addresses import Addresses, Geometry
 from .tile import Left, Matrix
@@ -58,7 +59,7 @@ class _Tiling:
     # The result's shape, without the channels.
     output: Sequence[Value]
     channels: int
-    group_size: int
+    group_size: Value
     # The tiles of a block.
     most: int
 
@@ -67,20 +68,25 @@ class _Tiling:
         """About how many pixels lie between an output and the last input of its window."""
         pixels = constant(0)
         for size, last in zip(self.x.shape[1:], self.geometry.reaches[-1], strict=False):
-            pixels = pixels * size + last
+            pixels = pixels * size + parameter(last)
         return pixels
 
     def _ranges_widely(self, peaks: Pointer, pixels: Iterable[Pointer]) -> Value:
         """Whether one of these pixels is far smaller than the largest of the peaks."""
-        # Magnitudes are in the order of their bits.
-        least = largest(peaks[Span(0)].view(I32)).view(F32) * (1 / _WIDEST_RANGE)
-        is_wide = constant(False, BOOL)
-        for pixel in pixels:
-            peak = Variable(floats(0))
-            for span in spans(self.group_size):
-                peak.value = at_least(peak.value, abs(pixel[span]))
-            is_wide |= ~any_lane(peak.value >= least)
-        return is_wide
+        Routine(_find_faint)(is_wide := on_stack(I64, 1), peaks, [*pixels], self.group_size)
+        return is_wide[0].differs(0)
+
+
+def _find_faint(found: Pointer, peaks: Pointer, pixels: Iterable[Pointer], channels: Value) -> None:
+    # Magnitudes are in the order of their bits.
+    least = largest(peaks[Span(0)].view(I32)).view(F32) * (1 / _WIDEST_RANGE)
+    is_any_faint = constant(False, BOOL)
+    for pixel in pixels:
+        peak = Variable(floats(0))
+        for span in spans(channels):
+            peak.value = at_least(peak.value, abs(pixel[span]))
+        is_any_faint |= ~any_lane(peak.value >= least)
+    found[0] = is_any_faint.cast("zext", I64)
 
 
 def _no_peaks() -> Pointer:
@@ -182,10 +188,8 @@ class Lines(_Tiling):
 
     def __post_init__(self) -> None:
         geometry, self._axis = self.geometry, Lines.axis_of(self.geometry)
-        self._gap, taps = (
-            geometry.dilations[self._axis],
-            itertools.product(*map(range, geometry.kernel)),
-        )
+        self._gap = parameter(geometry.dilations[self._axis])
+        taps = itertools.product(*map(range, geometry.kernel))
         self._grid: list[Index] = list(self.output)
         self._grid[self._axis + 1] = (
             ceil_div(self.output[self._axis + 1], self._gap * self.form.tile) * self._gap
@@ -220,13 +224,13 @@ class Lines(_Tiling):
             )
             row, is_inside = row * size + position, is_inside & position.within(size)
         found[0] = select(
-            is_inside, row * (4 * self.channels) + self.x.data.number, self._border.number
+            is_inside, row * (4 * self.x.columns) + self.x.data.number, self._border.number
         )
 
     def transform(self, spectra: Matrix, first: Value, index: Value, channel: Value) -> Value:
         form, corner, pixels = self.form, self._corner(first + index), on_stack(I64, _LINE)
         peaks = _no_peaks()
-        for piece in loop(len(self._starts)):
+        for piece in loop(parameter(len(self._starts))):
             self._find(pixels, corner, self._starts, piece)
             own = spectra.at(0, piece * self.group_size)
             transform_input(form, own, Matrix(pixels, 1), channel, self.group_size, peaks)
@@ -241,10 +245,10 @@ class Lines(_Tiling):
 
     def windows(self, first: Value, index: Value) -> Iterator[tuple[Index, int, Left]]:
         reaches, corner = self.geometry.reaches, self._corner(first + index)
-        addresses = Matrix(on_stack(I64, len(reaches) * _LINE), _LINE)
-        for tap in loop(len(reaches)):
+        addresses = Matrix(self.job.scratch(I64, len(reaches) * _LINE), _LINE)
+        for tap in loop(taps := parameter(len(reaches))):
             self._find(addresses[tap], corner, reaches, tap)
-        yield 0, self.form.tile, Left(addresses, taps=len(reaches))
+        yield 0, self.form.tile, Left(addresses, taps)
 
     def outputs(self, number: Value) -> Iterator[tuple[Value, Value]]:
         corner, row = self._corner(number), constant(0)

@@ -126,7 +126,7 @@ def _on_each_axis(
 
 
 def transform_input(
-    form: Form, spectra: Matrix, pixels: Matrix, first: Index, channels: int, peaks: Pointer
+    form: Form, spectra: Matrix, pixels: Matrix, first: Index, channels: Value, peaks: Pointer
 ) -> None:
     """`pixels` has the address of one in each row. The vector at `peaks` takes in their sizes."""
     Routine(_transform_input, (form,))(spectra, pixels, first, channels, peaks)

@@ -16,6 +16,7 @@ from onnxjit.compiler.ir.types import DType
 from ..codegen.emit import F32, I64, Value, ceil_div, constant, lanes, minimum, select
 from ..codegen.flow import blocks, loop, unrolled_spans, when
 from ..codegen.memory import Span, Variable
+from ..codegen.parameters import parameter
 from ..kernel import FLOAT32, Buffer, Job, Output, Sizes, require
 from .convolution import Convolution
 from .dots import FLOATS
@@ -64,26 +65,23 @@ class Winograd(Convolution):
     def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer, *transformed: Buffer) -> None:
         """A task is a block of tiles times one panel. A thread keeps its last block's spectra."""
         panels, block = self.panels, _TileBlock(self, job, y, x)
-        tiles = block.tiling.count
-        block_count, by_tiles = (
-            ceil_div(tiles, block.most),
-            tiles * 2 > panels.columns * panels.groups,
-        )
-        block_count = select(by_tiles, ceil_div(block_count, job.size) * job.size, block_count)
-        size, held = ceil_div(tiles, block_count), Variable(-1)
-        size = minimum(ceil_div(size, block.height) * block.height, block.most)
-        for number, panel in job.tasks(ceil_div(tiles, size), panels.count):
-            first, group = number * size, panel // panels.per_group
-            count, channel = minimum(tiles - first, size), group * (self.channels // panels.groups)
-            with when((key := number * panels.groups + group).differs(held.value)):
+        tiles, most = block.tiling.count, parameter(block.most)
+        fewest, by_tiles = ceil_div(tiles, most), tiles * 2 > y.buffer.columns
+        block_count = select(by_tiles, ceil_div(fewest, job.size) * job.size, fewest)
+        size = minimum(ceil_div(ceil_div(tiles, block_count), block.height) * block.height, most)
+        held = Variable(-1)
+        for number, panel in job.tasks(ceil_div(tiles, size), parameter(panels.count)):
+            first, group, column = number * size, panels.group_of(panel), panels.first_column(panel)
+            count, channel = minimum(tiles - first, size), group * block.channels
+            with when((key := number * parameter(panels.groups) + group).differs(held.value)):
                 block.transform(first, count, channel)
                 held.value = key
-            direct = Matrix(weights.data + panel * panels.size, panels.width)
-            own = transformed[0].data + panel * self.transformed_panels.size
+            direct = Matrix(weights.data + panel * parameter(panels.size), panels.width)
+            own = transformed[0].data + panel * parameter(self.transformed_panels.size)
             for width in panels.widths(panel):
-                block.multiply(Matrix(own, panels.width), count, panels.first_column(panel), width)
+                block.multiply(Matrix(own, panels.width), count, column, width)
                 for index in loop(count):
-                    block.finish(first, index, direct, channel, panels.first_column(panel), width)
+                    block.finish(first, index, direct, channel, column, width)
 
 
 class _TileBlock:
@@ -95,18 +93,19 @@ class _TileBlock:
         self.height = height_for(kernel.isa, width)
         is_cached = transformed.count * transformed.size <= _MOST_CACHED
         self.most = _FEW_TILES if is_cached else _MANY_TILES
-        self._channels = kernel.channels // kernel.panels.groups
-        sizes = kernel.channels, self._channels, self.most
+        channels = kernel.channels // kernel.panels.groups
+        self.channels = parameter(channels)
+        sizes = kernel.channels, self.channels, self.most
         self.tiling = kernel.tiling(job, kernel.geometry, form, x, y.buffer.shape[:-1], *sizes)
 
         def matrix(columns: int) -> Matrix:
             # An odd number of cache lines keeps the rows out of each other's sets.
             stride = (ceil_div(self.most * columns, LINE_WORDS) | 1) * LINE_WORDS
-            return Matrix(job.scratch(F32, form.positions * stride), stride)
+            return Matrix(job.scratch(F32, form.positions * stride), parameter(stride))
 
         # A transform stores whole vectors.
-        self._pitch = ceil_div(kernel.depth + -self._channels % lanes(), lanes()) * lanes()
-        self._spectra, self._products = matrix(self._pitch), matrix(width)
+        pitch = ceil_div(kernel.depth + -channels % lanes(), lanes()) * lanes()
+        self._spectra, self._products, self._pitch = matrix(pitch), matrix(width), parameter(pitch)
         self._results = Matrix(job.scratch(F32, form.tile**form.axes * width), width)
         self._ranges_widely = job.scratch(I64, self.most)
         # The row of the result for each output of each tile, or -1 outside the image.
@@ -125,7 +124,7 @@ class _TileBlock:
                 self._rows[index][place] = row
 
     def multiply(self, weights: Matrix, count: Value, column: Value, width: int) -> None:
-        depth, turns = self._kernel.depth, ceil_div(count, self.height)
+        depth, turns = parameter(self._kernel.depth), ceil_div(count, self.height)
         for position in loop(self._kernel.form.positions):
             right = weights.at(position * depth)
             spectra = Matrix(self._spectra[position], self._pitch)
@@ -144,7 +143,7 @@ class _TileBlock:
         self._y.prefetch(row, constant(1), column, width)
         ahead = self._x.row(row + count * self._kernel.form.tile + self.tiling.reach)
         with when(column.equals(0)):
-            for start in loop(self._kernel.channels, step=LINE_WORDS):
+            for start in loop(self._x.columns, step=LINE_WORDS):
                 (ahead + start).prefetch()
 
     def finish(
@@ -155,7 +154,7 @@ class _TileBlock:
         is_finite = transform_output(self._kernel.form, results, products, width)
         with when(~is_finite | self._ranges_widely[index].differs(0)):
             for start, count, left in self.tiling.windows(first, index):
-                terms = Terms(replace(left, offset=channel), direct, self._channels)
+                terms = Terms(replace(left, offset=channel), direct, self.channels)
                 multiply(results.at(start), terms, count, width)
         for place in loop(self._outputs):
             with when((row := self._rows[index][place]) >= 0):

@@ -22,9 +22,9 @@ from onnxjit.compiler.write.views.origins import Origins, find_origins, summary
 from onnxjit.compiler.write.views.page import to_page
 from onnxjit.compiler.write.views.picture import draw, to_dot
 from onnxjit.errors import InputError, unknown_name
-from onnxjit.lowering.cpu.call import handler_of, is_kernel
+from onnxjit.lowering.cpu.call import code_of, is_kernel
+from onnxjit.lowering.cpu.codegen.module import Symbol
 from onnxjit.lowering.cpu.codegen.native import assembly
-from onnxjit.lowering.cpu.handler import Handler
 from onnxjit.passes import PASSES, infer_shapes, optimize
 from onnxjit.passes.pipeline import stages
 from onnxjit.runtime.entry import compile, narrow
@@ -146,9 +146,9 @@ class Dump:
 
     def _kernel_code(self, format: str) -> str:
         """Each kernel once, under the names of its nodes, and then the routines that they share."""
-        users: dict[Handler, list[str]] = {}
+        users: dict[Symbol, list[str]] = {}
         for node in filter(is_kernel, self._view("specialize")[0].walk()):
-            users.setdefault(handler_of(node), []).append(quote(node.name))
+            users.setdefault(code_of(node).function, []).append(quote(node.name))
         comment, render = (";", str) if format == "llvm" else ("//", assembly)
         titles = {key.module: f"{key.name}: {', '.join(names)}" for key, names in users.items()}
         for module in (modules := list(titles)):
