@@ -46,11 +46,11 @@ def evaluate(node: Node, operands: Sequence[Any]) -> list[Any]:
     """The results of a pure node, computed now, even while a trace is under way."""
     rule = RULES[node.op]
     with naming_errors(node, operands):
-        if rule.takes_xp or rule.host:
+        if any(map(_is_text, operands)) and not (rule.takes_xp or rule.host):
+            results = _through_codes(node, operands)
+        elif rule.numpy or rule.host:
             with np.errstate(all="ignore"):
                 results = rule.call(node, np, operands)
-        elif any(map(_is_text, operands)):
-            results = _through_codes(node, operands)
         else:
             results = _compiled(node, operands)
     return [x if x is None or isinstance(x, list | dict) else np.asarray(x) for x in results]

@@ -59,7 +59,7 @@ def current_log() -> FaultLog:
 def require(valid: Tensor, message: str) -> None:
     """Fail the call unless every element of `valid` is true."""
     if not isinstance(valid, jax.Array):
-        if not np.all(valid):
+        if not np.asarray(valid).all():
             raise Fault(message)
         return
     log = current_log()

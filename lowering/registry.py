@@ -83,6 +83,8 @@ class Rule:
     shape_only: bool = False
     # It is written for NumPy alone, because it is about text or files.
     host: bool = False
+    # It takes NumPy's arrays too, as every rule with `xp` does, and then compiles nothing.
+    numpy: bool = False
     random: bool = False
     # It can fail on the elements of its first operand.
     checks_first: bool = False
@@ -141,6 +143,7 @@ def op(name: str, **fields: Any) -> Callable[[F], F]:
         record = dict(fields)
         for special in ("xp", "outputs", "node"):
             record[f"takes_{special}"] = special in parameters
+        record.setdefault("numpy", record["takes_xp"])
         for field in ("static", "inspected", "parameters", "statistics"):
             record[field] = frozenset(map(operands.index, fields.get(field, "").split()))
         if kind := fields.get("elementwise"):

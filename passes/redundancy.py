@@ -36,16 +36,12 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
         # The builder stands for the scope: a value of one subgraph is not visible in another.
         # Attributes may be whole forests, so long ones are compared only if all else is equal.
         brief = {k: v for k, v in node.attrs.items() if not isinstance(v, tuple) or len(v) < _LONG}
-        alike = seen[
-            build,
-            computation(
-                replace(node, attrs=brief) if len(brief) < len(node.attrs) else node, _identity
-            ),
-        ]
+        is_brief = len(brief) == len(node.attrs)
+        alike = seen[build, computation(node if is_brief else replace(node, attrs=brief))]
         for twin in alike:
-            if len(brief) == len(node.attrs) == len(twin.attrs) or computation(
-                twin, _identity
-            ) == computation(node, _identity):
+            if (is_brief and len(twin.attrs) == len(brief)) or computation(twin) == computation(
+                node
+            ):
                 return twin.outputs
         alike.append(node)
         return None
@@ -70,7 +66,12 @@ def merge_constants(graph: Graph) -> Graph:
     return rebuild(graph, substitutes=twins) if twins else graph
 
 
-def computation(node: Node, identify: Callable[[Value], Hashable]) -> Hashable:
+def _identity(value: Value) -> Hashable:
+    data = value.constant
+    return value if data is None or data.nbytes > _MOST_COMPARED_BYTES else _frozen(data)
+
+
+def computation(node: Node, identify: Callable[[Value], Hashable] = _identity) -> Hashable:
     """A key that is equal for pure nodes that compute the same, given one for their operands."""
     return (
         node.op,
@@ -78,11 +79,6 @@ def computation(node: Node, identify: Callable[[Value], Hashable]) -> Hashable:
         tuple((name, _frozen(value)) for name, value in sorted(node.attrs.items())),
         tuple(value is None for value in node.outputs),
     )
-
-
-def _identity(value: Value) -> Hashable:
-    data = value.constant
-    return value if data is None or data.nbytes > _MOST_COMPARED_BYTES else _frozen(data)
 
 
 def _frozen(item: Any) -> Hashable:

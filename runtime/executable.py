@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import jax
 
-from onnxjit.compiler.ir.graph import Graph, Value
+from onnxjit.compiler.ir.graph import Graph
 from onnxjit.compiler.ir.types import NDArray
-from onnxjit.lowering.cpu.call import BOUNDED_KERNEL, is_kernel, prepare_kernels
+from onnxjit.lowering.cpu.call import is_kernel, prepare_kernels
 from onnxjit.lowering.registry import is_random
 from onnxjit.lowering.settings import computing_now
 from onnxjit.passes.cpu.commands import record_commands
 from onnxjit.passes.cpu.gaps import close_gaps
+from onnxjit.passes.cpu.interpreting import calls_to_interpret
 from onnxjit.passes.prologue import split_prologue
 
 from .cpu.heap import FEWEST_NODES_TO_TRIM, trim_heap, without_collections
 from .cpu.inline import inline_placement
+from .cpu.interpreted import Interpreted
 from .cpu.recorded import Recorded
 from .devices import on_automatic_axes, to_host
 from .jitted import Body, Jitted, has_loop
@@ -39,10 +43,15 @@ class Executable:
         self._nestable = jax.jit(self._nested.trace)
         self._weights: list[jax.Array] | None = None
         self._lock = threading.RLock()
+        # Those that NumPy is yet to serve in place of XLA.
+        self._calls_left = math.inf
 
     def __call__(self, inputs: Sequence[Any], run_seed: Any = None) -> Sequence[Any]:
         direct = self._direct or self.prepare(inputs)
         self._target.last_plan[id(self)] = self._kernels
+        self._calls_left -= 1
+        if self._calls_left < 0:
+            self._target.background.start(self.prepare, [*self._body.inputs], True)
         if not self._draws:
             run_seed = None
         else:
@@ -70,40 +79,42 @@ class Executable:
             self._nested.check(fault)
         return list(outputs)
 
-    def prepare(self, inputs: Sequence[Any]) -> Jitted | Recorded:
-        """Compile for direct calls."""
+    def prepare(self, inputs: Sequence[Any], for_good: bool = False) -> Jitted | Recorded:
+        """Compile for direct calls. Unless `for_good`, something better may follow later."""
         with self._lock, without_collections(), computing_now():
-            if self._direct is None:
-                self._direct = self._compiled(inputs)
+            if self._direct is None or (for_good and self._calls_left < math.inf):
+                self._calls_left = math.inf
+                self._direct = self._compiled(inputs, for_good)
                 if self._is_large:
                     trim_heap()
                 with self._target.lock:
                     self._target.compilations += 1
             return self._direct
 
-    def _compiled(self, inputs: Sequence[Any]) -> Jitted | Recorded:
+    def _compiled(self, inputs: Sequence[Any], for_good: bool) -> Jitted | Recorded:
         target = self._target
         # A watcher wants to find each node in the executable, and a loop may outlast its call.
         records = any(map(is_kernel, self._body.nodes))
         records = records and not (target.watchers or has_loop(self._body))
         body = close_gaps(self._body, target.tuning.threads) if records else self._body
         weights = dict(zip(self._prologue.outputs, self._fetch_weights(body), strict=True))
-        recorded = self._recorded(body, weights, inputs) if records else None
-        return recorded or Jitted(
-            body, weights, inputs, target, inline_placement(body, target.tuning)
-        )
+        inline = cache(partial(inline_placement, body, target.tuning))
 
-    def _recorded(
-        self, body: Graph, weights: dict[Value, jax.Array], inputs: Sequence[Any]
-    ) -> Recorded | None:
-        recording, target, rest = record_commands(body, weights), self._target, None
-        if recording.rest is not None:
-            if not (recording.rows and (inline := inline_placement(body, target.tuning))):
-                return None
-            given = [recording.rest.inputs[0], *(inputs[index] for index in recording.kept)]
-            rest = Jitted(recording.rest, weights, given, target, inline)
-        is_bucket = any(node.op == BOUNDED_KERNEL for node in self._body.nodes)
-        return Recorded(recording, rest, weights, target.workspace, is_bucket=is_bucket)
+        def jitted(graph: Graph, given: Sequence[Any]) -> Jitted:
+            return Jitted(graph, weights, given, target, inline())
+
+        recording = record_commands(body, weights) if records else None
+        if not (recording and recording.rows):
+            return jitted(body, inputs)
+        calls, rest = calls_to_interpret(recording), recording.rest
+        runner: Jitted | Interpreted | None = None
+        if rest and calls and (calls == math.inf or not for_good):
+            runner, self._calls_left = Interpreted(rest, weights, jitted), calls
+        elif rest and not inline():
+            return jitted(body, inputs)
+        elif rest:
+            runner = jitted(rest, [rest.inputs[0], *(inputs[index] for index in recording.kept)])
+        return Recorded(recording, runner, weights, target.workspace)
 
     def _fetch_weights(self, body: Graph) -> list[jax.Array]:
         """The body's kernels are compiled meanwhile."""

@@ -36,7 +36,7 @@ class Background:
         """On a mesh it `waits`, since all processes must change executables at the same call."""
         self._is_busy, self._waits = threading.Lock(), waits
 
-    def start(self, task: Callable[..., None], *arguments: Any) -> bool:
+    def start(self, task: Callable[..., object], *arguments: Any) -> bool:
         """False if another is under way."""
         if not threading.main_thread().is_alive() or not self._is_busy.acquire(blocking=False):
             return False
@@ -51,7 +51,7 @@ class Background:
         with self._is_busy:
             pass
 
-    def _run(self, task: Callable[..., None], *arguments: Any) -> None:
+    def _run(self, task: Callable[..., object], *arguments: Any) -> None:
         try:
             # If it fails, the calls go on as they are served now.
             with computing_now(), suppress(Error, MemoryError):

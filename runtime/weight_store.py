@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import hashlib
+import threading
 from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
 import jax
 
-from onnxjit.compiler.ir.dag import last_uses
+from onnxjit.compiler.ir.dag import independent_parts, last_uses
 from onnxjit.compiler.ir.graph import Graph, Value
 from onnxjit.compiler.ir.storage import release
 from onnxjit.compiler.ir.types import NDArray
+from onnxjit.lowering.cpu.pool import usable_cores
 from onnxjit.lowering.evaluation import evaluate
 from onnxjit.passes.redundancy import computation
 
 from .devices import Placement
+
+# Each thread holds the intermediates of one weight.
+_MOST_THREADS, _LEAST_SHARED_BYTES = 4, 2**23
 
 
 class WeightStore:
@@ -62,11 +68,23 @@ def _digest(recipe: Hashable) -> bytes:
 
 
 def _run(prologue: Graph) -> Iterator[tuple[Value, NDArray]]:
-    """The outputs as they become ready. Intermediates are dropped after their last use."""
-    outputs = set(prologue.outputs)
-    env = {value: value.data for value in prologue.captures if value.data is not None}
-    yield from ((value, data) for value, data in env.items() if value in outputs)
-    for node, dying in last_uses(replace(prologue, outputs=())).items():
+    """The outputs as they become ready. NumPy lets threads work on several weights at once."""
+    yield from ((value, value.data) for value in prologue.outputs if value.data is not None)
+    size = sum(data.nbytes for data in prologue.stored_data())
+    # No thread can start once the interpreter is exiting.
+    if size < _LEAST_SHARED_BYTES or not threading.main_thread().is_alive():
+        yield from _computed(prologue)
+        return
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "onnxjit-weights") as pool:
+        for results in pool.map(lambda part: [*_computed(part)], independent_parts(prologue)):
+            yield from results
+
+
+def _computed(graph: Graph) -> Iterator[tuple[Value, NDArray]]:
+    """Intermediates are dropped after their last use."""
+    outputs = set(graph.outputs)
+    env = {value: value.data for value in graph.captures if value.data is not None}
+    for node, dying in last_uses(replace(graph, outputs=())).items():
         results = evaluate(node, [None if value is None else env[value] for value in node.inputs])
         env.update((v, data) for v, data in zip(node.outputs, results, strict=True) if v)
         yield from ((value, env[value]) for value in node.results if value in outputs)

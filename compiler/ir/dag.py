@@ -27,6 +27,17 @@ def downstream(graph: Graph, sources: Iterable[Node], ends: Collection[Node] = (
     return _reached(graph, dag, sources)
 
 
+def independent_parts(graph: Graph) -> list[Graph]:
+    """Those that share no node, each with its own outputs."""
+    positions, outputs = {node: i for i, node in enumerate(graph.nodes)}, set(graph.outputs)
+    parts = []
+    for component in nx.weakly_connected_components(graph.dag):
+        nodes = tuple(sorted(component, key=positions.__getitem__))
+        own = tuple(value for node in nodes for value in node.results if value in outputs)
+        parts.append(Graph(graph.name, graph.inputs, own, nodes))
+    return parts
+
+
 def closed(graph: Graph) -> Graph:
     """The graph with what it captures as further inputs, stored tensors aside."""
     captured = (value for value in graph.captures if value.data is None)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
+import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -21,9 +22,9 @@ from onnxjit.compiler.ir import graph as ir
 from onnxjit.compiler.ir.storage import address_of
 from onnxjit.compiler.ir.types import NDArray, static_shape
 
-from ..registry import op
+from ..registry import Namespace, Tensor, op
 from .call import code_of, workspace_shape
-from .codegen.emit import I8, I64, PTR, VOID, Value, call_at, constant
+from .codegen.emit import I8, I64, PTR, VOID, Value, call_at, select
 from .codegen.flow import digest, function, loop, when
 from .codegen.isa import Isa
 from .codegen.memory import Pointer, Variable, on_stack
@@ -52,15 +53,15 @@ _SIDE, _INDEX, _OFFSET, _RANK, _TENSOR = range(5)
 # Records of buffers lie this many words apart. They overlap, so workers fetch fewer lines.
 _RECORD = 4
 # The operands of the foreign call that come before the node's own tensors.
-_ADDRESSES, _NUMBER, FIRST_OPERAND = range(3)
+_ADDRESSES, _NUMBER, _FIRST_OPERAND = range(3)
 
 
 class Side(enum.IntEnum):
-    ANYWHERE, LENT, OPERANDS, RESULTS = 0, 1, FRAME_ARGUMENTS, FRAME_RESULTS
+    ANYWHERE, LENT, OPERANDS, RESULTS = range(4)
 
 
 class Place(NamedTuple):
-    """At the address that `offset` is, in lent memory, or in a buffer of the foreign call."""
+    """At the address that `offset` is, in lent memory, or in a tensor of the row's node."""
 
     side: Side
     buffer: int
@@ -76,17 +77,21 @@ class Command:
 
 @op(COMMANDS)
 def run_commands(
-    addresses: jax.Array,
-    *operands: jax.Array,
-    node: ir.Node,
-    number: int,
-    isa: Isa,
-) -> tuple[jax.Array, ...]:
+    xp: Namespace, addresses: Tensor, *operands: Tensor, node: ir.Node, number: int, isa: Isa
+) -> tuple[Tensor, ...]:
     """`addresses` are those of the table and of all that is lent. `number` is the row's."""
     require(all(map(_fits, node.operands[1:], operands)))
-    specs = [jax.ShapeDtypeStruct(static_shape(y.type), y.dtype) for y in node.results]
-    run = foreign_function(command_handler(isa), specs)
-    return tuple(run(addresses, np.int64(number), *operands))
+    if xp is not np:
+        specs = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in node.results]
+        return tuple(foreign_function(_handler(isa), specs)(addresses, np.int64(number), *operands))
+    sources = [*map(np.ascontiguousarray, operands)]
+    results = tuple([xp.empty(y.shape, y.dtype) for y in node.results])
+    row_runner(isa)(addresses.tobytes(), number, addresses_of(sources), addresses_of(results))
+    return results
+
+
+def addresses_of(arrays: Sequence[NDArray]) -> bytes:
+    return struct.pack(f"{len(arrays)}q", *map(address_of, arrays))
 
 
 def _fits(value: ir.Value, array: Any) -> bool:
@@ -138,28 +143,36 @@ class CommandTable:
 
 
 @cache
-def command_handler(isa: Isa) -> Symbol:
+def _handler(isa: Isa) -> Symbol:
+    def in_frame(side: Value, index: Value) -> Value:
+        is_operand = side.equals(Side.OPERANDS)
+        field = select(is_operand, FRAME_ARGUMENTS, FRAME_RESULTS)
+        return buffer_data(frame, field, index + select(is_operand, _FIRST_OPERAND, 0), I8).number
+
     with new_module(isa) as module:
-        with function("run", PTR, I64, PTR, private=True) as (addresses, number, frame):
-            _run(Pointer(addresses, I64), number, frame)
-        name, run = f"onnxjit_commands_{digest(module)}", Value(PTR, "@run")
-        with handler_function(name) as frame:
+        with function("run", PTR, private=True) as (frame,):
             given = (buffer_data(frame, FRAME_ARGUMENTS, i, I64) for i in (_ADDRESSES, _NUMBER))
-            call_at(run, VOID, next(given).address, next(given)[0], frame)
-        with function(f"{name}_alone", PTR) as (addresses,):
-            call_at(run, VOID, addresses, constant(0), addresses)
+            _run(next(given), next(given)[0], in_frame)
+        with handler_function(name := f"onnxjit_commands_{digest(module)}") as frame:
+            call_at(Value(PTR, "@run"), VOID, frame)
     return Symbol(name, module)
 
 
 @cache
-def row_runner(isa: Isa) -> Callable[[bytes], None]:
-    """Runs a table's first row without XLA, given the addresses. All its tensors are lent."""
-    handler = command_handler(isa)
-    address = link(Symbol(f"{handler.name}_alone", handler.module))
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
+def row_runner(isa: Isa) -> Callable[[bytes, int, bytes, bytes], None]:
+    """Runs a row without XLA, given what its node is, and the addresses of the node's results."""
+
+    def listed(side: Value, index: Value) -> Value:
+        return Pointer(select(side.equals(Side.OPERANDS), operands, results), I64)[index]
+
+    name, text = f"run_row_{isa}", ctypes.c_char_p
+    with new_module(isa) as module, function(name, PTR, I64, PTR, PTR) as arguments:
+        addresses, number, operands, results = arguments
+        _run(Pointer(addresses, I64), number, listed)
+    return ctypes.CFUNCTYPE(None, text, ctypes.c_int64, text, text)(link(Symbol(name, module)))
 
 
-def _run(addresses: Pointer, number: Value, frame: Value) -> None:
+def _run(addresses: Pointer, number: Value, find: Callable[[Value, Value], Value]) -> None:
     """Call each kernel as XLA would, with a frame that has only the fields that it reads."""
     table = Pointer.at(addresses[0], I64)
     inner, tensors = on_stack(I64, FRAME_RESULTS // 8 + 1), on_stack(I64, MOST_TENSORS)
@@ -178,7 +191,7 @@ def _run(addresses: Pointer, number: Value, frame: Value) -> None:
             with when(tensor[_SIDE].equals(Side.LENT)):
                 data.value += addresses[tensor[_INDEX] + 1]
             with when(tensor[_SIDE] > Side.LENT):
-                data.value += buffer_data(frame, tensor[_SIDE], tensor[_INDEX], I8).number
+                data.value += find(tensor[_SIDE], tensor[_INDEX])
             record[BUFFER_DATA // 8] = data.value
             record[BUFFER_DIMS // 8] = (tensor + _TENSOR).number
         inner[FRAME_RESULTS // 8] = (tensors + (command[_TENSORS] - 2)).number

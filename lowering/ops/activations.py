@@ -14,7 +14,7 @@ from ..axes import Along
 from ..registry import op
 from ..rounding import quotient, rounded
 from . import denormals
-from .common import axis_index, lowest, widened
+from .common import axis_index, lowest, namespace_of, widened
 from .inference import like_first_operand
 from .reductions import first_extreme
 
@@ -95,9 +95,10 @@ def swish(x: Array, *, alpha: float) -> Array:
     return x * sigmoid(alpha * x)
 
 
-@activation("Softplus")
+@activation("Softplus", numpy=True)
 def softplus(x: Array) -> Array:
-    return jnp.logaddexp(x, 0)
+    y: Array = namespace_of(x).logaddexp(x, 0)
+    return y
 
 
 @activation("Softsign")

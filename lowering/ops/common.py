@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from onnxjit.compiler.ir.types import DType, NDArray, is_float
 
-from ..registry import Ints
+from ..registry import Ints, Namespace, Tensor
 from ..rounding import quotient
 
 _Array = TypeVar("_Array", Array, NDArray)
@@ -25,6 +26,10 @@ def axis_index(axis: int, rank: int) -> int:
 
 def axis_indices(axes: Ints, rank: int) -> tuple[int, ...]:
     return normalize_axis_tuple(list(axes), rank)
+
+
+def namespace_of(x: Tensor) -> Namespace:
+    return np if isinstance(x, np.ndarray | np.generic) else jnp
 
 
 def ints(operand: NDArray) -> list[int]:
@@ -49,6 +54,18 @@ def widened(x: _Array) -> _Array:
 def average(x: Array, axes: Ints) -> Array:
     """The mean of floats, with the axes kept. That of equal whole numbers is exact."""
     return quotient(x.sum(axes, keepdims=True), math.prod(x.shape[axis] for axis in axes))
+
+
+def with_borders(x: Tensor, fill: Tensor, borders: Sequence[tuple[int, int]]) -> Tensor:
+    """Before and after along each axis. One that is negative cuts elements off."""
+    if not isinstance(x, np.ndarray):
+        return lax.pad(x, fill, [(before, after, 0) for before, after in borders])
+    axes = list(zip(x.shape, borders, strict=True))
+    y = np.full([before + size + after for size, (before, after) in axes], fill, x.dtype)
+    kept = x[tuple(slice(max(-b, 0), max(size + min(a, 0), 0)) for size, (b, a) in axes)]
+    starts = (max(before, 0) for before, _ in borders)
+    y[tuple(slice(at, at + n) for at, n in zip(starts, kept.shape, strict=True))] = kept
+    return y
 
 
 def lowest(dtype: DType) -> Any:

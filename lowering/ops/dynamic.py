@@ -10,15 +10,15 @@ from onnxjit.compiler.ir.dims import Dim, computed
 from onnxjit.compiler.ir.graph import INTERNAL
 
 from ..faults import require
-from ..registry import op
+from ..registry import Namespace, Tensor, op
 from .indexing import gathered_shape
 from .inference import like_first_operand
 
 
 @op(INTERNAL + "Take", shape=gathered_shape, looks_up=True)
-def take(x: Array, positions: Array, *, axis: int) -> Array:
+def take(xp: Namespace, x: Tensor, positions: Tensor, *, axis: int) -> Tensor:
     """Gather, for positions that are out of range only in the padding."""
-    return jnp.take(x, positions, axis, mode="clip")
+    return xp.take(x, positions, axis, mode="clip")
 
 
 @op(INTERNAL + "Place", shape=like_first_operand)
@@ -27,10 +27,10 @@ def place(x: Array, part: Array, offset: Array, *, axis: int) -> Array:
 
 
 @op(INTERNAL + "CheckedIndex", shape=like_first_operand)
-def checked_index(indices: Array, sizes: Array) -> Array:
+def checked_index(xp: Namespace, indices: Tensor, sizes: Tensor) -> Tensor:
     """Counted from the front. An index past the true size fails the call."""
     require((indices >= -sizes) & (indices < sizes), "an index is out of range")
-    return jnp.where(indices < 0, indices + sizes, indices).astype(indices.dtype)
+    return xp.where(indices < 0, indices + sizes, indices).astype(indices.dtype)
 
 
 @op(INTERNAL + "Bounded", shape=like_first_operand)

@@ -14,22 +14,24 @@ from onnxjit.compiler.ir.types import NDArray, Shape, is_float
 from ..axes import Along, label
 from ..faults import require
 from ..registry import Ints, Namespace, Tensor, op
-from ..rounding import quotient
 from .casts import cast_to
-from .common import along, axis_index, counts, widened
+from .common import along, axis_index, counts, namespace_of, widened
 from .contents import moved
+from .elementwise import divide
 from .inference import like_first_operand, numbers, shape_of
 
 
 def checked(indices: Tensor, size: int) -> Tensor:
     """The indices counted from the front. A bad one fails the call, and becomes `size`."""
-    xp = np if isinstance(indices, np.ndarray | np.generic) else jnp
-    valid = (indices >= -size) & (indices < size)
+    xp, valid = namespace_of(indices), (indices >= -size) & (indices < size)
     require(valid, f"an index is out of range for an axis of size {size}")
-    return xp.where(valid, xp.where(indices < 0, indices + size, indices), size)
+    positions = xp.where(indices < 0, indices + size, indices)
+    return positions if xp is np else xp.where(valid, positions, size)
 
 
 def read_at(x: Array, index: tuple[Any, ...]) -> Array:
+    if isinstance(x, np.ndarray):
+        return x[index]
     if x.size == 0:
         # JAX refuses to index an empty axis, even with no indices.
         indexed = [axis for axis, part in enumerate(index) if not isinstance(part, slice)]
@@ -77,7 +79,7 @@ def _element_index(indices: Array, shape: Ints, axis: int) -> tuple[Array, ...]:
         n > size for i, (n, size) in enumerate(zip(indices.shape, shape, strict=True)) if i != axis
     ):
         raise ValueError("the indices are larger than the data")
-    index = list(jnp.indices(indices.shape, sparse=True))
+    index = list(namespace_of(indices).indices(indices.shape, sparse=True))
     index[axis] = checked(indices, shape[axis])
     return tuple(index)
 
@@ -87,7 +89,11 @@ def _coordinate_index(indices: Array, shape: Ints) -> tuple[Array, ...]:
 
 
 @op(
-    "GatherElements", shape=lambda node: shape_of(node.input(1)), axes=Along(operands=2), harmless=0
+    "GatherElements",
+    shape=lambda node: shape_of(node.input(1)),
+    axes=Along(operands=2),
+    harmless=0,
+    numpy=True,
 )
 def gather_elements(x: Array, indices: Array, *, axis: int) -> Array:
     return read_at(x, _element_index(indices, x.shape, axis))
@@ -105,11 +111,11 @@ def _gather_nd_axes(node: Node) -> str | None:
     return None if node.attrs["batch_dims"] else f",{indices}_->{indices}*"
 
 
-@op("GatherND", shape=_gather_nd_shape, axes=_gather_nd_axes, harmless=0)
+@op("GatherND", shape=_gather_nd_shape, axes=_gather_nd_axes, harmless=0, numpy=True)
 def gather_nd(x: Array, indices: Array, *, batch_dims: int) -> Array:
     if x.shape[:batch_dims] != indices.shape[:batch_dims]:
         raise ValueError("the batch dims of the data and the indices differ")
-    batch = jnp.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    batch = namespace_of(x).indices(indices.shape[:-1], sparse=True)[:batch_dims]
     return read_at(x, (*batch, *_coordinate_index(indices, x.shape[batch_dims:])))
 
 
@@ -122,26 +128,38 @@ def write_at(x: Array, index: tuple[Array, ...], updates: Array, reduction: str)
     if x.dtype == bool:
         methods |= {"add": "max", "mul": "min"}
     wide, terms = (x, updates) if reduction == "none" else (widened(x), widened(updates))
-    written: Array = getattr(wide.at[index], methods[reduction])(terms, mode="drop")
+    written: Array = _updated(wide, index, methods[reduction], terms)
     return written.astype(x.dtype)
+
+
+def _updated(x: Tensor, index: tuple[Array, ...], method: str, terms: Tensor) -> Tensor:
+    if not isinstance(x, np.ndarray):
+        return getattr(x.at[index], method)(terms, mode="drop")
+    y = x.copy()
+    if method == "set":
+        y[index] = terms
+    else:
+        getattr(np, {"max": "maximum", "min": "minimum"}.get(method, method)).at(y, index, terms)
+    return y
 
 
 def _write_mean(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
     """The element that is there counts as one of the terms."""
     wide = np.float64 if is_float(x.dtype) else np.uint64 if x.dtype.kind == "u" else np.int64
-    sums = write_at(x.astype(wide), index, updates.astype(wide), "add")
-    terms = write_at(jnp.ones(x.shape, wide), index, jnp.ones(updates.shape, wide), "add")
-    return (quotient(sums, terms) if is_float(x.dtype) else sums // terms).astype(x.dtype)
+    xp, sums = namespace_of(x), write_at(x.astype(wide), index, updates.astype(wide), "add")
+    terms = write_at(xp.ones(x.shape, wide), index, xp.ones(updates.shape, wide), "add")
+    means: Array = divide(xp, sums, terms) if is_float(x.dtype) else sums // terms
+    return means.astype(x.dtype)
 
 
-@op("ScatterElements", shape=like_first_operand, harmless=0)
+@op("ScatterElements", shape=like_first_operand, harmless=0, numpy=True)
 def scatter_elements(
     x: Array, indices: Array, updates: Array, *, axis: int, reduction: str
 ) -> Array:
     return write_at(x, _element_index(indices, x.shape, axis), updates, reduction)
 
 
-@op("ScatterND", shape=like_first_operand, harmless=0)
+@op("ScatterND", shape=like_first_operand, harmless=0, numpy=True)
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str) -> Array:
     return write_at(x, _coordinate_index(indices, x.shape), updates, reduction)
 

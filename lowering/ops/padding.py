@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from onnxjit.compiler.ir.graph import Node
 from onnxjit.compiler.ir.types import NDArray, Shape
 
 from ..axes import Along
-from ..registry import Ints, op
-from .common import axis_indices, ints
+from ..registry import Ints, Tensor, op
+from .common import axis_indices, ints, namespace_of, with_borders
 from .inference import axes_operand, expect, fresh_shape, shape_of
 from .windows import Padding
 
@@ -47,21 +46,21 @@ def _unpadded(node: Node) -> Iterable[bool]:
     return (pair == (0, 0) for pair in zip(pads, pads[len(pads) // 2 :], strict=False))
 
 
-@op("Pad", static="pads axes", shape=_padded_shape, axes=Along(3, idle=_unpadded))
+@op("Pad", static="pads axes", shape=_padded_shape, axes=Along(3, idle=_unpadded), numpy=True)
 def pad(
     x: Array, pads: NDArray, value: Array | None = None, axes: NDArray | None = None, *, mode: str
-) -> Array:
+) -> Tensor:
     padding = pads_by_axis(ints(pads), None if axes is None else ints(axes), x.ndim)
     sizes = (size + sum(pair) for size, pair in zip(x.shape, padding, strict=True))
     if any(isinstance(size, int) and size < 0 for size in sizes):
         raise ValueError("the pads take off more than there is")
-    zero = x.dtype.type(0)
+    xp, zero = namespace_of(x), x.dtype.type(0)
     if mode == "constant":
         fill = zero if value is None or value.size == 0 else value.reshape(())
-        padded = lax.pad(x, fill, [(before, after, 0) for before, after in padding])
+        padded = with_borders(x, fill, padding)
         # On a mesh, XLA aborts or is wrong when none of the input is left.
-        return jnp.full_like(padded, fill) if any(map(_crops_all, x.shape, padding)) else padded
+        return xp.full_like(padded, fill) if any(map(_crops_all, x.shape, padding)) else padded
     if mode not in ("edge", "reflect", "wrap"):
         raise ValueError(f"mode cannot be {mode!r}")
-    cropped = lax.pad(x, zero, [(min(before, 0), min(after, 0), 0) for before, after in padding])
-    return jnp.pad(cropped, [(max(before, 0), max(after, 0)) for before, after in padding], mode)
+    cropped = with_borders(x, zero, [(min(before, 0), min(after, 0)) for before, after in padding])
+    return xp.pad(cropped, [(max(before, 0), max(after, 0)) for before, after in padding], mode)

@@ -18,10 +18,20 @@ from onnxjit.compiler.ir.graph import Node
 from onnxjit.compiler.ir.types import NDArray, Shape, is_float
 
 from ..axes import Along, every_axis
-from ..registry import op
+from ..registry import Tensor, op
 from ..rounding import rounded
 from . import denormals
-from .common import average, axis_index, axis_indices, highest, ints, lowest, widened
+from .common import (
+    average,
+    axis_index,
+    axis_indices,
+    highest,
+    ints,
+    lowest,
+    namespace_of,
+    widened,
+    with_borders,
+)
 from .elementwise import absolute
 from .inference import (
     contents_of,
@@ -90,9 +100,9 @@ def reduced_axes(axes: list[int], rank: int, noop_with_empty_axes: int) -> Axes:
     return tuple(sorted({axis_index(axis, rank) for axis in axes}))
 
 
-@reduction("ReduceSum")
+@reduction("ReduceSum", numpy=True)
 def total(x: Array, axes: Axes) -> Array:
-    return jnp.sum(x, axes, keepdims=True)
+    return x.sum(axes, keepdims=True)
 
 
 def _product_of_sizes(node: Node) -> Dim:
@@ -117,19 +127,19 @@ def mean(x: Array, axes: Axes) -> Array:
     return floor + ((floor < 0) & (rest > 0))
 
 
-@reduction("ReduceMax", lowest)
+@reduction("ReduceMax", lowest, numpy=True)
 def maximum(x: Array, axes: Axes) -> Array:
-    return _keep_nan(jnp.max(x, axes, keepdims=True, initial=lowest(x.dtype)), x, axes)
+    return _keep_nan(x.max(axes, keepdims=True, initial=lowest(x.dtype)), x, axes)
 
 
-@reduction("ReduceMin", highest)
+@reduction("ReduceMin", highest, numpy=True)
 def minimum(x: Array, axes: Axes) -> Array:
-    return _keep_nan(jnp.min(x, axes, keepdims=True, initial=highest(x.dtype)), x, axes)
+    return _keep_nan(x.min(axes, keepdims=True, initial=highest(x.dtype)), x, axes)
 
 
 def _keep_nan(extreme: Array, x: Array, axes: Axes) -> Array:
     # In jax 0.10, max and min drop NaN from tensors of 4,096 elements and more.
-    if not is_float(x.dtype):
+    if not is_float(x.dtype) or namespace_of(x) is np:
         return extreme
     return jnp.where(jnp.isnan(x).any(axes, keepdims=True), np.nan, extreme)
 
@@ -212,22 +222,18 @@ _arg_op("ArgMin", identity=highest)(partial(_arg_extreme, largest=False))
 
 
 def _cumulative(
-    accumulate: Callable[..., Array],
-    identity: int,
-    x: Array,
-    axis: NDArray,
-    *,
-    exclusive: int,
-    reverse: int,
-) -> Array:
+    name: str, identity: int, x: Tensor, axis: NDArray, *, exclusive: int, reverse: int
+) -> Tensor:
     (index,) = axis_indices(ints(axis), x.ndim)
     if exclusive and x.size:
-        shift = (-1, 1, 0) if reverse else (1, -1, 0)
-        padding = [shift if i == index else (0, 0, 0) for i in range(x.ndim)]
-        x = lax.pad(x, x.dtype.type(identity), padding)
-    return accumulate(widened(x), index, reverse=bool(reverse)).astype(x.dtype)
+        shift = (-1, 1) if reverse else (1, -1)
+        borders = [shift if i == index else (0, 0) for i in range(x.ndim)]
+        x = with_borders(x, x.dtype.type(identity), borders)
+    xp, backwards = namespace_of(x), (index,) * bool(reverse)
+    accumulated = getattr(xp, name)(xp.flip(widened(x), backwards), index)
+    return xp.flip(accumulated, backwards).astype(x.dtype)
 
 
-_cumulative_op = partial(op, static="axis", shape=like_first_operand, axes=Along(1))
-_cumulative_op("CumSum", identity=0)(partial(_cumulative, lax.cumsum, 0))
-_cumulative_op("CumProd", identity=1)(partial(_cumulative, lax.cumprod, 1))
+_cumulative_op = partial(op, static="axis", shape=like_first_operand, axes=Along(1), numpy=True)
+_cumulative_op("CumSum", identity=0)(partial(_cumulative, "cumsum", 0))
+_cumulative_op("CumProd", identity=1)(partial(_cumulative, "cumprod", 1))

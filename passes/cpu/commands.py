@@ -15,7 +15,6 @@ from onnxjit.lowering.cpu.call import is_kernel, workspace_shape
 from onnxjit.lowering.cpu.codegen.memory import CACHE_LINE
 from onnxjit.lowering.cpu.commands import (
     COMMANDS,
-    FIRST_OPERAND,
     MOST_TENSORS,
     Command,
     Place,
@@ -93,7 +92,7 @@ def _around_rows(
         if isinstance(part, list):
             operands = [x for x in recorder.operands(part) if x not in lent]
             results = [call.output for call in part if call.output in live]
-            places = {x: Place(Side.OPERANDS, i) for i, x in enumerate(operands, FIRST_OPERAND)}
+            places = {x: Place(Side.OPERANDS, i) for i, x in enumerate(operands)}
             places |= {y: Place(Side.RESULTS, i) for i, y in enumerate(results)}
             rows.append(recorder.commands(part, {**lent, **places}))
             made = *results, tokens.pop()

@@ -30,7 +30,7 @@ class Switches:
         decided = {value for value in graph.inputs if is_whole_number(value)}
         for node in graph.nodes:
             known = all(value in decided or value.constant is not None for value in node.operands)
-            if known and is_pure(node) and RULES[node.op].takes_xp:
+            if known and is_pure(node) and RULES[node.op].numpy:
                 decided.update(filter(is_whole_number, node.results))
         branching = (node for node in graph.nodes if node.op == "If" and node.name in on_host)
         conditions = dict.fromkeys(node.input(0) for node in branching if node.input(0) in decided)

@@ -12,10 +12,12 @@ import numpy as np
 from onnxjit.compiler.ir.graph import Value
 from onnxjit.compiler.ir.storage import address_of
 from onnxjit.compiler.ir.types import NDArray
+from onnxjit.lowering.cpu.call import BOUNDED_KERNEL
 from onnxjit.lowering.cpu.commands import CommandTable, row_runner
 from onnxjit.passes.cpu.commands import Alias, Recording
 
 from ..jitted import Jitted
+from .interpreted import Interpreted
 from .workspace import LARGE_BYTES, Workspace
 
 
@@ -23,16 +25,16 @@ class Recorded:
     def __init__(
         self,
         recording: Recording,
-        rest: Jitted | None,
+        rest: Jitted | Interpreted | None,
         weights: Mapping[Value, jax.Array],
         workspace: Workspace,
-        *,
-        is_bucket: bool,
     ) -> None:
         self._recording, self._rest, self._workspace = recording, rest, workspace
         self._table = CommandTable(recording.rows, {v: np.asarray(w) for v, w in weights.items()})
-        self._run_row = row_runner(recording.rows[0][0].call.attrs["kernel"].isa)
+        if not isinstance(rest, Jitted):
+            self._run_row = row_runner(recording.rows[0][0].call.attrs["kernel"].isa)
         self._pack = struct.Struct(f"{2 + len(recording.lent) + len(recording.results)}q").pack
+        is_bucket = any(each.call.op == BOUNDED_KERNEL for row in recording.rows for each in row)
         self._arena = recording.arena_bytes, is_bucket
         self._results = [(y.shape, y.dtype) for y in recording.results]
         roots = [*recording.results, *(recording.rest.outputs if recording.rest else ())]
@@ -48,7 +50,7 @@ class Recorded:
         try:
             addresses = self._pack(self._table.address, arena.address, *map(address_of, lent))
             if self._rest is None:
-                self._run_row(addresses)
+                self._run_row(addresses, 0, b"", b"")
             else:
                 kept = [inputs[index] for index in self._recording.kept]
                 results += self._rest([np.frombuffer(addresses, np.int64), *kept], run_seed)

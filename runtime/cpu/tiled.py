@@ -32,8 +32,8 @@ class Tiled:
 
         return list(in_blocks(run, self._tiling.batch, self._tiling.rows, axis=0))
 
-    def prepare(self, inputs: Sequence[Any]) -> None:
-        self._executable.prepare(self._tile(viewed(inputs), 0))
+    def prepare(self, inputs: Sequence[Any], for_good: bool) -> None:
+        self._executable.prepare(self._tile(viewed(inputs), 0), for_good)
 
     def _tile(self, inputs: Sequence[Any], start: int | jax.Array) -> list[Any]:
         def cut(x: Any) -> Any:

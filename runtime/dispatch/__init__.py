@@ -86,8 +86,8 @@ class Dispatcher:
         """Compile what serves such calls well enough, and keep it for good."""
         route = self._route(call, _COARSEST_WARMED if is_range else math.inf)
         route.entry.is_warmed = True
-        if isinstance(route.entry.compiled, Executable | Tiled):
-            route.entry.compiled.prepare(list(call.dynamic.values()))
+        if route.entry.compiled is not None:
+            route.entry.compiled.prepare(list(call.dynamic.values()), for_good=True)
 
     def trace(self, call: Call, tracing: Tracing) -> Sequence[Any] | None:
         """The caller compiles for each shape in any case, so buckets would gain nothing."""
@@ -195,7 +195,7 @@ class Dispatcher:
             bucket = Bucket(form, sizes, graph, self._executable(graph.padded.graph))
             if bucket.fit(form, numbers) is None:
                 return False
-            bucket.executable.prepare(list(graph.padded.graph.inputs))
+            bucket.prepare((), for_good=purpose is Purpose.TIGHTEN)
         except (Unpaddable, Error) as error:
             # If the model is at fault, the exact executable says so.
             if all_open:
@@ -219,7 +219,7 @@ class Dispatcher:
     def _promote(self, call: Call) -> None:
         entry = self._exact(call)
         assert isinstance(entry.compiled, Executable | Tiled)
-        entry.compiled.prepare(list(call.dynamic.values()))
+        entry.compiled.prepare(list(call.dynamic.values()), for_good=True)
         self._cache.add_exact(call.signature, entry)
 
     def _tighten(self, call: Call) -> None:

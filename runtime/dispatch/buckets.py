@@ -79,6 +79,10 @@ class Bucket:
             return None, sizes, 1
         return tiling, {**sizes, batch: tiling.rows}, -(-tiling.batch // tiling.rows)
 
+    def prepare(self, inputs: Sequence[Any], for_good: bool) -> None:
+        """For all its sizes, whatever those of the inputs."""
+        self.executable.prepare([*self.graph.padded.graph.inputs], for_good)
+
     def plan(self, fit: Fit) -> Padded | Tiled:
         padded = Padded(self.executable, self.graph.padded, fit.sample)
         return padded if fit.tiling is None else Tiled(padded, fit.tiling)

@@ -11,7 +11,11 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import onnxjit
-from onnxjit.passes import infer_shapes
+from onnxjit.compiler.ir.graph import Value
+from onnxjit.lowering.evaluation import without_starting_jax
+from onnxjit.lowering.registry import operators
+from onnxjit.passes import infer_shapes, rebuild
+from onnxjit.passes.folding import FOLDS
 from tests.helpers import assert_close, assert_types_hold
 
 with warnings.catch_warnings(), np.errstate(all="ignore"):
@@ -61,3 +65,21 @@ def test_node_case(name):
     for feeds, expected in data_sets(case):
         assert_close(model.run(feeds).values(), expected, case.rtol, case.atol)
         assert_types_hold(graph, feeds, expected)
+
+
+def runs_in_numpy(case):
+    nodes = case.model.graph.node
+    return len(nodes) == 1 and nodes[0].op_type in operators(lambda r: r.numpy and not r.takes_xp)
+
+
+@pytest.mark.parametrize("name", [name for name in sorted(CASES) if runs_in_numpy(CASES[name])])
+def test_node_case_in_numpy(name):
+    case = CASES[name]
+    graph = onnxjit.load(case.model)
+    for feeds, expected in data_sets(case):
+        stored = {
+            value: Value.stored(value.name, np.asarray(feeds[value.name])) for value in graph.inputs
+        }
+        with without_starting_jax():
+            outputs = rebuild(graph, FOLDS, stored).outputs
+        assert_close([value.data for value in outputs], expected, case.rtol, case.atol)

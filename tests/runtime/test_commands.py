@@ -15,21 +15,20 @@ from tests.helpers import assert_close, needs_kernels, parse, random, run_ort
 
 pytestmark = needs_kernels
 
-# `a` is read much later, `c` is an output, and XLA runs the CumSum and the Gather.
+# `a` is read much later, `c` is an output, and XLA runs the Trilu and the Gather.
 MODEL = parse(
     """g (float[200,64] x, int64[3] rows) => (y, c, picked) {
         a = MatMul(x, w)  b = Softmax(a)
         wide = Reshape(b, two_rows)  c = MatMul(wide, v)
-        summed = CumSum(c, one)  narrow = Reshape(c, one_row)
+        upper = Trilu(c)  narrow = Reshape(c, one_row)
         d = MatMul(narrow, w)  e = Softmax(d)  f = MatMul(e, w)  g = Add(f, a)
-        later = Reshape(summed, one_row)  h = MatMul(later, w)  y = Add(h, g)
+        later = Reshape(upper, one_row)  h = MatMul(later, w)  y = Add(h, g)
         picked = Gather(y, rows)
     }""",
     w=random(64, 64) / 8,
     v=random(128, 128) / 8,
     two_rows=np.int64([100, 128]),
     one_row=np.int64([200, 64]),
-    one=np.int64(1),
 )
 ROWS = np.int64([0, 5, 199])
 
@@ -92,13 +91,14 @@ def test_bad_data_after_a_row_names_its_node_and_spoils_no_later_call():
 
 
 def random_network(rng):
-    """Kernels, reshapes and XLA's nodes, each on any earlier tensors. Some are outputs."""
+    """Kernels, reshapes and other nodes, each on any earlier tensors. Some are outputs."""
     forms = [
         "{y} = MatMul({a}, w)",
         "{y}m = MatMul({a}, w) {y} = Add({y}m, {b})",
         "{y} = Softmax({a})",
         "{y} = Mul({a}, {b})",
-        "{y} = CumSum({a}, one)",
+        "{y} = Trilu({a})",
+        "{y} = Gather<axis=1>({a}, order)",
         "{y}h = Reshape({a}, halves) {y}s = Softmax({y}h) {y} = Reshape({y}s, whole)",
         "{y}t = Transpose({a}) {y}s = Softmax({y}t) {y} = Transpose({y}s)",
         "{y}c = Concat<axis=1>({a}, {b}) {y} = MatMul({y}c, v)",
@@ -114,7 +114,7 @@ def random_network(rng):
         f"g (float[n,64] x, float[n,64] z) => ({outputs}) {{ {' '.join(nodes)} }}",
         w=random(64, 64) / 8,
         v=random(128, 64) / 12,
-        one=np.int64(1),
+        order=rng.permutation(64),
         halves=np.int64([-1, 32]),
         whole=np.int64([-1, 64]),
     )

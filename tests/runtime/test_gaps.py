@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import onnxjit
+from onnxjit.lowering.cpu.call import code_of
 from onnxjit.runtime.cpu import recorded
 from tests.helpers import assert_close, needs_kernels, parse, random, run_ort
 
@@ -118,14 +119,18 @@ def test_a_gap_that_needs_xla_stays_whole(recordings):
     assert {"Transpose", "CumSum"} <= {node.op for node in recording.rest.nodes}
 
 
-def test_layers_that_differ_in_a_number_share_their_code(recordings):
-    layers = " ".join(f"m{i} = MatMul(t{i}, w) t{i + 1} = Mul(m{i}, s{i})" for i in range(3))
+def test_layers_that_differ_in_sizes_and_numbers_share_their_code(recordings):
+    sizes = [128, 512, 256, 1024]
+    layers = " ".join(f"m{i} = MatMul(t{i}, w{i}) t{i + 1} = Mul(m{i}, s{i})" for i in range(3))
     scales = {f"s{i}": np.float32(0.3 + i) for i in range(3)}
-    proto = parse(f"g (float[9,20] t0) => (t3) {{ {layers} }}", w=CONSTANTS["w"], **scales)
-    x = random(9, 20)
+    weights = {f"w{i}": random(*sizes[i : i + 2]) / 20 for i in range(3)}
+    proto = parse(f"g (float[9,128] t0) => (t3) {{ {layers} }}", **weights, **scales)
+    x = random(9, 128)
     assert_close([onnxjit.compile(proto)(x)], run_ort(proto, {"t0": x}))
     ((row,),) = (recording.rows for recording in recordings)
-    assert (len(row), len({command.call.attrs["kernel"] for command in row})) == (3, 1)
+    codes = [code_of(command.call) for command in row]
+    assert len({code.function for code in codes}) == 1
+    assert len({code.handler.name for code in codes}) == 3
 
 
 def test_a_large_result_is_reused_only_once_nothing_sees_it():

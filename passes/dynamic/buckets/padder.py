@@ -7,7 +7,7 @@ included, so a rule masks it wherever it could reach a true element or fail a ch
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,8 +18,10 @@ from onnxjit.compiler.ir.dims import Dim, Expr
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.protos import write_dtype
 from onnxjit.compiler.ir.types import NDArray, Shape, TensorType, Type, is_float, static_shape
+from onnxjit.lowering.registry import is_pure
 
 from ...inference import infer_node
+from ...redundancy import computation
 
 Table: TypeAlias = Callable[[Mapping[str, int]], NDArray]
 
@@ -90,25 +92,39 @@ class Padder(Builder):
         self.sizes: dict[Dim, int] = {}
         # Further inputs, each with the function that makes it from the values of the symbols.
         self.tables: dict[Value, Table] = {}
-        self._read_sizes: dict[Expr, Value] = {}
+        self._made: dict[Hashable, Node] = {}
         # Padded tensors that are known to hold zeros from this size on, along this axis.
         self.zeros_from: dict[Value, tuple[Dim, int]] = {}
 
     def infer(self, node: Node) -> Sequence[Type]:
         return infer_node(node)
 
+    def emit(
+        self, op: str, inputs: Results, attrs: Mapping[str, Any], names: Sequence[str | None]
+    ) -> Results:
+        """Rules ask for the same sizes and masks over and over, and each is made once."""
+        if len(names) > 1 or not all(isinstance(attr, int | str) for attr in attrs.values()):
+            return super().emit(op, inputs, attrs, names)
+        key = computation(Node(op, self.origin, tuple(inputs), (), attrs))
+        if key not in self._made or not is_pure(self._made[key]):
+            super().emit(op, inputs, attrs, names)
+            self._made[key] = self.nodes[-1]
+        return self._made[key].outputs
+
     def __getitem__(self, value: Value) -> Value:
         if value not in self.padded and has_varying_contents(value):
             assert value.dtype is not None
-            vector = self.vector(value.type.contents or ())
-            shaped = self("Reshape", vector, list(static_shape(value.type) or ()))
-            self.padded[value] = self("Cast", shaped, to=write_dtype(value.dtype))
+            sizes = self.vector(value.type.contents or (), static_shape(value.type))
+            is_wide = value.dtype == sizes.dtype
+            self.padded[value] = (
+                sizes if is_wide else self("Cast", sizes, to=write_dtype(value.dtype))
+            )
         return self.padded.get(value, value)
 
     def for_subgraph(self) -> Padder:
         """A builder that sees what this one has made, and keeps its own values to itself."""
         inner = copy.copy(self)
-        inner.nodes, inner.padded, inner._read_sizes = [], dict(self.padded), {}
+        inner.nodes, inner.padded, inner._made = [], dict(self.padded), dict(self._made)
         return inner
 
     def receive(self, inputs: Iterable[Value]) -> None:
@@ -157,9 +173,7 @@ class Padder(Builder):
         """The true size, as a scalar."""
         if isinstance(dim, int):
             return self.constant(dim)
-        if dim not in self._read_sizes:
-            self._read_sizes[dim] = self("Gather", self.sizes_input, self.position(dim))
-        return self._read_sizes[dim]
+        return self("Gather", self.sizes_input, self.position(dim))
 
     def position(self, dim: Dim) -> int:
         """Where it lies among the true sizes."""
@@ -174,8 +188,10 @@ class Padder(Builder):
         self.tables[value] = make
         return value
 
-    def vector(self, shape: Sequence[Dim]) -> Value:
-        return self("Concat", *(self("Unsqueeze", self.size(dim), [0]) for dim in shape), axis=0)
+    def vector(self, sizes: Sequence[Dim], shape: Any = -1) -> Value:
+        """The true sizes, as a tensor of this shape."""
+        positions = np.array([*map(self.position, sizes)], np.int64).reshape(shape)
+        return self("Gather", self.sizes_input, positions)
 
     def positions(self, dim: Dim) -> Value:
         return self("Range", 0, self.limit(dim), 1)
