@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from onnxjit.lowering.cpu.kernels.copy import COPY
 from onnxjit.lowering.cpu.kernels.rows import Elementwise
 from onnxjit.lowering.cpu.primitives import TYPES
 from onnxjit.lowering.ops import BROADCASTING, ELEMENTWISE, RESHAPES
-from onnxjit.lowering.registry import inspected_operands
+from onnxjit.lowering.registry import inspected_operands, rule_of
 
 from ..driver import Rewrite, Rewriter, rewrite
 from ..matching import made_by
@@ -116,9 +117,10 @@ def _extended(call: Node, nodes: list[Node], build: Rewriter) -> Value | None:
             else:
                 return None
             numbers[value] = len(steps)
-        steps.append(
-            Apply(node.op, tuple(map(numbers.get, node.inputs)), tuple(node.attrs.items()))
-        )
+        inputs: list[Any] = [*map(numbers.get, node.inputs)]
+        if rule_of(node).commutes:
+            inputs.sort()
+        steps.append(Apply(node.op, tuple(inputs), tuple(node.attrs.items())))
         numbers[node.output] = len(steps)
 
     epilogue = Epilogue(tuple(steps))

@@ -16,7 +16,7 @@ EMBEDDING = parse(
         counts = CumSum(mask, last)  f = Cast<to=1>(counts)  u = Unsqueeze(f, axes)
         y = Mul(m, u)  same = Identity(mask) }""",
     table=random(50, 256),
-    w=random(256, 512) / 16,
+    w=random(256, 2048) / 16,
     last=np.int64(-1),
     axes=np.int64([2]),
 )

@@ -11,7 +11,7 @@ import operator
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import TypeAlias, overload
 
 import numpy as np
@@ -39,8 +39,12 @@ class Type:
             self.scalar
         ]
 
-    def __str__(self) -> str:
+    @cached_property
+    def text(self) -> str:
         return f"<{self.lanes} x {self.scalar}>" if self.lanes else self.scalar
+
+    def __str__(self) -> str:
+        return self.text
 
 
 BOOL, I8, I16, I32, I64 = (Type(f"i{bits}") for bits in (1, 8, 16, 32, 64))
@@ -139,7 +143,7 @@ class Value:
         raise TypeError("a generated value is not known until the kernel runs: use `when`")
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{self.type.text} {self.name}"
 
 
 Operand: TypeAlias = Value | float
@@ -151,9 +155,9 @@ def write(text: str) -> None:
 
 
 def instruction(type: Type, text: str) -> Value:
-    result = Value(type, current().fresh("%v"))
-    write(f"{result.name} = {text}")
-    return result
+    module = current()
+    module.lines.append(f"{(name := module.fresh('%v'))} = {text}")
+    return Value(type, name)
 
 
 def lanes() -> int:

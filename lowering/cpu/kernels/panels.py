@@ -91,7 +91,9 @@ class Panels:
         return cases(select(is_last, last, self.width), (last, self.width))
 
     def pack(self, xp: Namespace, matrix: Tensor) -> Tensor:
-        groups = matrix.reshape(self.depth, self.groups, -1)
+        # Merging the leading axes of a transposed weight copies it, which can wait.
+        is_split = matrix.shape[-1] == self.groups * self.columns
+        groups = matrix.reshape(*matrix.shape[:-1] if is_split else [self.depth], self.groups, -1)
         if xp is not np:
             return self._in_panels(xp, groups)
         # A few panels at a time, which stay in the cache.
@@ -107,7 +109,7 @@ class Panels:
         return packed.reshape(self.shape)
 
     def _in_panels(self, xp: Namespace, groups: Tensor) -> Tensor:
-        groups = groups.astype(self.dot.right, copy=False)
+        groups = groups.reshape(self.depth, self.groups, -1).astype(self.dot.right, copy=False)
         if missing := -groups.shape[-1] % self.width:
             groups = xp.pad(groups, [(0, 0), (0, 0), (0, missing)])
         words = groups.reshape(self.words, self.dot.terms, -1, self.width)
