@@ -14,6 +14,8 @@ import numpy as np
 
 from onnxjit.compiler.ir.graph import Node
 
+from .registry import Namespace, Tensor
+
 
 @dataclass(frozen=True)
 class _Stream:
@@ -46,18 +48,35 @@ def in_iteration(counter: jax.Array) -> AbstractContextManager[None]:
 
 
 def key_for(node: Node) -> jax.Array:
-    """A key that no other draw has. The node's own `seed` takes the place of the model's.
+    """A key that no other draw has."""
+    return key_from(seed_for(jnp, node))
 
-    It goes by the node's name and not by its position, so that rewrites change no value.
+
+def key_from(seed: jax.Array) -> jax.Array:
+    """Its first two words are a key, and the others are folded into that."""
+    key: jax.Array = jax.random.wrap_key_data(seed[:2], impl="threefry2x32")
+    for number in seed[2:]:
+        key = jax.random.fold_in(key, number)
+    return key
+
+
+def seed_for(xp: Namespace, node: Node) -> Tensor:
+    """Four words. The node's own `seed` takes the place of the model's.
+
+    They go by the node's name and not by its position, so that rewrites change no value.
     """
     stream, seed = _stream.get(_Stream()), node.attrs.get("seed")
     if stream.run_seed is None:
         raise NotImplementedError(
             "in a trace it would draw the same values on every call; use model.apply with rng="
         )
-    words = stream.run_seed[:2] if seed is None else jnp.array([seed], np.float64).view(np.uint32)
-    key: jax.Array = jax.random.wrap_key_data(words, impl="threefry2x32")
-    name = jnp.uint32(zlib.crc32(ascii(node.name).encode()))
-    for number in (stream.run_seed[2], name, *stream.iterations):
-        key = jax.random.fold_in(key, number)
-    return key
+    key = stream.run_seed[:2] if seed is None else np.array([seed], np.float64).view(np.uint32)
+    numbers = (
+        stream.run_seed[2],
+        np.uint32(zlib.crc32(ascii(node.name).encode())),
+        *stream.iterations,
+    )
+    words = xp.stack([xp.asarray(number).astype(np.uint32) for number in (*key, *numbers)])
+    if not stream.iterations:
+        return words
+    return jnp.concatenate([jax.random.key_data(key_from(words[:-2])), words[-2:]])

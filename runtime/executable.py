@@ -6,17 +6,16 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
 from typing import Any
 
 import jax
 
-from onnxjit.compiler.ir.graph import Graph
+from onnxjit.compiler.ir.graph import Graph, Value
 from onnxjit.compiler.ir.types import NDArray
 from onnxjit.lowering.cpu.call import is_kernel, prepare_kernels
 from onnxjit.lowering.registry import is_random
 from onnxjit.lowering.settings import computing_now
-from onnxjit.passes.cpu.commands import record_commands
+from onnxjit.passes.cpu.commands import Recording, record_commands
 from onnxjit.passes.cpu.gaps import close_gaps
 from onnxjit.passes.cpu.interpreting import calls_to_interpret
 from onnxjit.passes.prologue import split_prologue
@@ -98,22 +97,29 @@ class Executable:
         records = records and not (target.watchers or has_loop(self._body))
         body = close_gaps(self._body, target.tuning.threads) if records else self._body
         weights = dict(zip(self._prologue.outputs, self._fetch_weights(body), strict=True))
-        inline = cache(partial(inline_placement, body, target.tuning))
-
-        def jitted(graph: Graph, given: Sequence[Any]) -> Jitted:
-            return Jitted(graph, weights, given, target, inline())
-
         recording = record_commands(body, weights) if records else None
-        if not (recording and recording.rows):
-            return jitted(body, inputs)
-        calls, rest = calls_to_interpret(recording), recording.rest
+        recorded = recording and self._recorded(body, recording, weights, inputs, for_good)
+        return recorded or Jitted(
+            body, weights, inputs, target, inline_placement(body, target.tuning)
+        )
+
+    def _recorded(
+        self,
+        body: Graph,
+        recording: Recording,
+        weights: dict[Value, jax.Array],
+        inputs: Sequence[Any],
+        for_good: bool,
+    ) -> Recorded | None:
+        target, rest, calls = self._target, recording.rest, calls_to_interpret(recording)
         runner: Jitted | Interpreted | None = None
         if rest and calls and (calls == math.inf or not for_good):
-            runner, self._calls_left = Interpreted(rest, weights, jitted), calls
-        elif rest and not inline():
-            return jitted(body, inputs)
+            runner, self._calls_left = Interpreted(rest, weights), calls
         elif rest:
-            runner = jitted(rest, [rest.inputs[0], *(inputs[index] for index in recording.kept)])
+            if not (recording.rows and (inline := inline_placement(body, target.tuning))):
+                return None
+            given = [rest.inputs[0], *(inputs[index] for index in recording.kept)]
+            runner = Jitted(rest, weights, given, target, inline)
         return Recorded(recording, runner, weights, target.workspace)
 
     def _fetch_weights(self, body: Graph) -> list[jax.Array]:

@@ -117,7 +117,7 @@ class Jitted:
         return placed.trace(self._weights, specs, run_seed, slabs.specs if slabs else [])
 
     def __call__(self, inputs: Sequence[Any], run_seed: Any) -> Sequence[Any]:
-        arguments = self._weights, self._receive(inputs), run_seed if self._draws else None
+        arguments = self._weights, self._receive(inputs), run_seed
         try:
             with jax.enable_x64(True):
                 outputs = self._execute(*arguments)

@@ -9,15 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.graph import INTERNAL, Node
 from onnxjit.compiler.ir.protos import read_dtype
-from onnxjit.compiler.ir.types import DType, NDArray
+from onnxjit.compiler.ir.types import DType, NDArray, TensorType
 
-from ..randomness import key_for
-from ..registry import Ints, op
+from ..randomness import key_for, seed_for
+from ..registry import Ints, Namespace, Tensor, op
 from .common import widened
 from .inference import like_first_operand
 from .reductions import first_extreme
+
+SEED = INTERNAL + "Seed"
 
 
 def _working_type(dtype: DType) -> DType:
@@ -48,6 +50,12 @@ def _register(name: str, draw: Any) -> None:
 
 _register("RandomNormal", _normal)
 _register("RandomUniform", _uniform)
+
+
+@op(SEED, random=True, types=lambda _: [TensorType(np.dtype(np.int32), (4,))])
+def seed_words(xp: Namespace, *, node: Node, seed: float = 0) -> Tensor:
+    """For a kernel that draws in the node's place."""
+    return seed_for(xp, node).view(np.int32)
 
 
 @op("Bernoulli", random=True)

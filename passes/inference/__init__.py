@@ -43,7 +43,7 @@ def infer_node(node: Node) -> Sequence[Type]:
         exact = replace(node, op=node.op.removeprefix(PADDED), outputs=node.outputs[1:])
         return [TensorType(np.dtype(np.int64), (1,)), *infer_node(exact)]
     count = len(node.outputs)
-    internal = node.op.startswith(INTERNAL)
+    internal = node.op.startswith(INTERNAL) and node.inputs
     bare = [without_shapes(node.input(0).type)] * count if internal else element_types(node)
     try:
         if rule.types is not None:

@@ -18,6 +18,7 @@ from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES, WIDENED, byte_dot
 from onnxjit.lowering.cpu.kernels.forest import Forest
 from onnxjit.lowering.cpu.kernels.group_norm import GroupNorm
 from onnxjit.lowering.cpu.kernels.matmul import MatMul
+from onnxjit.lowering.cpu.kernels.noise import Noise
 from onnxjit.lowering.cpu.kernels.paired_panels import PairedPanels
 from onnxjit.lowering.cpu.kernels.panels import Panels, pack
 from onnxjit.lowering.cpu.kernels.positions import Append, Rotary
@@ -331,6 +332,12 @@ class Draw:
 
         return Lookup(isa=self.isa), operands
 
+    def normal_noise(self):
+        def operands():
+            return self.noise(*self.sizes(2, 200)), self.rng.integers(-(2**31), 2**31, 4, np.int32)
+
+        return Noise(isa=self.isa), operands
+
     def transpose(self):
         return Transpose(isa=self.isa), lambda: (self.noise(self.size(3), *self.sizes(2, 400)),)
 
@@ -559,5 +566,5 @@ KINDS = [
     *("block_dense", "cached_attention", "rotary", "append", "forest"),
     *("recurrence", "resample", "join", "response_norm", "extremes"),
     *("winograd_lines", "paired_dense", "paired_convolution", "few_filters"),
-    *("log_softmax", "row_reduction", "row_product", "samplewise"),
+    *("log_softmax", "row_reduction", "row_product", "samplewise", "normal_noise"),
 ]

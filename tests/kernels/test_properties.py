@@ -28,7 +28,7 @@ def test_odd_sizes_and_values_between_guard_pages(kind, isa, request):
 
 
 @every_isa
-@pytest.mark.parametrize("kind", sorted({*KINDS} - {"extremes"}))
+@pytest.mark.parametrize("kind", sorted({*KINDS} - {"extremes", "normal_noise"}))
 def test_empty_tensors(kind, isa):
     kernel, operands = next(
         case for seed in range(9) if (case := Draw(isa, seed).case(kind))[0].data_operands

@@ -18,7 +18,7 @@ pytestmark = needs_kernels
 TRANSFORMED = [
     pytest.param(kind, marks=[pytest.mark.thorough] * (index >= 12))
     for index, kind in enumerate(KINDS)
-    if kind not in ("lookup", "extremes", "samplewise")
+    if kind not in ("lookup", "extremes", "samplewise", "normal_noise")
 ]
 LAYER = parse("g (float[n,8] x) => (y) { m = MatMul(x, w) y = Softmax(m) }", w=random(8, 5))
 

@@ -4,6 +4,7 @@ import pytest
 from scipy import stats
 
 import onnxjit
+from onnxjit.lowering.cpu.codegen.isa import host_isa
 from tests.helpers import one_node, parse
 
 COUNT = 20_000
@@ -81,3 +82,17 @@ def test_a_trace_does_not_freeze_the_values():
     model, feeds = one_node("RandomNormalLike", np.zeros(2, np.float32))
     with pytest.raises(onnxjit.UnsupportedError, match=r"node 'it'.*same values"):
         jax.jit(onnxjit.compile(model))(*feeds.values())
+
+
+@pytest.mark.parametrize("trips", [0, 3])
+def test_the_kernel_draws_what_jax_does(trips):
+    nodes = "y = RandomNormalLike<mean=1.0, scale=3.0>(x)"
+    if trips:
+        nodes = """y = Loop(n, "") <body = b (int64 i, bool c) => (bool d, float[9000] r) {
+            d = Identity(c) r = RandomNormalLike<seed=4.0>(x) }>"""
+    proto = parse(f"g (float[9000] x) => (float[] y) {{ {nodes} }}", n=np.int64(trips))
+    models = [onnxjit.compile(proto, seed=5, optimize=optimize) for optimize in (True, False)]
+    for _ in range(2):
+        drawn, expected = (model(np.zeros(9000, np.float32)) for model in models)
+        np.testing.assert_allclose(drawn, expected, rtol=2e-6, atol=1e-6)
+    assert ("noise" in models[0].report().kernels) == (host_isa() is not None)

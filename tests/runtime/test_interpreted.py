@@ -73,21 +73,21 @@ def long_chain(rows, links):
     steps = " ".join(f"o{i + 1} = Gather(o{i}, o0)" for i in range(links))
     return parse(
         f"""g (float[{rows},1024] x, int64[8] o0) => (y, o{links}, noise) {{
-            y = MatMul(x, w)  {steps}  noise = RandomNormal<shape=[5]>() }}""",
+            y = MatMul(x, w)  {steps}  noise = RandomNormalLike(x) }}""",
         w=random(1024, 1024),
     )
 
 
 def test_a_long_compilation_waits_until_it_pays_and_changes_no_result(compiled, monkeypatch):
     monkeypatch.setattr("onnxjit.passes.cpu.interpreting._LONG_WAIT", 0)
-    proto, x = long_chain(rows=64, links=30), random(64, 1024)
+    proto, x = long_chain(rows=64, links=60), random(64, 1024)
     model, warmed = (onnxjit.compile(proto, seed=1) for _ in range(2))
     results = [model(x, ORDER) for _ in range(3)]
-    assert compiled == [{"RandomNormal"}]
-    results += [model(x, ORDER) for _ in range(500)]
+    assert compiled == []
+    results += [model(x, ORDER) for _ in range(600)]
     model._target.background.wait()
     results.append(model(x, ORDER))
-    assert (len(compiled), model.report().compilations) == (2, 2)
+    assert (len(compiled), model.report().compilations) == (1, 2)
 
     warmed.warm({})
     for result in results:

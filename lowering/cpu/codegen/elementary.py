@@ -39,6 +39,15 @@ _EXP_FITTED = 1.0, 0.9999997, 0.4999915, 0.16667636, 0.04189793, 0.008290314
 _ERF_SATURATES = 3.92
 _ERF_ABOVE = 1.1283791, 0.19040672, 0.05274876, 0.003765629, 0.0002848832, 2.0500875e-06
 _ERF_BELOW = 1.0, 0.5020763, 0.11410922, 0.01496924, 0.0011625389, 3.809174e-05
+# Its inverse over x, near 0 and far from it, as Giles (2010) has fitted it.
+_ERF_INV_NEAR = (
+    *(1.50140941, 0.246640727, -0.00417768164, -0.00125372503, 0.00021858087),
+    *(-4.39150654e-06, -3.5233877e-06, 3.43273939e-07, 2.81022636e-08),
+)
+_ERF_INV_FAR = (
+    *(2.83297682, 1.00167406, 0.00943887047, -0.0076224613, 0.00573950773),
+    *(-0.00367342844, 0.00134934322, 0.000100950558, -0.000200214257),
+)
 
 # Pi/2 in three parts, which serve up to this angle. Further out, the first 196 bits of 2/pi do.
 _HALF_PI, _WIDEST_ANGLE = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15), 1e5
@@ -116,6 +125,13 @@ def erf(x: Value) -> Value:
     x = _clamped(x, -_ERF_SATURATES, _ERF_SATURATES)
     z = square(x)
     return _clamped(x * _polynomial(z, _ERF_ABOVE) / _polynomial(z, _ERF_BELOW), -1, 1)
+
+
+def erf_inv(x: Value) -> Value:
+    """Strictly between -1 and 1."""
+    w = -log(fma(-x, x, 1))
+    near, far = _polynomial(w - 2.5, _ERF_INV_NEAR), _polynomial(sqrt(w) - 3, _ERF_INV_FAR)
+    return x * select(w < 5, near, far)
 
 
 def log1p(x: Value) -> Value:
