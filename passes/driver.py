@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from onnxjit.compiler.ir.builder import Builder, Names, Results
 from onnxjit.compiler.ir.graph import Graph, Node, Value
-from onnxjit.compiler.ir.types import UNKNOWN, Type
+from onnxjit.compiler.ir.types import Type
 from onnxjit.errors import malformed
 from onnxjit.lowering.registry import is_pure
 
@@ -138,8 +138,6 @@ class Rewriter(Builder):
         super().__init__(sweep.names)
         self._sweep = sweep
         self._positions: dict[Node, int] = {}
-        # The types of the node being copied, if its operands' have not changed.
-        self._known_types: Sequence[Type] | None = None
 
     def uses(self, value: Value) -> int:
         """How often the value is read, by the nodes that are still to come as well."""
@@ -170,8 +168,7 @@ class Rewriter(Builder):
         return graph.outputs
 
     def infer(self, node: Node) -> Sequence[Type]:
-        known, self._known_types = self._known_types, None
-        return infer_node(node) if known is None else known
+        return infer_node(node)
 
     def emit(
         self, op: str, inputs: Results, attrs: Mapping[str, Any], names: Sequence[str | None]
@@ -206,11 +203,12 @@ class Rewriter(Builder):
         settled = sweep.inferred and not node.subgraphs
         if settled and inputs == node.inputs:
             sweep.shared.add(node)
-            sweep.bind(node.outputs, self._offer(node, names))
-            return
-        if settled and all(map(_is_alike, node.inputs, inputs)):
-            self._known_types = [value.type if value else UNKNOWN for value in node.outputs]
-        sweep.bind(node.outputs, self.emit(node.op, inputs, attrs, names))
+            results = self._offer(node, names)
+        elif settled and all(map(_is_alike, node.inputs, inputs)):
+            results = self._offer(node.reading(inputs), names)
+        else:
+            results = self.emit(node.op, inputs, attrs, names)
+        sweep.bind(node.outputs, results)
 
     def _copy_subgraph(self, graph: Graph, types: Sequence[Type]) -> Graph:
         inputs = tuple(Value(old.name, type) for old, type in zip(graph.inputs, types, strict=True))

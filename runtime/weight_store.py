@@ -7,7 +7,7 @@ import threading
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import jax
 
@@ -23,6 +23,9 @@ from .devices import Placement
 
 # Each thread holds the intermediates of one weight.
 _MOST_THREADS, _LEAST_SHARED_BYTES = 4, 2**23
+
+# What each constant holds, since reading a large one takes long.
+_contents = WeakKeyDictionary[Value, Hashable]()
 
 
 class WeightStore:
@@ -52,11 +55,10 @@ def _recipes(prologue: Graph) -> dict[Value, bytes]:
     """A key for each value, the same for values that are made the same way."""
     keys = {}
     for value in prologue.captures:
-        if (data := value.constant) is None:
-            keys[value] = _digest(value.name)
-        else:
-            keys[value] = _digest((data.dtype, data.shape, hashlib.sha256(data.tobytes()).digest()))
+        if (data := value.constant) is not None and value not in _contents:
+            _contents[value] = data.dtype, data.shape, hashlib.sha256(data.tobytes()).digest()
             release([data])
+        keys[value] = _digest(_contents.get(value, value.name))
     for node in prologue.nodes:
         recipe = computation(node, keys.__getitem__)
         keys.update((value, _digest((recipe, i))) for i, value in enumerate(node.results))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
@@ -63,7 +62,7 @@ class Expr:
     def name(self) -> str | None:
         return self.atom.name if self.atom else None
 
-    @property
+    @cached_property
     def anonymous(self) -> bool:
         """Whether it involves a size that has no name in the model."""
         return any(atom.anonymous for monomial, _ in self.terms for atom in monomial)
@@ -75,7 +74,7 @@ class Expr:
         inner = (arg.symbols for atom in atoms for arg in atom.args if isinstance(arg, Expr))
         return {atom.name for atom in atoms if atom.name}.union(*inner)
 
-    @property
+    @cached_property
     def shape_env(self) -> ShapeEnv | None:
         return next(
             (a.shape_env for monomial, _ in self.terms for a in monomial if a.shape_env), None
@@ -300,12 +299,18 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     if len(_terms(b)) != 1:
         return None
     ((divisor, scale),) = _terms(b)
+    if b == 1:
+        return a
     quotient = []
     for monomial, coefficient in _terms(a):
-        if coefficient % scale or not Counter(divisor) <= Counter(monomial):
+        rest = list(monomial)
+        for atom in divisor:
+            if atom not in rest:
+                return None
+            rest.remove(atom)
+        if coefficient % scale:
             return None
-        rest = Counter(monomial) - Counter(divisor)
-        quotient.append((tuple(sorted(rest.elements())), coefficient // scale))
+        quotient.append((tuple(rest), coefficient // scale))
     return _polynomial(quotient)
 
 

@@ -114,6 +114,14 @@ class Node:
         assert self.outputs[0] is not None
         return self.outputs[0]
 
+    def reading(self, inputs: tuple[Value | None, ...]) -> Node:
+        """A twin with results of its own, for inputs of the same types."""
+        outputs = tuple([value and Value(value.name, value.type) for value in self.outputs])
+        twin = Node(self.op, self.name, inputs, outputs, self.attrs)
+        for value in twin.results:
+            value.producer = twin
+        return twin
+
     def describe(self, types: Iterable[Type | None]) -> str:
         """The node as errors name it, given the types of its inputs."""
         operands = ", ".join("_" if type is None else str(type) for type in types)

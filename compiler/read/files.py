@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -44,7 +44,7 @@ _OTHER_FILES = {
     rb"\x1f\x8b": "it is compressed with gzip; unpack it",
 }
 _FIRST_IR_WITH_OPSETS = 3
-_LEAST_SNAPSHOT = 2**26
+_LEAST_SNAPSHOT = 2**25
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class ModelFile:
     path: Path | None
     # Whether external data stays on disk until it is used. The files must then not change.
     mapped: bool = False
+    _located: dict[str, Path] = field(default_factory=dict)
 
     @cached_property
     def _snapshot(self) -> Snapshot | None:
@@ -95,12 +96,9 @@ class ModelFile:
         if self.path is None:
             raise ModelError(f"{problem}: pass the model's path, so that its folder is known")
         try:
-            target = (self.path.parent / location).resolve()
-            # In the Hugging Face cache the model and its data are links into another folder.
-            linked = target.parent == self.path.resolve().parent
-            inside = linked or target.is_relative_to(self.path.parent.resolve())
-            if not inside or Path(location).is_absolute() or ".." in Path(location).parts:
-                raise ValueError("it lies outside the model's folder")
+            if location not in self._located:
+                self._located[location] = _inside_folder(self.path, location)
+            target = self._located[location]
             size, offset = target.stat().st_size, int(entries.get("offset", 0))
             length = int(entries.get("length", stored_bytes(tensor)))
             if not 0 <= offset <= offset + length <= size:
@@ -117,6 +115,16 @@ class ModelFile:
                 return data
         except (OSError, ValueError) as error:
             raise ModelError(f"{problem}: {error}") from error
+
+
+def _inside_folder(model: Path, location: str) -> Path:
+    target = (model.parent / location).resolve()
+    # In the Hugging Face cache the model and its data are links into another folder.
+    linked = target.parent == model.resolve().parent
+    inside = linked or target.is_relative_to(model.parent.resolve())
+    if not inside or Path(location).is_absolute() or ".." in Path(location).parts:
+        raise ValueError("it lies outside the model's folder")
+    return target
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
