@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -73,7 +74,7 @@ def record_commands(body: Graph, weights: Collection[Value]) -> Recording:
     rest = replace(rest, inputs=(*rest.inputs, *(body.inputs[index] for index in kept)))
     is_one_row = len(rest.nodes) == len(rows) == 1 and len(results) == len(roots)
     return Recording(
-        rows, recorder.arena.size, lent, results, None if is_one_row else rest, kept, outputs
+        rows, recorder.arena_bytes, lent, results, None if is_one_row else rest, kept, outputs
     )
 
 
@@ -142,7 +143,7 @@ def is_alias(node: Node) -> bool:
 
 class _Recorder:
     def __init__(self, body: Graph, weights: Collection[Value]) -> None:
-        self._body, self._weights, self.arena = body, weights, _Arena()
+        self._body, self._weights, self.arena_bytes = body, weights, 0
         self.made = {node.output for node in body.nodes if _is_command(node)}
         self._aliases = dict[Value, Alias]()
         for node in filter(is_alias, body.nodes):
@@ -181,12 +182,11 @@ class _Recorder:
 
     def commands(self, row: Sequence[Node], outer: Mapping[Value, Place]) -> list[Command]:
         """Results that have no place yet get one in the arena, after the kernels' workspace."""
-        places, last_readers = dict(outer), {x: call for call in row for x in self._roots(call)}
-        self.arena.clear(reserved=max(math.prod(workspace_shape(call)) for call in row))
-        for call in row:
-            if call.output not in places:
-                places[call.output] = _WORKSPACE._replace(offset=self.arena.take(call.output))
-            self.arena.free(x for x in self._roots(call) if last_readers[x] is call)
+        inner = {call.output for call in row}.difference(outer)
+        workspace = max(math.prod(workspace_shape(call)) for call in row)
+        offsets, end = _offsets({call: self._roots(call) for call in row}, inner, workspace)
+        self.arena_bytes = max(self.arena_bytes, end)
+        places = {**outer, **{y: _WORKSPACE._replace(offset=at) for y, at in offsets.items()}}
 
         def place(value: Value) -> Place | Value:
             root, offset = self._alias(value)
@@ -199,24 +199,23 @@ class _Recorder:
         ]
 
 
-class _Arena:
-    """Gives each tensor the first gap that fits."""
+def _offsets(row: _Reads, tensors: Collection[Value], start: int) -> tuple[dict[Value, int], int]:
+    """Where these results of a row lie in the arena from `start` on, and where the last ends.
 
-    def __init__(self) -> None:
-        self.size, self._reserved, self._taken = 0, range(0), dict[Value, range]()
-
-    def clear(self, *, reserved: int) -> None:
-        self.size, self._reserved, self._taken = max(self.size, reserved), range(reserved), {}
-
-    def take(self, value: Value) -> int:
-        start, size = 0, byte_size(value.type) or 0
-        for span in (self._reserved, *sorted(self._taken.values(), key=lambda span: span.start)):
-            if start + size <= span.start:
-                break
-            start = span.stop + -span.stop % CACHE_LINE
-        self._taken[value], self.size = range(start, start + size), max(self.size, start + size)
-        return start
-
-    def free(self, values: Iterable[Value]) -> None:
-        for value in values:
-            self._taken.pop(value, None)
+    They take turns in slots. In a bucket only the start of a tensor is used, so those should meet.
+    """
+    last_readers = {x: call for call, operands in row.items() for x in operands}
+    sizes, free, slots = list[int](), list[int](), dict[Value, int]()
+    for call, operands in row.items():
+        if call.output in tensors:
+            size = -(-(byte_size(call.output.type) or 0) // CACHE_LINE) * CACHE_LINE
+            if not free:
+                free.append(len(sizes))
+                sizes.append(0)
+            # The tightest that fits, or else the one that has to grow least.
+            slot = min(free, key=lambda each: (sizes[each] < size, abs(sizes[each] - size)))
+            free.remove(slot)
+            slots[call.output], sizes[slot] = slot, max(sizes[slot], size)
+        free += {slots[x] for x in operands if x in slots and last_readers[x] is call}
+    starts = [*itertools.accumulate(sizes, initial=start + -start % CACHE_LINE)]
+    return {value: starts[slot] for value, slot in slots.items()}, starts[-1]
