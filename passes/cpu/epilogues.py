@@ -163,9 +163,20 @@ def elementwise_kernels(threads: int | None) -> Rewrite:
         shape = bounded_shape(node.output.type) or ()
         if len(shape) < 2 or (isinstance(shape[-1], int) and shape[-1] < _FEWEST_COLUMNS):
             return None
+        if _is_large_outer(node):
+            first, *others = node.inputs
+            spread = build("Expand", first, list(shape))
+            node = replace(node, inputs=(spread, *others))
         return as_elementwise(node, build, filter(is_worth_a_kernel, node.operands), threads)
 
     return start
+
+
+def _is_large_outer(node: Node) -> bool:
+    """Whether it makes a matrix of vectors, as of a mask, which XLA would fill to its limits."""
+    count = dims.product(node.output.shape or ())
+    is_outer = all(x.shape != node.output.shape and x.dtype in TYPES for x in node.operands)
+    return is_outer and isinstance(count, Expr) and estimate(count) >= _FEWEST_ELEMENTS
 
 
 def as_elementwise(
