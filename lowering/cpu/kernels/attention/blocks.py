@@ -30,10 +30,10 @@ from ...codegen.emit import (
     total,
     vector,
 )
-from ...codegen.flow import loop, spans, when, while_
+from ...codegen.flow import loop, spans, unrolled_spans, when, while_
 from ...codegen.memory import Span, Variable
 from ...kernel import Job
-from ..tile import Matrix, multiply_matrices
+from ..tile import Matrix, multiply_matrices, widest
 from ..transpose import transpose
 from .layer import MOST_KEYS, AttentionLayer, seen_bits
 from .tensors import Keys, Tensors
@@ -59,7 +59,7 @@ class _QueryBlock:
     """The state of some queries as the keys go by. Each of its matrices has a column for each."""
 
     def __init__(self, kernel: AttentionLayer, job: Job) -> None:
-        self._kernel, most = kernel, _MOST_QUERIES
+        self._kernel, self._job, most = kernel, job, _MOST_QUERIES
 
         def matrix(rows: int, *, fill: float | None = None) -> Matrix:
             return Matrix(job.scratch(F32, rows * most, fill=fill), most)
@@ -94,7 +94,7 @@ class _QueryBlock:
             size = ceil_div(length, ceil_div(length, MOST_KEYS))
             for first, taken, own_keys, values in keys.blocks(start.value, stop.value, size):
                 self._take_keys(own_keys, biases, first, taken)
-                self._take_values(values, first, taken)
+                self._take_values(self._packed(values, taken), first, taken)
             start.value = stop.value
             if hidden is not None:
                 with when(stop.value < keys.stop):
@@ -186,6 +186,17 @@ class _QueryBlock:
             bias = broadcast(bias, lanes())
         distance = first + key - (self._keys.position + self._first + span.start)
         return kernel.windowed(bias, distance.cast("trunc", I32) - vector(range(lanes()), I32))
+
+    def _packed(self, values: Matrix, count: Value) -> Matrix:
+        """For several tiles to read. Among other heads, they would evict each other."""
+        if widest(self._kernel.isa) >= _MOST_QUERIES:
+            return values
+        size = self._kernel.value_size
+        packed = Matrix(self._job.scratch(F32, MOST_KEYS * size), size)
+        for key in loop(count):
+            for span in unrolled_spans(size):
+                packed[key][span] = values[key][span]
+        return packed
 
     def _take_values(self, values: Matrix, first: Value, count: Value) -> None:
         multiply_matrices(
