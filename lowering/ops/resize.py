@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,13 +13,15 @@ from jax.export import is_symbolic_dim
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import INTERNAL, Node
-from onnxjit.compiler.ir.types import NDArray, Shape, is_float
+from onnxjit.compiler.ir.types import NDArray, Shape, TensorType, Type, is_float
 
 from ..axes import Along
 from ..registry import Ints, Tensor, op
 from .common import along, axis_indices, ints, widened
-from .inference import fresh_shape, numbers, numbers_in, replaced, shape_of, sizes_in
+from .inference import contents_of, fresh_shape, numbers, numbers_in, replaced, shape_of, sizes_in
 from .resize_taps import ResizedAxis, Taps, resized_sizes
+
+TAPS = INTERNAL + "Taps"
 
 
 def _resized_shape(node: Node) -> Shape:
@@ -129,11 +131,36 @@ def stretched_axes(node: Node) -> list[int]:
     return [i for i in range(len(old)) if old[i] != new[i] or factors.get(i, 1) != 1]
 
 
-def stretching_taps(node: Node, axis: int, old: int, new: int) -> Taps:
-    factors = _factors(node)
-    scale = np.float32(factors.get(axis, np.float32(new) / np.float32(old)))
-    plan = ResizedAxis(old, new, scale, np.float32(0), np.float32(1))
-    return plan.taps(node.attrs, by_size=not factors)
+class Stretch(NamedTuple):
+    """How such a Resize treats one axis, whatever its sizes."""
+
+    # None if the sizes decide it.
+    factor: float | None
+    attrs: tuple[tuple[str, Any], ...]
+
+    @staticmethod
+    def of(node: Node, axis: int) -> Stretch:
+        factors = _factors(node)
+        return Stretch(float(factors.get(axis, 1)) if factors else None, (*node.attrs.items(),))
+
+    def taps(self, old: int, new: int) -> Taps:
+        scale = (
+            np.float32(new) / np.float32(old) if self.factor is None else np.float32(self.factor)
+        )
+        plan = ResizedAxis(old, new, scale, np.float32(0), np.float32(1))
+        return plan.taps(dict(self.attrs), by_size=self.factor is None)
+
+
+def _taps_types(node: Node) -> list[Type]:
+    shape = contents_of(node.input(0))[1], node.attrs["count"]
+    return [TensorType(np.dtype(dtype), shape) for dtype in (np.int32, np.float32)]
+
+
+@op(TAPS, static="sizes", types=_taps_types, numpy=True)
+def kernel_taps(sizes: NDArray, *, stretch: Stretch, count: int) -> Taps:
+    """From the old size and the new one. Each new sample has `count` of them."""
+    positions, weights = stretch.taps(*ints(sizes))
+    return positions, weights.astype(np.float32)
 
 
 def _resampled_shape(node: Node) -> Shape:

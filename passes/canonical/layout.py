@@ -129,6 +129,23 @@ def _axes_operand(node: Node, index: int, axes: list[int]) -> NDArray:
     return data.reshape(()) if given and given.rank == 0 else data
 
 
+@rewrite("Resize")
+def resized_weight(node: Node, build: Rewriter) -> Value | None:
+    """As a transformer's table of positions is for each image. Transposing it costs nothing."""
+    x, *others = node.operands
+    if x.rank != 4 or not build.is_fixed(x) or all(map(build.is_fixed, others)) or last_behind(x):
+        return None
+    shape = bounded_shape(node.output.type)
+    if (
+        shape is None
+        or shape[:2] != shape_of(x)[:2]
+        or not isinstance(shape[1], int)
+        or shape[1] < _FEWEST_COMBINED
+    ):
+        return None
+    return build("Resize", to_first(to_last(x, 4, build), build), *node.inputs[1:], **node.attrs)
+
+
 @rewrite("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 def quantization(node: Node, build: Rewriter) -> Results | None:
     """With one scale for the whole tensor."""
@@ -214,4 +231,5 @@ LAYOUT = (
     channel_shuffle,
     spatial_reduction,
     by_axis_map,
+    resized_weight,
 )

@@ -112,3 +112,29 @@ def test_batch_norm_in_float16_joins_its_convolution():
     x = np.float16(random(1, 4, 9, 9))
     plain = onnxjit.compile(model, optimize=False)(x)
     assert_close([onnxjit.compile(model)(x)], [plain], rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.usefixtures("garbage_in_padding")
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        'r = Resize<mode="linear">(c, , twice) y = Relu(r)',
+        'y = Resize<mode="linear", axes=[2,3]>(c, , , fixed)',
+        's = Shape(c) r = Resize<mode="cubic">(table, , , s) y = Add(c, r)',
+    ],
+)
+def test_resize_at_sizes_that_vary(nodes):
+    proto = parse(
+        f"g (float[1,16,h,w] x) => (y) {{ c = Conv<pads=[1,1,1,1]>(x, k) {nodes} }}",
+        19,
+        k=random(16, 16, 3, 3) / 12,
+        table=random(1, 16, 7, 7),
+        twice=np.float32([1, 1, 2, 2]),
+        fixed=np.int64([12, 9]),
+    )
+    model = onnxjit.compile(proto)
+    for sizes in [(20, 21), (12, 9), (7, 7), (19, 3), (12, 14)]:
+        feeds = {"x": random(1, 16, *sizes)}
+        assert_close([model(**feeds)], run_ort(proto, feeds), atol=1e-4)
+    assert model.report().kernels["resize"] == 1
+    assert model.report().compilations <= 3

@@ -17,6 +17,9 @@ from ..kernel import WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, Sizes, requi
 from .reductions import image_channels
 from .sums import sum_along, sum_down
 
+# With fewer, a task would use little of each page and cache line that it reads.
+_TASK_CHANNELS = 128
+
 
 @dataclass(frozen=True, kw_only=True)
 class GroupNorm(Kernel):
@@ -38,8 +41,10 @@ class GroupNorm(Kernel):
         return 2 * WORK_PER_ELEMENT
 
     def emit(self, job: Job, y: Output, x: Buffer) -> None:
-        most = math.lcm(self.group_size, self.isa.lanes)
-        means, factors = job.scratch(F32, most), job.scratch(F32, most)
+        unit = math.lcm(self.group_size, self.isa.lanes)
+        units = ceil_div(_TASK_CHANNELS, unit)
+        means, factors = (job.scratch(F32, units * unit) for _ in range(2))
+        most = minimum(ceil_div(x.shape[0] * x.columns, 2 * unit * job.size), units) * unit
         for image, piece in job.tasks(x.shape[0], ceil_div(x.columns, most)):
             first = piece * most
             width = minimum(x.columns - first, most)

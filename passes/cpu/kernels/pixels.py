@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxjit.compiler.ir.builder import Results
+from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import Value
 from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.cpu.call import KERNEL
@@ -16,7 +17,7 @@ from onnxjit.lowering.cpu.kernels.rows import Join
 from onnxjit.lowering.ops.common import ints
 from onnxjit.lowering.ops.inference import axes_operand
 from onnxjit.lowering.ops.padding import pads_by_axis
-from onnxjit.lowering.ops.resize import only_stretches, stretched_axes, stretching_taps
+from onnxjit.lowering.ops.resize import TAPS, Stretch, only_stretches, stretched_axes
 
 from ...matching import made_by
 from ..epilogues import is_worth_a_kernel
@@ -30,15 +31,21 @@ def _resize(layer: Layer) -> Value | None:
     node, x, old, new = layer.node, layer.node.input(0), layer.shape(0), layer.result
     if x.dtype != np.float32 or len(old) != 4 or not only_stretches(node):
         return None
-    is_fixed = all(isinstance(size, int) for size in (*old[1:], *new[1:]))
-    if not is_fixed or old[-1] < _FEWEST_CHANNELS or not {*stretched_axes(node)} <= {1, 2}:
+    if (
+        not isinstance(old[-1], int)
+        or old[-1] < _FEWEST_CHANNELS
+        or {*stretched_axes(node)} - {1, 2}
+    ):
         return None
     try:
-        tables = [stretching_taps(node, axis, old[axis], new[axis]) for axis in (1, 2)]
+        count = Stretch.of(node, 1).taps(estimate(old[1]), estimate(new[1]))[0].shape[1]
     except (ValueError, KeyError):
         return None
-    operands = [layer.build.constant(t) for at, w in tables for t in (at, np.float32(w))]
-    return layer.call(Resample, x, *operands, taps=tables[0][0].shape[1])
+    down, across = (
+        layer.build.several(2, TAPS, [old[i], new[i]], stretch=Stretch.of(node, i), count=count)
+        for i in (1, 2)
+    )
+    return layer.call(Resample, x, *down, *across, taps=count)
 
 
 @chooses("Pad", any_type=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import onnx
 
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.builder import Results
-from onnxjit.compiler.ir.dims import evaluated
+from onnxjit.compiler.ir.dims import Dim, evaluated
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 from onnxjit.compiler.ir.halves import in_float32
 from onnxjit.compiler.ir.types import NDArray, Shape
@@ -19,7 +20,8 @@ from onnxjit.compiler.read.expansions import MICROSOFT
 from onnxjit.lowering.ops.common import axis_index, lowest
 from onnxjit.lowering.ops.inference import replaced
 from onnxjit.lowering.ops.recurrent import CHECKED_LENGTHS
-from onnxjit.lowering.ops.resize import only_stretches, stretched_axes, stretching_taps
+from onnxjit.lowering.ops.resize import TAPS, Stretch, kernel_taps, only_stretches, stretched_axes
+from onnxjit.lowering.ops.resize_taps import Taps
 from onnxjit.lowering.ops.windows import Window
 
 from .combining import mean
@@ -142,16 +144,26 @@ def resize(node: Node, pad: Padder) -> Value:
     old, new = true_shape(node.input(0)), true_shape(node.output)
     demand(only_stretches(node), "it crops, or its filter depends on the size")
 
-    def taps(axis: int, which: int, sizes: Mapping[str, int]) -> NDArray:
-        before, after = (evaluated(shape[axis], sizes) for shape in (old, new))
-        table = stretching_taps(node, axis, before, after)[which]
-        return np.pad(table, [(0, pad.limit(new[axis]) - after), (0, 0)])
-
     axes = stretched_axes(node)
     for dim in (*old, *new):
         pad.demand_room(dim, pad.limit(dim))
-    tables = (pad.table(partial(taps, axis, which)) for axis in axes for which in (0, 1))
-    return pad(INTERNAL + "Resample", pad[node.input(0)], *tables, axes=axes)
+    tables = (_tables(pad, Stretch.of(node, axis).taps, old[axis], new[axis]) for axis in axes)
+    return pad(INTERNAL + "Resample", pad[node.input(0)], *chain(*tables), axes=axes)
+
+
+@padding_rule(TAPS)
+def taps(node: Node, pad: Padder) -> Results:
+    old, new = node.input(0).type.contents or ()
+    pad.demand_room(old, pad.limit(old))
+    return _tables(pad, lambda *sizes: kernel_taps(np.array(sizes), **node.attrs), old, new)
+
+
+def _tables(pad: Padder, taps: Callable[[int, int], Taps], old: Dim, new: Dim) -> list[Value]:
+    def table(which: int, sizes: Mapping[str, int]) -> NDArray:
+        rows = taps(evaluated(old, sizes), evaluated(new, sizes))[which]
+        return np.pad(rows, [(0, pad.limit(new) - len(rows)), (0, 0)])
+
+    return [pad.table(partial(table, which)) for which in (0, 1)]
 
 
 @padding_rule("STFT")
