@@ -11,7 +11,7 @@ from onnxjit.compiler.ir.dag import downstream
 from onnxjit.compiler.ir.graph import INTERNAL, Graph, Node, Value
 from onnxjit.compiler.ir.types import byte_size, is_float, static_shape
 from onnxjit.lowering.ops import BROADCASTING
-from onnxjit.lowering.registry import is_pure, static_operands
+from onnxjit.lowering.registry import is_pure, rule_of, static_operands
 from onnxjit.lowering.staging import trace_time_values
 
 from .folding import is_worth_storing
@@ -94,10 +94,15 @@ def _is_worth_keeping(node: Node) -> bool:
 
 
 def _makes_a_mask(node: Node) -> bool:
-    """By broadcasting or from booleans, and so unlike a node that widens a weight."""
-    if node.op not in BROADCASTING or not 0 < (byte_size(node.output.type) or 0) <= _LARGEST_MASK:
+    """By broadcasting, or from booleans or positions, and so unlike a node that widens a weight."""
+    rule = rule_of(node)
+    if (
+        not (rule.elementwise or rule.looks_up)
+        or not 0 < (byte_size(node.output.type) or 0) <= _LARGEST_MASK
+    ):
         return False
-    return all(x.shape != node.output.shape for x in node.operands) or node.input(0).dtype == bool
+    spreads = node.op in BROADCASTING and all(x.shape != node.output.shape for x in node.operands)
+    return spreads or any(v.dtype in (bool, np.int64) for v in (*node.operands, node.output))
 
 
 def _is_literal(value: Value) -> bool:
