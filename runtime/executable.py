@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,20 +10,17 @@ from typing import Any
 
 import jax
 
-from onnxjit.compiler.ir.graph import Graph, Value
+from onnxjit.compiler.ir.graph import Graph
 from onnxjit.compiler.ir.types import NDArray
 from onnxjit.lowering.cpu.call import is_kernel, prepare_kernels
 from onnxjit.lowering.registry import is_random
 from onnxjit.lowering.settings import computing_now
-from onnxjit.passes.cpu.commands import Recording, record_commands
 from onnxjit.passes.cpu.gaps import close_gaps
-from onnxjit.passes.cpu.interpreting import calls_to_interpret
 from onnxjit.passes.prologue import split_prologue
 
 from .cpu.heap import FEWEST_NODES_TO_TRIM, trim_heap, without_collections
 from .cpu.inline import inline_placement
-from .cpu.interpreted import Interpreted
-from .cpu.recorded import Recorded
+from .cpu.recorded import Recorded, record
 from .devices import on_automatic_axes, to_host
 from .jitted import Body, Jitted, has_loop
 from .target import Target
@@ -41,16 +38,13 @@ class Executable:
         self._nested = Body(self._body, self._prologue.outputs, target)
         self._nestable = jax.jit(self._nested.trace)
         self._weights: list[jax.Array] | None = None
-        self._lock = threading.RLock()
-        # Those that NumPy is yet to serve in place of XLA.
-        self._calls_left = math.inf
+        self._lock, self._calls = threading.RLock(), itertools.count(1)
 
     def __call__(self, inputs: Sequence[Any], run_seed: Any = None) -> Sequence[Any]:
         direct = self._direct or self.prepare(inputs)
         self._target.last_plan[id(self)] = self._kernels
-        self._calls_left -= 1
-        if self._calls_left < 0:
-            self._target.background.start(self.prepare, [*self._body.inputs], True)
+        if direct.interim_calls and next(self._calls) == direct.interim_calls:
+            self._improve()
         if not self._draws:
             run_seed = None
         else:
@@ -79,16 +73,19 @@ class Executable:
         return list(outputs)
 
     def prepare(self, inputs: Sequence[Any], for_good: bool = False) -> Jitted | Recorded:
-        """Compile for direct calls. Unless `for_good`, something better may follow later."""
+        """Compile for direct calls. Unless `for_good`, a long compilation may be put off."""
         with self._lock, without_collections(), computing_now():
-            if self._direct is None or (for_good and self._calls_left < math.inf):
-                self._calls_left = math.inf
+            if self._direct is None or (for_good and self._direct.interim_calls):
                 self._direct = self._compiled(inputs, for_good)
                 if self._is_large:
                     trim_heap()
                 with self._target.lock:
                     self._target.compilations += 1
             return self._direct
+
+    def _improve(self) -> None:
+        if not self._target.background.start(self.prepare, [*self._body.inputs], True):
+            self._calls = itertools.count(1)
 
     def _compiled(self, inputs: Sequence[Any], for_good: bool) -> Jitted | Recorded:
         target = self._target
@@ -97,30 +94,10 @@ class Executable:
         records = records and not (target.watchers or has_loop(self._body))
         body = close_gaps(self._body, target.tuning.threads) if records else self._body
         weights = dict(zip(self._prologue.outputs, self._fetch_weights(body), strict=True))
-        recording = record_commands(body, weights) if records else None
-        recorded = recording and self._recorded(body, recording, weights, inputs, for_good)
+        recorded = record(body, weights, inputs, target, for_good=for_good) if records else None
         return recorded or Jitted(
             body, weights, inputs, target, inline_placement(body, target.tuning)
         )
-
-    def _recorded(
-        self,
-        body: Graph,
-        recording: Recording,
-        weights: dict[Value, jax.Array],
-        inputs: Sequence[Any],
-        for_good: bool,
-    ) -> Recorded | None:
-        target, rest, calls = self._target, recording.rest, calls_to_interpret(recording)
-        runner: Jitted | Interpreted | None = None
-        if rest and calls and (calls == math.inf or not for_good):
-            runner, self._calls_left = Interpreted(rest, weights), calls
-        elif rest:
-            if not (recording.rows and (inline := inline_placement(body, target.tuning))):
-                return None
-            given = [rest.inputs[0], *(inputs[index] for index in recording.kept)]
-            runner = Jitted(rest, weights, given, target, inline)
-        return Recorded(recording, runner, weights, target.workspace)
 
     def _fetch_weights(self, body: Graph) -> list[jax.Array]:
         """The body's kernels are compiled meanwhile."""

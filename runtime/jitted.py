@@ -51,6 +51,8 @@ class Body:
 
 
 class Jitted:
+    interim_calls = 0
+
     def __init__(
         self,
         body: Graph,

@@ -10,9 +10,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import TensorType, byte_size
-from onnxjit.lowering.cpu.call import is_kernel, workspace_shape
+from onnxjit.lowering.cpu.call import is_kernel, kernel_work, workspace_shape
 from onnxjit.lowering.cpu.codegen.memory import CACHE_LINE
 from onnxjit.lowering.cpu.commands import (
     COMMANDS,
@@ -38,7 +39,7 @@ class Alias(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """A body as rows of commands, and the rest that XLA runs around them."""
+    """A body as rows of commands, and the rest that runs around them."""
 
     rows: Sequence[Sequence[Command]]
     arena_bytes: int
@@ -52,16 +53,20 @@ class Recording(NamedTuple):
     # Each output of the body, with where it lies: in a lent result or an output of the rest.
     outputs: Sequence[tuple[Value, Alias]]
 
+    @property
+    def work(self) -> int:
+        return sum(estimate(kernel_work(command.call)) for row in self.rows for command in row)
+
 
 def record_commands(body: Graph, weights: Collection[Value]) -> Recording:
     recorder = _Recorder(body, weights)
     outputs = [(y, recorder.output(y)) for y in body.outputs]
     reads = recorder.needed_for(alias.root for _, alias in outputs)
-    for_commands, for_xla = set[Value](), set[Value]()
+    for_commands, for_rest = set[Value](), set[Value]()
     for node, operands in reads.items():
-        (for_commands if _is_command(node) else for_xla).update(operands)
+        (for_commands if _is_command(node) else for_rest).update(operands)
     roots = dict.fromkeys(alias.root for _, alias in outputs)
-    results = [y for y in roots if y in recorder.made and y not in for_xla]
+    results = [y for y in roots if y in recorder.made and y not in for_rest]
     lent = [index for index, x in enumerate(body.inputs) if x in for_commands]
     borrowed = [*(body.inputs[index] for index in lent), *results]
     places = {x: Place(Side.LENT, index) for index, x in enumerate(borrowed, start=1)}
@@ -69,7 +74,7 @@ def record_commands(body: Graph, weights: Collection[Value]) -> Recording:
     rest, rows = _around_rows(
         recorder, reads, places, [y for y in roots if y not in places or y in body.inputs]
     )
-    read = {*for_xla, *rest.outputs}
+    read = {*for_rest, *rest.outputs}
     kept = [index for index, x in enumerate(body.inputs) if x in read]
     rest = replace(rest, inputs=(*rest.inputs, *(body.inputs[index] for index in kept)))
     is_one_row = len(rest.nodes) == len(rows) == 1 and len(results) == len(roots)
@@ -81,7 +86,7 @@ def record_commands(body: Graph, weights: Collection[Value]) -> Recording:
 def _around_rows(
     recorder: _Recorder, reads: _Reads, lent: Mapping[Value, Place], outputs: Sequence[Value]
 ) -> tuple[Graph, list[list[Command]]]:
-    """The graph for XLA, and the commands of each of its rows."""
+    """The graph of the rest, and the commands of each of its rows."""
     addresses = Value("addresses", TensorType(np.dtype(np.int64), (2 + len(lent),)))
     parts = list(_rows(reads))
     # The rows share the arena, so each takes a token from the one before. The last is an output.

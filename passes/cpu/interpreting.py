@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import math
 
-from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import Graph, Node
 from onnxjit.compiler.ir.schemas import has_mixed_dtypes
 from onnxjit.compiler.ir.types import byte_size, static_shape
-from onnxjit.lowering.cpu.call import kernel_work
 from onnxjit.lowering.cpu.commands import COMMANDS
 from onnxjit.lowering.registry import rule_of
 
 from ..cost import WORK_PER_CALL, compiling_cost
-from .commands import Recording
 
 # In multiply-adds. NumPy fuses nothing.
 _PER_NODE, _PER_ELEMENT = 5 * 10**5, 50
@@ -23,22 +20,23 @@ _UNNOTICED, _TOLERATED = 0.03, 0.5
 _LONG_WAIT = 3 * 10**10
 
 
-def calls_to_interpret(recording: Recording) -> float:
-    """After so many, NumPy has lost as much time as compiling takes. Perhaps none, or no end."""
-    rest = recording.rest
-    if rest is None or not recording.rows or not all(map(_runs_in_numpy, rest.nodes)):
+def calls_to_interpret(rest: Graph, work: int) -> float:
+    """After so many, NumPy has lost as much time as compiling takes. Perhaps none, or no end.
+
+    `work` is that of the kernels.
+    """
+    if not all(map(_runs_in_numpy, rest.nodes)):
         return 0
     excess, compiling = _cost_in_numpy(rest) - WORK_PER_CALL, compiling_cost(rest)
-    work = sum(estimate(kernel_work(command.call)) for row in recording.rows for command in row)
     if excess <= _UNNOTICED * work:
         return math.inf
     return compiling / excess if compiling >= _LONG_WAIT and excess <= _TOLERATED * work else 0
 
 
 def _runs_in_numpy(node: Node) -> bool:
-    """NumPy would promote operands that the node has to refuse."""
     are_tensors = all(byte_size(v.type) is not None for v in (*node.operands, *node.results))
     dtypes = [x.dtype if x else None for x in node.inputs]
+    # NumPy would promote operands that the node has to refuse.
     return rule_of(node).numpy and are_tensors and not has_mixed_dtypes(node, dtypes)
 
 
@@ -46,6 +44,6 @@ def _cost_in_numpy(graph: Graph) -> int:
     computing = (n for n in graph.nodes if n.op != COMMANDS and not rule_of(n).reshapes)
     elements = 0
     for node in computing:
-        tensors = *node.operands[rule_of(node).looks_up :], *node.results
+        tensors = node.results if rule_of(node).looks_up else (*node.operands, *node.results)
         elements += max(math.prod(static_shape(value.type) or ()) for value in tensors)
     return len(graph.nodes) * _PER_NODE + elements * _PER_ELEMENT

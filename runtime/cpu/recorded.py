@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,14 +10,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnxjit.compiler.ir.graph import Value
+from onnxjit.compiler.ir.graph import Graph, Value
 from onnxjit.compiler.ir.storage import address_of
 from onnxjit.compiler.ir.types import NDArray
 from onnxjit.lowering.cpu.call import BOUNDED_KERNEL
 from onnxjit.lowering.cpu.commands import CommandTable, row_runner
-from onnxjit.passes.cpu.commands import Alias, Recording
+from onnxjit.passes.cpu.commands import Alias, Recording, record_commands
+from onnxjit.passes.cpu.interpreting import calls_to_interpret
 
 from ..jitted import Jitted
+from ..target import Target
+from .inline import inline_placement
 from .interpreted import Interpreted
 from .workspace import LARGE_BYTES, Workspace
 
@@ -28,7 +32,10 @@ class Recorded:
         rest: Jitted | Interpreted | None,
         weights: Mapping[Value, jax.Array],
         workspace: Workspace,
+        interim_calls: int = 0,
     ) -> None:
+        """After `interim_calls`, if there are any, a better one is worth compiling."""
+        self.interim_calls = interim_calls
         self._recording, self._rest, self._workspace = recording, rest, workspace
         self._table = CommandTable(recording.rows, {v: np.asarray(w) for v, w in weights.items()})
         if not isinstance(rest, Jitted):
@@ -57,6 +64,30 @@ class Recorded:
         finally:
             self._workspace.give_back(arena)
         return [part(results[index]) if part else results[index] for index, part in self._outputs]
+
+
+def record(
+    body: Graph,
+    weights: Mapping[Value, jax.Array],
+    inputs: Sequence[Any],
+    target: Target,
+    *,
+    for_good: bool,
+) -> Recorded | None:
+    """With nothing, NumPy or XLA around the rows. None if XLA has to run the whole body."""
+    recording, workspace = record_commands(body, weights), target.workspace
+    if (rest := recording.rest) is None:
+        return Recorded(recording, None, weights, workspace)
+    if not recording.rows:
+        return None
+    if (calls := calls_to_interpret(rest, recording.work)) == math.inf:
+        return Recorded(recording, Interpreted(rest, weights), weights, workspace)
+    if calls and not for_good:
+        return Recorded(recording, Interpreted(rest, weights), weights, workspace, math.ceil(calls))
+    if (inline := inline_placement(body, target.tuning)) is None:
+        return None
+    given = [rest.inputs[0], *(inputs[index] for index in recording.kept)]
+    return Recorded(recording, Jitted(rest, weights, given, target, inline), weights, workspace)
 
 
 def _part(output: Value, at: Alias) -> Callable[[NDArray], NDArray] | None:

@@ -30,10 +30,15 @@ def _ngram_counts_shape(node: Node) -> Shape:
 
 @op("TfIdfVectorizer", axes="..._->..._", shape=_ngram_counts_shape, identity=lowest)
 def count_ngrams(xp: Namespace, x: Tensor, *, mode: str, **attrs: Any) -> Tensor:
-    columns, factors = _columns(xp, xp.atleast_2d(x), **attrs), _factors(**attrs)
+    factors = _factors(**attrs)
+    scores = _scores(xp, _columns(xp, xp.atleast_2d(x), **attrs), factors, mode)
+    return scores.reshape(*x.shape[:-1], len(factors))
+
+
+def _scores(xp: Namespace, columns: Tensor, factors: NDArray, mode: str) -> Tensor:
     # The last column takes the n-grams that are not in the pool.
     counts = _counted(xp, xp.zeros((len(columns), len(factors) + 1), np.float32), columns)
-    return _weighted(xp, counts[:, :-1].reshape(*x.shape[:-1], len(factors)), factors, mode)
+    return _weighted(xp, counts[:, :-1], factors, mode)
 
 
 def _product_types(node: Node) -> list[Type]:
@@ -53,7 +58,7 @@ def ngram_product(
     columns = _columns(jnp, x, **attrs)
     length = columns.shape[1]
     if not (isinstance(length, int) and 0 < length**2 <= _COMPARISONS_PER_COLUMN * len(scales)):
-        return normalized(count_ngrams(jnp, x, mode=mode, **attrs) * scales) @ matrix
+        return normalized(_scores(jnp, columns, _factors(**attrs), mode) * scales) @ matrix
     counts = jnp.where(columns == len(scales), 0, _first_counts(columns))
     factors, scales, rows = (
         look_up(jnp.asarray(table), columns) for table in (_factors(**attrs), scales, matrix)

@@ -20,6 +20,9 @@ from onnxjit.lowering.ops.recurrent import BACKWARDS, CENTRED, CHECKED_LENGTHS, 
 from ..integers import BYTES, is_symmetric
 from .layer import Layer, chooses
 
+# Among the inputs of a quantised LSTM.
+_SCALES_AND_ZEROS = range(8, 12)
+
 
 @chooses(*CELLS, QUANTIZED_LSTM, any_type=True, any_outputs=True)
 def _recurrent(layer: Layer) -> Results | None:
@@ -108,29 +111,9 @@ def _quantized_products(layer: Layer, x: Value) -> tuple[Value, Value, Value]:
 
 def _cell(layer: Layer) -> Cell | None:
     """That of all directions, if the layer is well-formed and a kernel can run it."""
-    node, kind, layout = (
-        layer.node,
-        CELLS.get(layer.node.op, LstmCell),
-        layer.node.attrs.get("layout", 0),
-    )
-    quantizes = node.op == QUANTIZED_LSTM
+    node, kind = layer.node, CELLS.get(layer.node.op, LstmCell)
     sides = len(BACKWARDS.get(node.attrs.get("direction", "forward"), ()))
-    if layout not in (0, 1) or {node.input(0).rank, node.input(2).rank} != {3} or not sides:
-        return None
-    batch, features = layer.shape(0)[1 - layout], layer.shape(0)[2]
-    size = node.attrs.get("hidden_size", layer.shape(2)[2 - quantizes])
-    state, rows = (batch, sides, size) if layout else (sides, batch, size), kind.gates * size
-    weights = [(sides, n, rows) if quantizes else (sides, rows, n) for n in (features, size)]
-    # Peepholes have no place among these.
-    shapes = layer.shape(0), *weights, (sides, 2 * rows), (batch,), *[state] * kind.states
-    dtypes: dict[int, Any] = {4: (np.int32,), **dict.fromkeys((1, 2, 9, 11) * quantizes, BYTES)}
-    for index, value in enumerate(node.inputs):
-        allowed = [(sides,), (sides, rows)] if quantizes and index > 7 else shapes[index:][:1]
-        if value and (
-            value.shape not in allowed or value.dtype not in dtypes.get(index, [np.float32])
-        ):
-            return None
-    if quantizes and (batch != 1 or layout or len(list(filter(None, node.inputs[8:]))) != 4):
+    if not sides or not _operands_fit(layer, kind, sides):
         return None
     if not all(layer.is_stored(x) for x in (*node.inputs[1:4], *node.inputs[8:]) if x):
         return None
@@ -139,3 +122,28 @@ def _cell(layer: Layer) -> Cell | None:
     except (NotImplementedError, ValueError):
         return None
     return cell if cell.has_one_product and not others else None
+
+
+def _operands_fit(layer: Layer, kind: type[Cell], sides: int) -> bool:
+    """Peepholes do not, nor does a quantised layer on more than one sequence."""
+    node, layout = layer.node, layer.node.attrs.get("layout", 0)
+    if layout not in (0, 1) or {node.input(0).rank, node.input(2).rank} != {3}:
+        return False
+    quantizes = node.op == QUANTIZED_LSTM
+    batch, features = layer.shape(0)[1 - layout], layer.shape(0)[2]
+    size = node.attrs.get("hidden_size", layer.shape(2)[1 if quantizes else 2])
+    state, rows = (batch, sides, size) if layout else (sides, batch, size), kind.gates * size
+    weights = [(sides, n, rows) if quantizes else (sides, rows, n) for n in (features, size)]
+    required = layer.shape(0), *weights, (sides, 2 * rows), (batch,), *[state] * kind.states
+    shapes: dict[int, Any] = {index: [shape] for index, shape in enumerate(required)}
+    dtypes: dict[int, Any] = {4: [np.int32]}
+    if quantizes:
+        if batch != 1 or layout or not all(map(node.optional, _SCALES_AND_ZEROS)):
+            return False
+        shapes |= {index: [(sides,), (sides, rows)] for index in _SCALES_AND_ZEROS}
+        dtypes |= dict.fromkeys((1, 2, *_SCALES_AND_ZEROS[1::2]), BYTES)
+    return all(
+        x.shape in shapes.get(index, []) and x.dtype in dtypes.get(index, [np.float32])
+        for index, x in enumerate(node.inputs)
+        if x
+    )

@@ -140,7 +140,6 @@ def layer_norm(node: Node, pad: Padder) -> Value | Results:
 
 @padding_rule("Resize")
 def resize(node: Node, pad: Padder) -> Value:
-    """The host works out the taps for each call's sizes, as the operator's own rule does."""
     old, new = true_shape(node.input(0)), true_shape(node.output)
     demand(only_stretches(node), "it crops, or its filter depends on the size")
 
@@ -159,6 +158,8 @@ def taps(node: Node, pad: Padder) -> Results:
 
 
 def _tables(pad: Padder, taps: Callable[[int, int], Taps], old: Dim, new: Dim) -> list[Value]:
+    """The host works out the taps for each call's sizes, as the operator's own rule does."""
+
     def table(which: int, sizes: Mapping[str, int]) -> NDArray:
         rows = taps(evaluated(old, sizes), evaluated(new, sizes))[which]
         return np.pad(rows, [(0, pad.limit(new) - len(rows)), (0, 0)])
