@@ -1,6 +1,6 @@
-"""A kernel as a handler of XLA's foreign function interface.
+"""A kernel's code, as a command calls it and as a handler of XLA's foreign function interface.
 
-A handler takes the kernel's operands, and has two results: the kernel's, and a workspace with a
+A call takes the kernel's operands, and has two results: the kernel's, and a workspace with a
 row for each thread that it may use.
 
 In a bucket it takes two operands more: the true sizes, and the positions among those of its own

@@ -7,8 +7,9 @@ by the rules of buckets, with true sizes that the graph computes for itself.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -179,6 +180,10 @@ class _BoundPadder(Padder):
         self.sample(dim)
         names = tuple(sorted(dim.symbols))
         return self(INTERNAL + "Size", *(self._sizes[n] for n in names), dim=dim, names=names)
+
+    def vector(self, sizes: Sequence[Dim], shape: Any = -1) -> Value:
+        whole = self("Concat", *(self("Unsqueeze", self.size(dim), [0]) for dim in sizes), axis=0)
+        return whole if shape == -1 else self("Reshape", whole, list(shape))
 
     def table(self, make: Table) -> Value:
         raise Unpaddable("it resizes an axis that has a bound")

@@ -94,5 +94,6 @@ def test_the_kernel_draws_what_jax_does(trips):
     models = [onnxjit.compile(proto, seed=5, optimize=optimize) for optimize in (True, False)]
     for _ in range(2):
         drawn, expected = (model(np.zeros(9000, np.float32)) for model in models)
-        np.testing.assert_allclose(drawn, expected, rtol=2e-6, atol=1e-6)
+        # In the tails, versions of XLA differ by as much from each other.
+        np.testing.assert_allclose(drawn, expected, rtol=1e-5, atol=1e-6)
     assert ("noise" in models[0].report().kernels) == (host_isa() is not None)

@@ -144,8 +144,8 @@ def cached(folder):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     events = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-    # XLA runs the CumSum, after a kernel.
-    text = "g (float[n,64] x) => (y) <int64 one = {1}> { a = MatMul(x, w) y = CumSum(a, one) }"
+    # XLA runs the Trilu, after a kernel.
+    text = "g (float[n,64] x) => (y) { a = MatMul(x, w) y = Trilu(a) }"
     model = onnxjit.compile(parse(text, w=random(64, 64)))
     for batch in (2, 5, 6):
         model(random(batch, 64))

@@ -1,4 +1,4 @@
-"""The normal numbers that JAX draws, to a few units in the last place.
+"""The normal numbers that JAX draws, to within 1e-5 of each.
 
 Element `i` comes from Threefry (Salmon and others, 2011), a cipher, applied to the number `i`.
 """

@@ -99,17 +99,17 @@ class Padder(Builder):
     def infer(self, node: Node) -> Sequence[Type]:
         return infer_node(node)
 
-    def emit(
-        self, op: str, inputs: Results, attrs: Mapping[str, Any], names: Sequence[str | None]
-    ) -> Results:
+    def several(self, count: int, op: str, /, *operands: Operand, **attrs: Any) -> list[Value]:
         """Rules ask for the same sizes and masks over and over, and each is made once."""
-        if len(names) > 1 or not all(isinstance(attr, int | str) for attr in attrs.values()):
-            return super().emit(op, inputs, attrs, names)
-        key = computation(Node(op, self.origin, tuple(inputs), (), attrs))
-        if key not in self._made or not is_pure(self._made[key]):
-            super().emit(op, inputs, attrs, names)
-            self._made[key] = self.nodes[-1]
-        return self._made[key].outputs
+        results = super().several(count, op, *operands, **attrs)
+        if is_pure(node := self.nodes[-1]) and all(
+            isinstance(x, int | str) for x in attrs.values()
+        ):
+            first = self._made.setdefault(computation(node), node)
+            if first is not node:
+                self.nodes.pop()
+                return list(first.results)
+        return results
 
     def __getitem__(self, value: Value) -> Value:
         if value not in self.padded and has_varying_contents(value):
