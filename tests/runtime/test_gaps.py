@@ -120,12 +120,12 @@ def test_a_gap_that_needs_xla_stays_whole(recordings):
 
 
 def test_layers_that_differ_in_sizes_and_numbers_share_their_code(recordings):
-    sizes = [128, 512, 256, 1024]
+    sizes = [256, 512, 384, 1024]
     layers = " ".join(f"m{i} = MatMul(t{i}, w{i}) t{i + 1} = Mul(m{i}, s{i})" for i in range(3))
     scales = {f"s{i}": np.float32(0.3 + i) for i in range(3)}
     weights = {f"w{i}": random(*sizes[i : i + 2]) / 20 for i in range(3)}
-    proto = parse(f"g (float[9,128] t0) => (t3) {{ {layers} }}", **weights, **scales)
-    x = random(9, 128)
+    proto = parse(f"g (float[9,256] t0) => (t3) {{ {layers} }}", **weights, **scales)
+    x = random(9, 256)
     assert_close([onnxjit.compile(proto)(x)], run_ort(proto, {"t0": x}))
     ((row,),) = (recording.rows for recording in recordings)
     codes = [code_of(command.call) for command in row]
