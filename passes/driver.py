@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, TypeAlias
 
-from onnxjit.compiler.ir.builder import Builder, Names, Results
+from onnxjit.compiler.ir.builder import Builder, Names, Results, with_length
 from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import Type
 from onnxjit.errors import malformed
@@ -63,11 +63,8 @@ def rebuild(
     sweep = _Sweep(graph, rewrites, substitutes or {}, prune)
     build = Rewriter(sweep)
     outputs = build.keep_names(graph.outputs, build.copy(graph))
-    if (
-        graph.inferred
-        and not substitutes
-        and (outputs, *build.nodes) == (graph.outputs, *graph.nodes)
-    ):
+    is_unchanged = (outputs, *build.nodes) == (graph.outputs, *graph.nodes)
+    if is_unchanged and graph.inferred and not substitutes:
         return sweep.finish(graph)
     defaults = {sweep.mapped(value): data for value, data in graph.defaults.items()}
     result = sweep.finish(
@@ -183,7 +180,7 @@ class Rewriter(Builder):
             self._sweep.fixed.update(node.results)
         self._positions[node] = len(self.nodes)
         self.nodes.append(node)
-        return (*node.outputs, *[None] * (len(names) - len(node.outputs)))
+        return with_length(node.outputs, len(names))
 
     def copy(self, graph: Graph) -> tuple[Value, ...]:
         """Emit the graph's nodes, and return what has become of its outputs."""

@@ -95,11 +95,8 @@ def _is_worth_keeping(node: Node) -> bool:
 
 def _makes_a_mask(node: Node) -> bool:
     """By broadcasting, or from booleans or positions, and so unlike a node that widens a weight."""
-    rule = rule_of(node)
-    if (
-        not (rule.elementwise or rule.looks_up)
-        or not 0 < (byte_size(node.output.type) or 0) <= _LARGEST_MASK
-    ):
+    rule, size = rule_of(node), byte_size(node.results[0].type) or 0
+    if not (rule.elementwise or rule.looks_up) or not 0 < size <= _LARGEST_MASK:
         return False
     spreads = node.op in BROADCASTING and all(x.shape != node.output.shape for x in node.operands)
     return spreads or any(v.dtype in (bool, np.int64) for v in (*node.operands, node.output))

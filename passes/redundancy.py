@@ -39,9 +39,8 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
         is_brief = len(brief) == len(node.attrs)
         alike = seen[build, computation(node if is_brief else replace(node, attrs=brief))]
         for twin in alike:
-            if (is_brief and len(twin.attrs) == len(brief)) or computation(twin) == computation(
-                node
-            ):
+            is_known_equal = is_brief and len(twin.attrs) == len(brief)
+            if is_known_equal or computation(twin) == computation(node):
                 return twin.outputs
         alike.append(node)
         return None

@@ -92,7 +92,7 @@ class Builder:
         """Add a node whose outputs get these names, which the caller has claimed."""
         node = self.make_node(op, inputs, attrs, names)
         self.nodes.append(node)
-        return _padded(node.outputs, len(names))
+        return with_length(node.outputs, len(names))
 
     def make_node(
         self, op: str, inputs: Results, attrs: Mapping[str, Any], names: Sequence[str | None]
@@ -116,7 +116,7 @@ class Builder:
     def stand_in(self, replacement: Value | Results, names: Sequence[str | None]) -> Results:
         """Let values take the place of a node's outputs; those made for it get their names."""
         values = [replacement] if isinstance(replacement, Value) else replacement
-        values = _padded(values, len(names))
+        values = with_length(values, len(names))
         for value, name in zip(values, names, strict=True):
             if value is not None and name is not None and value in self._unnamed:
                 self._unnamed.remove(value)
@@ -134,5 +134,6 @@ def _trimmed(items: Sequence[T | None]) -> tuple[T | None, ...]:
     return tuple(items[:end])
 
 
-def _padded(items: Sequence[T | None], length: int) -> tuple[T | None, ...]:
+def with_length(items: Sequence[T | None], length: int) -> tuple[T | None, ...]:
+    """Cut short, or with None for those that are omitted."""
     return (*items, *[None] * length)[:length]

@@ -86,11 +86,11 @@ def run_commands(
         return tuple(foreign_function(_handler(isa), specs)(addresses, np.int64(number), *operands))
     sources = [*map(np.ascontiguousarray, operands)]
     results = tuple([xp.empty(y.shape, y.dtype) for y in node.results])
-    row_runner(isa)(addresses.tobytes(), number, addresses_of(sources), addresses_of(results))
+    row_runner(isa)(addresses.tobytes(), number, _addresses_of(sources), _addresses_of(results))
     return results
 
 
-def addresses_of(arrays: Sequence[NDArray]) -> bytes:
+def _addresses_of(arrays: Sequence[NDArray]) -> bytes:
     return struct.pack(f"{len(arrays)}q", *map(address_of, arrays))
 
 

@@ -152,9 +152,8 @@ class Border:
     def of_buffers(self, operands: Sequence[Buffer], image: Buffer) -> Operand:
         if image.data.element != I8:
             return 0
-        return (operands[0].data[0] if self.code is None else parameter(self.code)).cast(
-            "trunc", I8
-        )
+        code = operands[0].data[0] if self.code is None else parameter(self.code)
+        return code.cast("trunc", I8)
 
 
 class Phase:

@@ -102,14 +102,14 @@ class Padder(Builder):
     def several(self, count: int, op: str, /, *operands: Operand, **attrs: Any) -> list[Value]:
         """Rules ask for the same sizes and masks over and over, and each is made once."""
         results = super().several(count, op, *operands, **attrs)
-        if is_pure(node := self.nodes[-1]) and all(
-            isinstance(x, int | str) for x in attrs.values()
-        ):
-            first = self._made.setdefault(computation(node), node)
-            if first is not node:
-                self.nodes.pop()
-                return list(first.results)
-        return results
+        node, is_plain = self.nodes[-1], all(isinstance(x, int | str) for x in attrs.values())
+        first = (
+            self._made.setdefault(computation(node), node) if is_plain and is_pure(node) else node
+        )
+        if first is node:
+            return results
+        self.nodes.pop()
+        return list(first.results)
 
     def __getitem__(self, value: Value) -> Value:
         if value not in self.padded and has_varying_contents(value):
