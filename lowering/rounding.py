@@ -28,7 +28,8 @@ def rounded[T](x: T) -> T:
 
 def quotient(a: Array, b: Tensor) -> Array:
     """Float division, correctly rounded."""
-    result: Array = divide(a, jnp.asarray(b, a.dtype))
+    on_host = not (isinstance(a, jax.Array) or isinstance(b, jax.Array))
+    result: Array = a / np.asarray(b, a.dtype) if on_host else divide(a, jnp.asarray(b, a.dtype))
     return result
 
 

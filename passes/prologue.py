@@ -88,7 +88,10 @@ def works_on_weights(body: Graph) -> bool:
 
 def _is_worth_keeping(node: Node) -> bool:
     # A target rewrite that enlarges a weight has weighed the cost itself.
-    return node.op.startswith(INTERNAL) or is_worth_storing(node) or _makes_a_mask(node)
+    if node.op.startswith(INTERNAL) or is_worth_storing(node) or _makes_a_mask(node):
+        return True
+    # A product takes longer to make than to read, as does that of a low-rank adapter.
+    return rule_of(node).work is not None and byte_size(node.results[0].type) is not None
 
 
 def _makes_a_mask(node: Node) -> bool:

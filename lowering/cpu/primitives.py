@@ -75,10 +75,17 @@ def is_emittable(trace: Callable[[], Any], isa: Isa) -> bool:
     return True
 
 
-def emit_elementwise(function: Callable[..., Any], *inputs: Value) -> list[Value]:
-    """Write the code of a JAX function of float32 numbers, for these vectors."""
-    jaxpr = jaxpr_of(function, *[jax.ShapeDtypeStruct((), np.float32)] * len(inputs))
-    return [y.item() for y in emit_jaxpr(jaxpr, [*map(np.array, inputs)])]
+def emit_elementwise(function: Callable[..., Any], *inputs: Any) -> Any:
+    """Write the code of a JAX function of float32 numbers, for these trees of vectors."""
+    specs, structures = jax.tree.map(lambda _: jax.ShapeDtypeStruct((), np.float32), inputs), []
+
+    def flat(*numbers: Any) -> list[Any]:
+        leaves, structure = jax.tree.flatten(function(*numbers))
+        structures.append(structure)
+        return leaves
+
+    results = emit_jaxpr(jaxpr_of(flat, *specs), [*map(np.array, jax.tree.leaves(inputs))])
+    return jax.tree.unflatten(structures[0], [y.item() for y in results])
 
 
 def emit_jaxpr(closed: Any, inputs: Sequence[NDArray]) -> list[NDArray]:

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ..axes import Along
-from ..registry import op
+from ..registry import Tensor, op
 from ..rounding import quotient, rounded
 from . import denormals
 from .common import axis_index, lowest, namespace_of, widened
@@ -33,10 +34,9 @@ def activation[F: Callable[..., Array]](name: str, **traits: Any) -> Callable[[F
     return register
 
 
-@op("Relu", elementwise="unary")
-def relu(x: Array) -> Array:
-    y: Array = jax.nn.relu(x)
-    return y
+@op("Relu", elementwise="unary", numpy=True)
+def relu(x: Tensor) -> Tensor:
+    return np.where(x <= 0, x.dtype.type(0), x) if namespace_of(x) is np else jax.nn.relu(x)
 
 
 @op("PRelu", elementwise="broadcasting", parameters="slope")
@@ -69,7 +69,7 @@ def celu(x: Array, *, alpha: float) -> Array:
     return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) / alpha))
 
 
-@activation("Sigmoid")
+@activation("Sigmoid", numpy=True)
 def sigmoid(x: Array) -> Array:
     y: Array = denormals.logistic(x)
     return y

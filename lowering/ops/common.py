@@ -76,7 +76,8 @@ def highest(dtype: DType) -> Any:
 
 def along(vector: Any, axis: int, rank: int) -> Array:
     """A vector shaped to broadcast along one axis of a tensor of that rank."""
-    return jnp.reshape(vector, [-1 if index == axis else 1 for index in range(rank)])
+    shaped: Array = vector.reshape([-1 if index == axis else 1 for index in range(rank)])
+    return shaped
 
 
 def refuse(**features: Any) -> None:

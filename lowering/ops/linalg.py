@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
@@ -12,7 +13,7 @@ from onnxjit.compiler.ir.types import Shape
 
 from ..registry import op
 from ..rounding import rounded
-from .common import widened
+from .common import namespace_of, widened
 from .inference import Undetermined, broadcast_shapes, expect, may_equal, shape_of
 
 
@@ -38,10 +39,12 @@ def are_matrices(*operands: Value) -> bool:
     return all((value.rank or 0) >= 2 for value in operands)
 
 
-@op("MatMul", axes=_matmul_axes, shape=matmul_shape, work=matmul_work, sums=True)
+@op("MatMul", axes=_matmul_axes, shape=matmul_shape, work=matmul_work, sums=True, numpy=True)
 @op(INTERNAL + "MatMul", axes=_matmul_axes, shape=matmul_shape, work=matmul_work)
 def matmul(a: Array, b: Array) -> Array:
     """A narrower `b` asks for products in its type, and sums in that of `a`."""
+    if namespace_of(a) is namespace_of(b) is np and a.dtype == b.dtype:
+        return (widened(a) @ widened(b)).astype(a.dtype)
     if b.dtype.itemsize < a.dtype.itemsize:
         return jnp.matmul(a.astype(b.dtype), b, preferred_element_type=a.dtype)
     has_vector = min(a.ndim, b.ndim) < 2 or 1 in (a.shape[-2], b.shape[-1])
@@ -77,6 +80,7 @@ def _gemm_axes(node: Node) -> str:
     shape=_gemm_shape,
     work=lambda left, right, result: (*left, result[-1]),
     parameters="b c",
+    numpy=True,
     sums=True,
 )
 def gemm(
@@ -96,7 +100,7 @@ def gemm(
     if alpha != 1:
         y = _scaled(y, alpha)
     if c is not None and beta != 0:
-        y = y + jnp.broadcast_to(c if beta == 1 else _scaled(widened(c), beta), y.shape)
+        y = y + namespace_of(c).broadcast_to(c if beta == 1 else _scaled(widened(c), beta), y.shape)
     return y.astype(a.dtype)
 
 

@@ -12,23 +12,27 @@ from onnxjit.compiler.ir.protos import read_dtype
 from onnxjit.compiler.ir.types import Shape
 
 from ..axes import Along, up_to_the_axis
-from ..registry import Ints, op
+from ..registry import Ints, Tensor, op
 from ..rounding import quotient
-from .common import along, average, axis_index, widened
+from .common import along, average, axis_index, namespace_of, widened
 from .elementwise import absolute
 from .inference import like_first_operand, shape_of
+
+
+def _rsqrt(x: Tensor) -> Tensor:
+    return 1 / np.sqrt(x) if namespace_of(x) is np else lax.rsqrt(x)
 
 
 def _standardized(x: Array, axes: Ints, epsilon: float) -> tuple[Array, Array, Array]:
     """`x` with mean 0 and variance 1 over the axes; its mean; its inverse deviation."""
     mean = average(x, axes)
     centred = x - mean
-    inverse = lax.rsqrt(average(centred * centred, axes) + epsilon)
+    inverse = _rsqrt(average(centred * centred, axes) + epsilon)
     return centred * inverse, mean, inverse
 
 
 def _over_rms(x: Array, axes: Ints, epsilon: float) -> Array:
-    return x * lax.rsqrt(average(x * x, axes) + epsilon)
+    return x * _rsqrt(average(x * x, axes) + epsilon)
 
 
 def _per_channel(vector: Array, x: Array) -> Array:
@@ -52,6 +56,7 @@ def _batch_norm_shapes(node: Node) -> list[Shape]:
     axes=lambda node: None if node.attrs["training_mode"] else "n_...->n_...",
     shape=_batch_norm_shapes,
     statistics="mean variance",
+    numpy=True,
 )
 def batch_norm(
     x: Array,
@@ -70,13 +75,13 @@ def batch_norm(
         raise NotImplementedError("the saved mean and variance of old opsets are not supported")
     if training_mode:
         axes = (0, *range(2, x.ndim))
-        current = jnp.mean(wide, axes), jnp.var(wide, axes)
+        current = wide.mean(axes), wide.var(axes)
         pairs = zip((mean, variance), current, strict=True)
         running = [
             (widened(old) * momentum + new * (1 - momentum)).astype(old.dtype) for old, new in pairs
         ]
         mean, variance = current
-    y = (wide - _per_channel(mean, x)) * lax.rsqrt(_per_channel(variance, x) + epsilon)
+    y = (wide - _per_channel(mean, x)) * _rsqrt(_per_channel(variance, x) + epsilon)
     return _affine(y, scale, bias).astype(x.dtype), *running
 
 

@@ -70,7 +70,9 @@ def _unnamed_axes(node: Node) -> Iterable[int]:
     return () if node.attrs["noop_with_empty_axes"] else every_axis(node)
 
 
-def reduction(name: str, identity: Any = 0, **traits: Any) -> Callable[[Reducer], Reducer]:
+def reduction(
+    name: str, identity: Any = 0, *, numpy: bool = True, **traits: Any
+) -> Callable[[Reducer], Reducer]:
     def register(reducer: Reducer) -> Reducer:
         @op(
             name,
@@ -78,6 +80,7 @@ def reduction(name: str, identity: Any = 0, **traits: Any) -> Callable[[Reducer]
             shape=_reduced_shape,
             axes=Along(1, _unnamed_axes),
             identity=identity,
+            numpy=numpy,
             **traits,
         )
         def rule(
@@ -98,7 +101,7 @@ def reduced_axes(axes: list[int], rank: int, noop_with_empty_axes: int) -> Axes:
     return tuple(sorted({axis_index(axis, rank) for axis in axes}))
 
 
-@reduction("ReduceSum", numpy=True)
+@reduction("ReduceSum")
 def total(x: Array, axes: Axes) -> Array:
     return x.sum(axes, keepdims=True)
 
@@ -110,7 +113,7 @@ def _product_of_sizes(node: Node) -> Dim:
 
 @reduction("ReduceProd", 1, contents=_product_of_sizes)
 def product(x: Array, axes: Axes) -> Array:
-    return jnp.prod(x, axes, keepdims=True)
+    return x.prod(axes, keepdims=True)
 
 
 @reduction("ReduceMean", None)
@@ -120,24 +123,24 @@ def mean(x: Array, axes: Axes) -> Array:
     # Each term is divided first, since their sum could overflow.
     count = max(math.prod(x.shape[axis] for axis in axes), 1)
     wide = x.astype(np.uint64 if x.dtype.kind == "u" else np.int64)
-    carried, rest = jnp.divmod(total(wide % count, axes), count)
+    carried, rest = divmod(total(wide % count, axes), count)
     floor = total(wide // count, axes) + carried
     return floor + ((floor < 0) & (rest > 0))
 
 
-@reduction("ReduceMax", lowest, numpy=True)
+@reduction("ReduceMax", lowest)
 def maximum(x: Array, axes: Axes) -> Array:
     return x.max(axes, keepdims=True, initial=lowest(x.dtype))
 
 
-@reduction("ReduceMin", highest, numpy=True)
+@reduction("ReduceMin", highest)
 def minimum(x: Array, axes: Axes) -> Array:
     return x.min(axes, keepdims=True, initial=highest(x.dtype))
 
 
 @reduction("ReduceL1")
 def l1_norm(x: Array, axes: Axes) -> Array:
-    return total(absolute(jnp, x), axes)
+    return total(absolute(namespace_of(x), x), axes)
 
 
 @reduction("ReduceSumSquare")
@@ -147,8 +150,10 @@ def sum_of_squares(x: Array, axes: Axes) -> Array:
 
 def root(sums: Array, p: float) -> Array:
     """The last step of a norm. Its gradient at 0 is 0, and not NaN."""
-    positive = jnp.where(sums == 0, 1, sums)
-    return jnp.where(sums == 0, 0, jnp.sqrt(positive) if p == 2 else positive ** (1 / p))
+    xp = namespace_of(sums)
+    positive = xp.where(sums == 0, 1, sums)
+    y: Array = xp.where(sums == 0, 0, xp.sqrt(positive) if p == 2 else positive ** (1 / p))
+    return y
 
 
 @reduction("ReduceL2")
@@ -156,12 +161,12 @@ def l2_norm(x: Array, axes: Axes) -> Array:
     return root(sum_of_squares(_as_float(x), axes), 2)
 
 
-@reduction("ReduceLogSum")
+@reduction("ReduceLogSum", numpy=False)
 def log_sum(x: Array, axes: Axes) -> Array:
     return denormals.log(total(_as_float(x), axes))
 
 
-@reduction("ReduceLogSumExp", lowest)
+@reduction("ReduceLogSumExp", lowest, numpy=False)
 def log_sum_exp(x: Array, axes: Axes) -> Array:
     return logsumexp(_as_float(x), axes, keepdims=True)
 

@@ -4,26 +4,36 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnxjit.compiler.ir.types import NDArray, is_float
+from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.types import NDArray, Shape, is_float
 
 from ..registry import op
 from ..rounding import rounded
 from .casts import cast_to
 from .common import along, counts, widened
 from .elementwise import materialize
+from .inference import shape_of
 from .windows import Window
 
 # Along one axis: the pixels that a sample reads, each with its weight.
 Taps = Sequence[tuple[Array, Array]]
 
 _CUBIC = -0.75
+
+
+class Corner(NamedTuple):
+    """One of the pixels that a sample reads."""
+
+    position: tuple[Array, ...]
+    weight: Array
+    is_inside: Array
 
 
 def taps_around(at: Array, mode: str) -> Taps:
@@ -41,16 +51,22 @@ def taps_around(at: Array, mode: str) -> Taps:
     ]
 
 
+def corners(sizes: Sequence[Any], axes: Sequence[Taps]) -> Iterator[Corner]:
+    for taps in itertools.product(*axes):
+        pairs = zip(taps, sizes, strict=False)
+        yield Corner(
+            tuple(at.astype(np.int32) for at, _ in taps),
+            reduce(jnp.multiply, (weight for _, weight in taps)),
+            reduce(jnp.logical_and, ((at >= 0) & (at < size) for (at, _), size in pairs)),
+        )
+
+
 def weighted_pixels(image: Array, axes: Sequence[Taps]) -> Iterator[Array]:
     """The weighted pixels of a channels-last image. Those outside it are 0."""
-    for corner in itertools.product(*axes):
-        pairs = zip(corner, image.shape, strict=False)
-        inside = reduce(jnp.logical_and, ((at >= 0) & (at < size) for (at, _), size in pairs))
+    for corner in corners(image.shape, axes):
         # Fused, XLA would work out each position and weight anew for every channel.
-        index = tuple(materialize(at.astype(np.int32)) for at, _ in corner)
-        weight = materialize(reduce(jnp.multiply, (weight for _, weight in corner)))
-        inside, pixels = materialize(inside), image.at[index].get(mode="clip")
-        term = pixels * weight[..., None].astype(image.dtype)
+        index, weight, inside = jax.tree.map(materialize, corner)
+        term = image.at[index].get(mode="clip") * weight[..., None].astype(image.dtype)
         yield jnp.where(inside[..., None], term, image.dtype.type(0))
 
 
@@ -76,35 +92,43 @@ def affine_grid(theta: Array, size: NDArray, *, align_corners: int) -> Array:
     return grid.astype(theta.dtype)
 
 
-@op("GridSample", axes="n*,n*->n*", steps=True)
-def grid_sample(
-    x: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: int
-) -> Array:
-    sizes = x.shape[2:]
+def grid_taps(unit: Array, size: Any, *, mode: str, padding_mode: str, align_corners: int) -> Taps:
+    """Along one axis, for a coordinate that is -1 and 1 at its ends."""
+    at = (unit + 1) / 2 * (size - 1) if align_corners else (rounded((unit + 1) * size) - 1) / 2
+    taps = taps_around(at, mode)
+    match padding_mode:
+        case "zeros":
+            return taps
+        case "border":
+            return [(jnp.clip(pixel, 0, size - 1), weight) for pixel, weight in taps]
+        case "reflection":
+            return [(_mirrored(pixel, size, align_corners), weight) for pixel, weight in taps]
+    raise ValueError(f"padding_mode cannot be {padding_mode!r}")
+
+
+def _sampled_shape(node: Node) -> Shape:
+    return *shape_of(node.input(1))[:-1], shape_of(node.input(0))[-1]
+
+
+@op(INTERNAL + "GridSample", axes="n*,n*->n*", shape=_sampled_shape, steps=True)
+def grid_sample_channels_last(x: Array, grid: Array, **attrs: Any) -> Array:
+    sizes = x.shape[1:-1]
     if (grid.ndim, len(grid), grid.shape[-1]) != (x.ndim, len(x), len(sizes)):
         raise ValueError("the grid does not fit the input")
 
-    def along_axis(unit: Array, size: int) -> Taps:
-        at = (unit + 1) / 2 * (size - 1) if align_corners else (rounded((unit + 1) * size) - 1) / 2
-        match padding_mode:
-            case "zeros":
-                return taps_around(at, mode)
-            case "border":
-                return [(jnp.clip(pixel, 0, size - 1), w) for pixel, w in taps_around(at, mode)]
-            case "reflection":
-                return [
-                    (_mirrored(pixel, size, align_corners), w) for pixel, w in taps_around(at, mode)
-                ]
-        raise ValueError(f"padding_mode cannot be {padding_mode!r}")
-
     def sample(image: Array, points: Array) -> Array:
         # The grid lists the coordinates from the last axis to the first.
-        axes = [along_axis(points[..., -1 - axis], size) for axis, size in enumerate(sizes)]
+        axes = [grid_taps(points[..., -1 - axis], n, **attrs) for axis, n in enumerate(sizes)]
         return _interpolated(image, axes)
 
-    images = widened(x) if is_float(x.dtype) or mode == "nearest" else x.astype(np.float64)
-    y = jax.vmap(sample)(jnp.moveaxis(images, 1, -1), widened(grid))
-    return cast_to(jnp.moveaxis(y, -1, 1), x.dtype)
+    is_exact = is_float(x.dtype) or attrs["mode"] == "nearest"
+    y = jax.vmap(sample)(widened(x) if is_exact else x.astype(np.float64), widened(grid))
+    return cast_to(y, x.dtype)
+
+
+@op("GridSample", axes="n*,n*->n*", steps=True)
+def grid_sample(x: Array, grid: Array, **attrs: Any) -> Array:
+    return jnp.moveaxis(grid_sample_channels_last(jnp.moveaxis(x, 1, -1), grid, **attrs), -1, 1)
 
 
 @op("DeformConv", axes="n*,,n*,,n*->n*")

@@ -22,6 +22,7 @@ from ..driver import Rewriter, rebuild, rewrite
 from ..matching import Op, made_by, replaces
 from ..simplify.batch_norm import is_scale_and_shift, scale_and_shift
 from ..simplify.no_ops import permutation
+from .shapes import bounded_shapes
 
 CHANNELS_FIRST = INTERNAL + "ChannelsFirst"
 # To combine fewer channels than this, a vector had better run along the pixels.
@@ -144,6 +145,15 @@ def resized_weight(node: Node, build: Rewriter) -> Value | None:
     return build("Resize", to_first(to_last(x, 4, build), build), *node.inputs[1:], **node.attrs)
 
 
+@rewrite("GridSample")
+def sampled_pixels(node: Node, build: Rewriter) -> Value | None:
+    (x, grid), shapes = node.operands, bounded_shapes(node)
+    if shapes is None or len({*map(len, shapes)}) > 1 or not isinstance(shapes[0][1], int):
+        return None
+    y = build(INTERNAL + node.op, to_last(x, len(shapes[0]), build), grid, **node.attrs)
+    return to_first(y, build)
+
+
 @rewrite("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 def quantization(node: Node, build: Rewriter) -> Results | None:
     """With one scale for the whole tensor."""
@@ -233,4 +243,5 @@ LAYOUT = (
     spatial_reduction,
     by_axis_map,
     resized_weight,
+    sampled_pixels,
 )

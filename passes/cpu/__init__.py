@@ -13,7 +13,7 @@ from ..redundancy import merge_common_subexpressions
 from ..simplify.no_ops import NO_OPS
 from .blocks import dequantized_weight
 from .copies import strided_copies
-from .epilogues import elementwise_kernels, fuse_epilogue
+from .epilogues import elementwise_kernels, fuse_epilogue, late_reshape
 from .halves import is_large
 from .integer_convolutions import INTEGER_CONVOLUTIONS, dequantized_convolution, for_a_kernel
 from .integers import (
@@ -62,6 +62,7 @@ def use_kernels(graph: Graph, threads: int | None = None, *, in_bfloat16: bool =
             already_in_memory,
             select,
             fuse_epilogue,
+            late_reshape,
         ],
     )
     light = elementwise_kernels(threads), reduction_kernels(threads), strided_copies

@@ -11,7 +11,7 @@ from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.dims import Dim, Expr, broadcasts_to, estimate
 from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.schemas import has_mixed_dtypes
-from onnxjit.compiler.ir.types import bounded_shape
+from onnxjit.compiler.ir.types import Shape, bounded_shape
 from onnxjit.lowering.cpu.call import KERNEL
 from onnxjit.lowering.cpu.codegen.isa import host_isa
 from onnxjit.lowering.cpu.epilogue import Apply, Epilogue, Number, Operand
@@ -20,6 +20,7 @@ from onnxjit.lowering.cpu.kernels.copy import COPY
 from onnxjit.lowering.cpu.kernels.rows import Elementwise
 from onnxjit.lowering.cpu.primitives import TYPES
 from onnxjit.lowering.ops import BROADCASTING, ELEMENTWISE, RESHAPES
+from onnxjit.lowering.ops.inference import shape_of
 from onnxjit.lowering.registry import inspected_operands, rule_of
 
 from ..driver import Rewrite, Rewriter, rewrite
@@ -59,6 +60,48 @@ def fuse_epilogue(node: Node, build: Rewriter) -> Value | None:
         if is_closed and keeps_shape and (fused := _extended(call, nodes, build)):
             return fused
     return None
+
+
+@rewrite(*ELEMENTWISE)
+def late_reshape(node: Node, build: Rewriter) -> Value | None:
+    """One that stands between a kernel and this node would end the epilogue."""
+    shape = bounded_shape(node.output.type)
+    x = next((x for x in node.operands if x.shape == shape and _reshaped_call(x, build)), None)
+    if not shape or x is None or (call := _reshaped_call(x, build)) is None:
+        return None
+    own = shape_of(call.output)
+
+    def target(value: Value) -> Shape | None:
+        if value.shape is None or value.shape == shape:
+            return value.shape and own
+        if set(value.shape) <= {1}:
+            return ()
+        return own[-1:] if set(value.shape[:-1]) <= {1} and own[-1] == shape[-1] else None
+
+    targets = {value: target(value) for value in node.operands}
+    if None in targets.values() or 0 in own or not _is_sound(node):
+        return None
+    shaped = {
+        v: v if v.shape == to else build("Reshape", v, to)
+        for v, to in targets.items()
+        if v is not x
+    }
+    inputs = (call.output if value is x else value and shaped[value] for value in node.inputs)
+    return build("Reshape", build(node.op, *inputs, **node.attrs), shape)
+
+
+def _reshaped_call(value: Value, build: Rewriter) -> Node | None:
+    """The kernel whose result this is, if nothing else reads that in any of its shapes."""
+    inner = value
+    while (reshape := made_by(inner, *RESHAPES)) and build.has_one_use(inner):
+        inner = reshape.input(0)
+    call = made_by(inner, KERNEL)
+    is_alone = inner is not value and build.has_one_use(inner)
+    return (
+        call
+        if call and is_alone and build.holds(call) and call.attrs["kernel"].takes_epilogue
+        else None
+    )
 
 
 def _elementwise_before(node: Node, build: Rewriter) -> list[Node]:
@@ -162,12 +205,18 @@ def elementwise_kernels(threads: int | None) -> Rewrite:
         if len(shape) < 2 or (isinstance(shape[-1], int) and shape[-1] < _FEWEST_COLUMNS):
             return None
         if _is_large_outer(node):
-            first, *others = node.inputs
-            spread = build("Expand", first, list(shape))
-            node = replace(node, inputs=(spread, *others))
+            node = with_a_whole_operand(node, build)
         return as_elementwise(node, build, filter(is_worth_a_kernel, node.operands), threads)
 
     return start
+
+
+def with_a_whole_operand(node: Node, build: Rewriter) -> Node:
+    """A kernel starts from one that has the shape of the result."""
+    if any(x.shape == node.output.shape for x in node.operands):
+        return node
+    first, *others = node.inputs
+    return replace(node, inputs=(build("Expand", first, list(shape_of(node.output))), *others))
 
 
 def _is_large_outer(node: Node) -> bool:

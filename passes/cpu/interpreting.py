@@ -2,13 +2,14 @@
 
 import math
 
+from onnxjit.compiler.ir.dims import estimate, product
 from onnxjit.compiler.ir.graph import Graph, Node
 from onnxjit.compiler.ir.schemas import has_mixed_dtypes
 from onnxjit.compiler.ir.types import byte_size, static_shape
 from onnxjit.lowering.cpu.commands import COMMANDS
 from onnxjit.lowering.registry import rule_of
 
-from ..cost import WORK_PER_CALL, compiling_cost
+from ..cost import WORK_PER_CALL, compiling_cost, multiply_adds
 
 # In multiply-adds. NumPy fuses nothing.
 _PER_NODE, _PER_ELEMENT = 5 * 10**5, 50
@@ -44,4 +45,5 @@ def _cost_in_numpy(graph: Graph) -> int:
     for node in computing:
         tensors = node.results if rule_of(node).looks_up else (*node.operands, *node.results)
         elements += max(math.prod(static_shape(value.type) or ()) for value in tensors)
+        elements += estimate(product(multiply_adds(node)))
     return len(graph.nodes) * _PER_NODE + elements * _PER_ELEMENT

@@ -40,7 +40,9 @@ def attention(
     second_mask: Value | None = None,
     zero: Value | None = None,
 ) -> Value | None:
-    scale = 1.0 if scaling is None or factor is None else _factor(scaling.op, factor)
+    # Such as one that is learned for each head.
+    is_on_queries = factor is not None and _is_one_for_each_row(factor)
+    scale = _factor(scaling.op, factor) if scaling and factor and not is_on_queries else 1.0
     (q, of_q), (keys, of_keys) = _unscaled(q, build), _unscaled(keys, build)
     if scale is None or q.dtype != np.float32 or softmax.attrs["axis"] not in (-1, 3):
         return None
@@ -59,6 +61,8 @@ def attention(
     )
     if not (alike and heads and size) or softmax.output.shape != scores:
         return None
+    if scaling and is_on_queries:
+        q = build(scaling.op, q, factor)
     k = build("Transpose", keys, perm=[0, 1, 3, 2])
     if mask and second_mask:
         mask = build("Add", mask, second_mask)
@@ -75,6 +79,13 @@ def _factor(op: str, operand: Value) -> float | None:
     if number is None or not 0 < number < math.inf or (operand.rank or 0) > 4:
         return None
     return number if op == "Mul" else 1 / number
+
+
+def _is_one_for_each_row(factor: Value) -> bool:
+    """And no plain number, which Attention takes as an attribute."""
+    return (
+        number_in(factor) is None and factor.shape is not None and factor.shape[-1:] in ((), (1,))
+    )
 
 
 def _unscaled(x: Value, build: Rewriter) -> tuple[Value, float]:

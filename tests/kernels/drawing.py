@@ -16,6 +16,7 @@ from onnxjit.lowering.cpu.kernels.channelwise import Depthwise, FewFilters, Pool
 from onnxjit.lowering.cpu.kernels.convolution import Convolution, Dense
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES, WIDENED, byte_dot
 from onnxjit.lowering.cpu.kernels.forest import Forest
+from onnxjit.lowering.cpu.kernels.grid_sample import GridSample
 from onnxjit.lowering.cpu.kernels.group_norm import GroupNorm
 from onnxjit.lowering.cpu.kernels.matmul import MatMul
 from onnxjit.lowering.cpu.kernels.noise import Noise
@@ -34,14 +35,13 @@ from onnxjit.lowering.cpu.kernels.resample import Resample
 from onnxjit.lowering.cpu.kernels.rows import (
     Elementwise,
     Join,
-    LogSoftmax,
     Lookup,
     Norm,
     Pick,
     ResponseNorm,
-    Softmax,
 )
 from onnxjit.lowering.cpu.kernels.samples import Attributes, Samplewise
+from onnxjit.lowering.cpu.kernels.softmax import ColumnSoftmax, LogSoftmax, Softmax
 from onnxjit.lowering.cpu.kernels.tilings import Lines, Squares
 from onnxjit.lowering.cpu.kernels.transforms import transform_weights
 from onnxjit.lowering.cpu.kernels.transpose import Interleave, Transpose
@@ -219,8 +219,9 @@ class Draw:
         return kernel, lambda: (self.noise(self.size(3), *self.sizes(2, 30), self.size(150)),)
 
     def group_norm(self):
-        kernel = GroupNorm(isa=self.isa, group_size=(size := self.size(40)), epsilon=0.01)
-        return kernel, lambda: (self.noise(self.size(3), self.size(400), size * self.size(20)) + 3,)
+        channels = (size := self.size(40)) * self.size(20)
+        kernel = GroupNorm(isa=self.isa, channels=channels, group_size=size, epsilon=0.01)
+        return kernel, lambda: (self.noise(self.size(3), self.size(900), channels) + 3,)
 
     def matmul(self):
         kernel = MatMul(isa=self.isa, transposed=self.flip(), is_batched=self.flip())
@@ -241,6 +242,9 @@ class Draw:
 
     def softmax(self):
         return Softmax(isa=self.isa), self._rows
+
+    def column_softmax(self):
+        return ColumnSoftmax(isa=self.isa), lambda: (self.noise(self.size(3), *self.sizes(2, 400)),)
 
     def log_softmax(self):
         return LogSoftmax(isa=self.isa), self._rows
@@ -287,6 +291,24 @@ class Draw:
             shapes = [(self.size(40), kernel.taps) for _ in range(2)]
             tables = ((self.rng.integers(0, 25, n, np.int32), self.noise(*n)) for n in shapes)
             return x, *itertools.chain(*tables)
+
+        return kernel, operands
+
+    def grid_sample(self):
+        rank, channels = self.pick(1, 2, 2, 3), self.size(70)
+        kernel = GridSample(
+            isa=self.isa,
+            channels=channels,
+            mode=self.pick("linear", "linear", "nearest"),
+            padding_mode=self.pick("zeros", "border"),
+            align_corners=self.pick(0, 1),
+        )
+
+        def operands():
+            batch, sizes = self.size(3), self.sizes(rank, (900, 40, 12)[rank - 1])
+            return self.noise(batch, *self.sizes(rank, 12), channels), self.noise(
+                batch, *sizes, rank
+            )
 
         return kernel, operands
 
@@ -576,4 +598,5 @@ KINDS = [
     *("recurrence", "resample", "join", "response_norm", "extremes"),
     *("winograd_lines", "paired_dense", "paired_convolution", "few_filters"),
     *("log_softmax", "row_reduction", "row_product", "samplewise", "normal_noise", "picked"),
+    *("column_softmax", "grid_sample"),
 ]

@@ -12,7 +12,7 @@ import pytest
 import onnxjit
 from onnxjit.lowering.cpu import call, pool
 from onnxjit.lowering.cpu.codegen.isa import host_isa
-from onnxjit.lowering.cpu.kernels.rows import Softmax
+from onnxjit.lowering.cpu.kernels.softmax import Softmax
 from tests.helpers import assert_close, needs_kernels, parse, random
 from tests.kernels.calling import prepared
 
@@ -91,7 +91,7 @@ def test_a_containers_quota(files, cores, tmp_path):
 FORKING = """if True:
     import os, numpy
     from onnxjit.lowering.cpu.codegen.isa import host_isa
-    from onnxjit.lowering.cpu.kernels.rows import Softmax
+    from onnxjit.lowering.cpu.kernels.softmax import Softmax
     from tests.kernels.calling import prepared
     x, kernel = numpy.zeros((999, 64), "f"), Softmax(isa=host_isa())
     (run := prepared(kernel, [x], 3))()

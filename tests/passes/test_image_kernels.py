@@ -138,3 +138,42 @@ def test_resize_at_sizes_that_vary(nodes):
         assert_close([model(**feeds)], run_ort(proto, feeds), atol=1e-4)
     assert model.report().kernels["resize"] == 1
     assert model.report().compilations <= 3
+
+
+@pytest.mark.parametrize(
+    ("attrs", "step"),
+    [
+        ('mode="linear"', "resize[Relu]"),
+        ('mode="linear", padding_mode="border", align_corners=1', "resize[Relu]"),
+        ('mode="nearest"', "resize[Relu]"),
+        ('padding_mode="reflection"', "GridSample"),
+    ],
+)
+def test_grid_sample(attrs, step):
+    model = after_a_layer(f"s = GridSample<{attrs}>(c, grid) y = Relu(s)", grid=random(2, 5, 7, 2))
+    model.opset_import[0].version = 20
+    assert step in kernel_plan(model)
+    assert_matches_ort(model, atol=2e-5)
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax"])
+@pytest.mark.parametrize("shape", [(2, 5, 40), (2, 40, 3), (30, 9, 1), (3, 2, 2, 2)])
+def test_softmax_along_an_inner_axis(op, shape):
+    model = parse(f"g (float{list(shape)} x) => (y) {{ y = {op}<axis=1>(x) }}")
+    assert "softmax[]" in kernel_plan(model)
+    assert_matches_ort(model)
+
+
+def test_group_norm_keeps_its_digits_beside_a_large_mean():
+    proto = parse(
+        "g (float[1,16,90,70] x) => (y) { p = MaxPool<kernel_shape=[1,1]>(x)"
+        " y = InstanceNormalization(p, ones, zeros) }",
+        ones=np.ones(16, np.float32),
+        zeros=np.zeros(16, np.float32),
+    )
+    x = random(1, 16, 90, 70) + np.float32(1000)
+    x[..., :2, :] = 990
+    exact = (x - x.mean((2, 3), np.float64, keepdims=True)) / x.std(
+        (2, 3), np.float64, keepdims=True
+    )
+    np.testing.assert_allclose(onnxjit.compile(proto)(x), exact, atol=3e-4)

@@ -286,3 +286,50 @@ def test_a_mask_of_constants_is_made_once():
     model = parse(text, i=steps, j=steps[:, None], low=np.float32(-9), high=np.float32(0))
     assert work_of(model) == ["Add"]
     assert_matches_ort(model)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "work"),
+    [
+        ("r = Reshape(p, rows) a = Add(r, b) y = Relu(a)", ["dense[Add,Relu]"]),
+        ("r = Reshape(p, heads) s = Reshape(z, heads) y = Mul(r, s)", ["dense[Mul]"]),
+        ("r = Reshape(p, heads) y = Add(r, short)", ["dense[]", "Add"]),
+        (
+            "r = Reshape(p, rows) a = Relu(r) y = Concat<axis=0>(a, r)",
+            ["dense[]", "Relu", "Concat"],
+        ),
+    ],
+)
+def test_an_epilogue_reaches_past_a_reshape(nodes, work):
+    model = parse(
+        f"g (float[2,3,8] x, float[2,3,6] z) => (y) {{ p = MatMul(x, w) {nodes} }}",
+        w=random(8, 6),
+        b=random(6),
+        short=random(2),
+        rows=np.int64([6, 6]),
+        heads=np.int64([2, 3, 3, 2]),
+    )
+    assert work_of(model) == work
+    assert_matches_ort(model)
+
+
+@pytest.mark.parametrize(("shape", "fuses"), [((3, 1, 1), True), ((3, 5, 1), True), ((5,), False)])
+def test_attention_with_a_scale_for_each_head(shape, fuses):
+    model = parse(
+        """g (float[2,3,5,4] q, float[2,3,4,5] k, float[2,3,5,4] v) => (y)
+        { p = MatMul(q, k) s = Mul(p, scale) a = Softmax(s) y = MatMul(a, v) }""",
+        scale=random(*shape),
+    )
+    assert ("attention[]" in work_of(model)) == fuses
+    assert_matches_ort(model)
+
+
+def test_a_low_rank_adapter_is_merged_once():
+    model = parse(
+        """g (float[3,64] x) => (y) { d = MatMul(a, b) m = Add(w, d) y = MatMul(x, m) }""",
+        w=random(64, 64) / 8,
+        a=random(64, 2) / 8,
+        b=random(2, 64),
+    )
+    assert work_of(model) == ["dense[]"]
+    assert_matches_ort(model)

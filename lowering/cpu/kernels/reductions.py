@@ -145,25 +145,22 @@ class GlobalPool(_Reduction):
         pixels, results = product(x.shape[1:-1]), job.scratch(F32, _WIDTH)
         for image, piece in job.tasks(x.shape[0], ceil_div(x.columns, _WIDTH)):
             first = piece * _WIDTH
-            width, own = minimum(x.columns - first, _WIDTH), image_channels(x, image, first)
+            width = minimum(x.columns - first, _WIDTH)
+            own = Matrix(x.data, x.columns).at(image * pixels, first)
             if self.op in _TERMS:
                 sum_down(results, pixels, width, self._terms(own.read))
             else:
-                _maxima_down(results, own, pixels, width)
+                maxima_down(results, own, pixels, width)
             for span in spans(width):
                 y.row(image)[span + first] = self._finished(results[span], pixels)
 
 
-def _maxima_down(results: Pointer, x: Matrix, rows: Value, columns: Value) -> None:
+def maxima_down(results: Pointer, x: Matrix, rows: Value, columns: Value) -> None:
     for span in spans(columns):
         peak = Variable(floats(-math.inf))
         for row in loop(rows):
             peak.value = maximum(peak.value, x[row][span])
         results[span] = peak.value
-
-
-def image_channels(x: Buffer, number: Value, channel: Value) -> Matrix:
-    return Matrix(x.data, x.columns).at(number * product(x.shape[1:-1]), channel)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Kernels that go row by row: normalisation, softmax, lookups, joins, and a bare epilogue."""
+"""Kernels that go row by row: normalisation, lookups, joins, and a bare epilogue."""
 
 import math
 import operator
@@ -14,28 +14,21 @@ from jax import Array
 from onnxjit.compiler.ir.dims import broadcasts_to
 from onnxjit.compiler.ir.types import DType
 
-from ...ops.activations import log_softmax, softmax
 from ...ops.normalization import local_response_norm, norm
-from ..codegen.elementary import exp_of_nonpositive, log1p, sqrt, square
+from ..codegen.elementary import sqrt, square
 from ..codegen.emit import (
     F32,
     I32,
     I64,
     Value,
-    at_least,
-    broadcast,
     ceil_div,
     constant,
-    floats,
-    lanes,
-    largest,
     maximum,
     minimum,
     product,
-    select,
 )
 from ..codegen.flow import loop, spans
-from ..codegen.memory import Pointer, Span, Variable
+from ..codegen.memory import Pointer
 from ..codegen.parameters import parameter
 from ..kernel import (
     FLOAT32,
@@ -55,7 +48,7 @@ _TASK_ELEMENTS = 2**12
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Rowwise(Kernel):
+class Rowwise(Kernel):
     def shape(self, x: Sizes) -> Sizes:
         return x
 
@@ -66,7 +59,7 @@ def own_rows(job: Job, x: Buffer) -> Iterator[Value]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Norm(_Rowwise):
+class Norm(Rowwise):
     """Each row over its root mean square, with its mean taken off first if `centred`."""
 
     kind = "norm"
@@ -93,70 +86,7 @@ class Norm(_Rowwise):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Softmax(_Rowwise):
-    kind = "softmax"
-    # The result holds the exponentials until their sum is known.
-    takes_epilogue = False
-
-    def rule(self, x: Array) -> Array:
-        return softmax(x, axis=-1)
-
-    def work(self, *shapes: Sizes) -> int:
-        return 2 * WORK_PER_ELEMENT
-
-    def emit(self, job: Job, y: Output, x: Buffer) -> None:
-        for index in own_rows(job, x):
-            self._emit_row(y.buffer.row(index), x.row(index), x.columns)
-
-    def _emit_row(self, target: Pointer, row: Pointer, columns: Value) -> None:
-        peak = _peak(row, columns)
-
-        def exponential(span: Span) -> Value:
-            target[span] = term = exp_of_nonpositive(row[span] - peak)
-            return term
-
-        whole = sum_along(columns, exponential)
-        for span in spans(columns):
-            target[span] /= whole
-
-
-@dataclass(frozen=True, kw_only=True)
-class LogSoftmax(_Rowwise):
-    kind = "softmax"
-
-    def rule(self, x: Array) -> Array:
-        return log_softmax(x, axis=-1)
-
-    def work(self, *shapes: Sizes) -> int:
-        return 2 * WORK_PER_ELEMENT
-
-    def emit(self, job: Job, y: Output, x: Buffer) -> None:
-        for index in own_rows(job, x):
-            self._emit_row(y.row(index), x.row(index), x.columns)
-
-    def _emit_row(self, target: OutputRow, row: Pointer, columns: Value) -> None:
-        """As in the rule, the terms that are exactly 1 are counted apart."""
-        peak = _peak(row, columns)
-
-        def is_peak(span: Span) -> Value:
-            return select(row[span].equals(peak), floats(1), 0)
-
-        ties = sum_along(columns, is_peak) - 1
-        rest = sum_along(columns, lambda at: exp_of_nonpositive(row[at] - peak) - is_peak(at))
-        logarithm = log1p(broadcast(rest + ties, lanes()))
-        for span in spans(columns):
-            target[span] = row[span] - peak - logarithm
-
-
-def _peak(row: Pointer, columns: Value) -> Value:
-    peaks = Variable(floats(-math.inf))
-    for span in spans(columns):
-        peaks.value = at_least(peaks.value, span.only(row[span], -math.inf))
-    return largest(peaks.value)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ResponseNorm(_Rowwise):
+class ResponseNorm(Rowwise):
     """LRN along each row, with the exponent 3/4 that networks use."""
 
     kind = "norm"
@@ -235,7 +165,7 @@ class Join(Kernel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Elementwise(_Rowwise):
+class Elementwise(Rowwise):
     """Nothing but the epilogue."""
 
     kind = "elementwise"

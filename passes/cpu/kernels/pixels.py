@@ -7,9 +7,10 @@ import numpy as np
 
 from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.dims import estimate
-from onnxjit.compiler.ir.graph import Value
+from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.cpu.call import KERNEL
+from onnxjit.lowering.cpu.kernels.grid_sample import GridSample
 from onnxjit.lowering.cpu.kernels.resample import Resample
 from onnxjit.lowering.cpu.kernels.rows import Join
 from onnxjit.lowering.ops.common import ints
@@ -44,6 +45,12 @@ def _resize(layer: Layer) -> Value | None:
         for i in (1, 2)
     )
     return layer.call(Resample, x, *down, *across, taps=count)
+
+
+@chooses(INTERNAL + "GridSample")
+def _grid_sample(layer: Layer) -> Value:
+    node = layer.node
+    return layer.call(GridSample, *node.operands, channels=layer.result[-1], **node.attrs)
 
 
 @chooses("Pad", any_type=True)
