@@ -10,7 +10,14 @@ from tests.kernels.calling import assert_follows_rule, prepared
 from tests.kernels.drawing import KINDS, Draw
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
-every_isa = pytest.mark.parametrize("isa", runnable(), ids=str)
+every_isa = pytest.mark.parametrize(
+    "isa",
+    [
+        pytest.param(isa, marks=[pytest.mark.thorough] * (isa != runnable()[0]))
+        for isa in runnable()
+    ],
+    ids=str,
+)
 
 
 @every_isa

@@ -53,6 +53,7 @@ def test_vmap_folds_its_axis_into_the_rows(kind):
 
 
 @pytest.mark.parametrize("kind", ["dense", "depthwise", "matmul", "attention", "norm"])
+@pytest.mark.thorough
 def test_vmap_over_any_one_operand(kind):
     call, ordinary, arrays = drawn(kind)
     for index, x in enumerate(arrays):

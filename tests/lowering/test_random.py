@@ -25,6 +25,7 @@ def draw(*arguments, **options):
         ("RandomUniform", {"low": -1.0, "high": 2.0}, stats.uniform(-1, 3)),
     ],
 )
+@pytest.mark.thorough
 def test_continuous_distributions(op, attrs, law, code, dtype):
     for values in (
         draw(op, shape=[COUNT], dtype=code, **attrs),

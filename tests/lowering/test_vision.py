@@ -12,7 +12,9 @@ IMAGE = random(2, 4, 9, 7)
 BOXES = np.float32([[0, 1, 6, 8], [-3, -2, 4, 5.5], [2.2, 3.3, 2.4, 3.5], [5, 6, 14, 15]])
 
 
-@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize(
+    "mode", ["nearest", "linear", pytest.param("cubic", marks=pytest.mark.thorough)]
+)
 @pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("align_corners", [0, 1])
 def test_grid_sample(mode, padding_mode, align_corners):

@@ -47,6 +47,7 @@ COMPILE = "model = onnxjit.compile(sys.argv[1])"
         ("import jax; jax.numpy.ones(3)", "onnxjit.compile(sys.argv[1])(x)", "spawn"),
     ],
 )
+@pytest.mark.thorough
 def test_a_forked_child_runs_or_says_why_not(before, call, printed, tmp_path):
     onnx.save(PROTO, tmp_path / "m.onnx")
     script = FORK.format(before=before, call=call)
