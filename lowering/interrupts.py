@@ -15,7 +15,7 @@ from jax import Array, lax
 from onnxjit.compiler.ir.graph import Graph
 from onnxjit.compiler.ir.types import static_shape
 
-from .registry import RULES
+from .registry import RULES, rule_of
 
 # Computing this many elements takes about ten times as long as a call back into Python.
 _ELEMENTS_PER_CHECK = 2**22
@@ -44,7 +44,8 @@ def _elements(graph: Graph) -> float:
     """How many one run reads and writes. Infinite where the shapes do not show the work."""
     total: float = _PER_NODE
     for node in graph.nodes:
-        shapes = [static_shape(value.type) for value in (*node.operands, *node.results)]
+        read = node.operands[rule_of(node).looks_up :]
+        shapes = [static_shape(value.type) for value in (*read, *node.results)]
         if None in shapes or node.op not in RULES:
             return math.inf
         own = _PER_NODE + sum(math.prod(shape or ()) for shape in shapes)
@@ -66,10 +67,12 @@ class Interrupts:
     def __init__(self) -> None:
         self._stopping = threading.Event()
         self._stops = 0
+        # Whether any loop has been traced with checks.
+        self.are_checked = False
 
     def advance(self, pace: Pace, first_stride: int) -> Pace:
         """After one iteration."""
-        longest = first_stride * _MOST_STRETCH
+        longest, self.are_checked = first_stride * _MOST_STRETCH, True
 
         def ask(last: Pace) -> Any:
             now, stride = int(time.monotonic() * 1000) % _CLOCK_PERIOD, int(last.stride)

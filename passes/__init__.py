@@ -10,6 +10,7 @@ from .pipeline import PASSES, Pass, optimize, to_fixed_point
 from .redundancy import merge_common_subexpressions, merge_constants, remove_dead_code
 from .simplify import absorb_into_layers, merge_chains, shorten_shape_arithmetic
 from .simplify.batch_norm import fold_batch_norm
+from .simplify.loops import simplify_loops
 from .simplify.no_ops import remove_no_ops
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "replaces",
     "rewrite",
     "shorten_shape_arithmetic",
+    "simplify_loops",
     "to_fixed_point",
     "verify",
 ]

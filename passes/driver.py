@@ -162,6 +162,11 @@ class Rewriter(Builder):
         self.nodes.extend(graph.nodes)
         return graph.outputs
 
+    def reading(self, graph: Graph, substitutes: Mapping[Value, Value]) -> Graph:
+        """A subgraph of the node at hand, with other values in place of these."""
+        self._sweep.new_values.update(substitutes)
+        return self._copy_subgraph(graph, [value.type for value in graph.inputs])
+
     def infer(self, node: Node) -> Sequence[Type]:
         return infer_node(node)
 

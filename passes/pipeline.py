@@ -12,6 +12,7 @@ from .patterns import recognize_layers
 from .redundancy import merge_common_subexpressions, merge_constants, remove_dead_code
 from .simplify import absorb_into_layers, merge_chains, shorten_shape_arithmetic
 from .simplify.batch_norm import fold_batch_norm
+from .simplify.loops import simplify_loops
 from .simplify.no_ops import remove_no_ops
 
 type Pass = Callable[[Graph], Graph]
@@ -26,6 +27,7 @@ PASSES: dict[str, Pass] = {
         merge_common_subexpressions,
         shorten_shape_arithmetic,
         merge_chains,
+        simplify_loops,
         recognize_layers,
         fold_batch_norm,
         absorb_into_layers,

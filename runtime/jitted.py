@@ -124,7 +124,7 @@ class Jitted:
         if self._slabs is not None:
             workspace, whole = self._target.workspace, self._placement.whole
             outputs, fault, _ = workspace.run(compiled, self._slabs, whole, *arguments)
-        elif self._interrupts is not None:
+        elif self._interrupts is not None and self._interrupts.are_checked:
             outputs, fault, _ = self._interrupts.run(compiled, *arguments, [])
         else:
             outputs, fault, _ = compiled(*arguments, [])

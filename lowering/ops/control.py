@@ -1,5 +1,6 @@
 """Control flow whose shapes do not depend on data. The runtime has the rest on the host."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,8 +32,8 @@ from ..settings import varying
 
 Arrays = tuple[Array, ...]
 
-# A while loop's counter, condition, fault code, pace and state.
-_Carry = tuple[Array, Array, Array, Pace | None, Arrays]
+# A while loop's counter, condition, fault code, pace, state and stacks.
+_Carry = tuple[Array, Array, Array, Pace | None, Arrays, Arrays]
 
 _LONGEST_SCAN = 2**20
 
@@ -98,6 +99,8 @@ def _stacked(type: Type, length: Dim, axis: int = 0) -> Type:
 
 
 def _trip_count(loop: Node) -> Dim:
+    if room := loop.attrs.get("room"):
+        return int(room)
     trips, going = (value and value.type.contents for value in map(loop.optional, (0, 1)))
     starts = loop.optional(1) is None or going == (1,)
     counted = trips and starts and runs_to_the_count(loop.attrs["body"])
@@ -112,8 +115,15 @@ def _loop_types(node: Node) -> Sequence[Type]:
 
 @op("Loop", inspected="trips going", types=_loop_types)
 def loop(
-    trips: Tensor = None, going: Tensor = None, *initial: Array, body: Subgraph, node: Node
+    trips: Tensor = None,
+    going: Tensor = None,
+    *initial: Array,
+    body: Subgraph,
+    node: Node,
+    room: int = 0,
 ) -> Arrays:
+    """In a bucket it has `room` iterations at most, and its stacked outputs have as many rows."""
+
     def step(counter: Array, state: Arrays) -> tuple[tuple[Arrays, Arrays], Array, Array]:
         (again, *results), fault = body.isolated(*loop_header(jnp, node, counter), *state)
         return (tuple(results[: len(state)]), tuple(results[len(state) :])), fault, again
@@ -122,10 +132,13 @@ def loop(
     counted = all(isinstance(x, np.ndarray) for x in (trips, going))
     stacks = len(body.graph.outputs) > 1 + len(initial)
     interrupts, stride = body.interpreter.interrupts, iterations_per_check(body.graph)
+    most = room or (trips.item() if isinstance(trips, np.ndarray) else math.inf)
+    if most <= _UNCHECKED_STRIDES * (stride - 1):
+        interrupts = None
     # Only a scan can be differentiated, but it goes on to its end.
     if counted and runs_to_the_count(body.graph) and (stacks or trips.item() <= _LONGEST_SCAN):
         count = max(trips.item(), 0) if going.item() else 0
-        if interrupts is None or count <= _UNCHECKED_STRIDES * (stride - 1):
+        if interrupts is None:
             state, stacked = _scan(lambda i, state, _: step(i, state)[:2], initial, (), count)
         else:
             idling = _idle_once_stopped(lambda i, state: step(i, state)[:2], interrupts, stride)
@@ -133,22 +146,29 @@ def loop(
         return *state, *stacked
 
     def goes_on(carry: _Carry) -> Array:
-        counter, again, fault, pace, _ = carry
+        counter, again, fault, pace, *_ = carry
         within = trips is None or counter < trips.reshape(())
         return again & (fault == 0) & (pace is None or pace.stride > 0) & within
 
     def advance(carry: _Carry) -> _Carry:
-        counter, _, _, pace, state = carry
+        counter, _, _, pace, state, stacked = carry
         with in_iteration(counter):
-            (state, _), fault, again = step(counter, state)
+            (state, rows), fault, again = step(counter, state)
+        stacked = tuple(
+            lax.dynamic_update_index_in_dim(stack, row, counter, 0)
+            for stack, row in zip(stacked, rows, strict=False)
+        )
         pace = interrupts.advance(pace, stride) if interrupts and pace else None
-        return varying((counter + 1, again.reshape(()), fault, pace, state))
+        return varying((counter + 1, again.reshape(()), fault, pace, state, stacked))
 
     checks, pace = len(current_log().messages), first_pace(stride) if interrupts else None
-    start = jnp.int64(0), jnp.reshape(going, ()), jnp.int32(0), pace, initial
-    _, _, fault, _, state = lax.while_loop(goes_on, advance, varying(start))
+    stacked = tuple(
+        jnp.zeros((room, *(y.shape or ())), y.dtype) for y in body.graph.outputs[1 + len(initial) :]
+    )
+    start = jnp.int64(0), jnp.reshape(going, ()), jnp.int32(0), pace, initial, stacked
+    _, _, fault, _, state, stacked = lax.while_loop(goes_on, advance, varying(start))
     current_log().merge_since(checks, fault)
-    return state
+    return *state, *stacked
 
 
 def _idle_once_stopped(

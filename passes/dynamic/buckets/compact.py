@@ -46,8 +46,8 @@ class CompactPadder(Padder):
             self.padded[value] = self._spread(self.compact[value], true_shape(value))
         return super().__getitem__(value)
 
-    def for_subgraph(self) -> Padder:
-        inner = super().for_subgraph()
+    def for_subgraph(self, captures: Iterable[Value]) -> Padder:
+        inner = super().for_subgraph(captures)
         assert isinstance(inner, CompactPadder)
         inner.compact = dict(self.compact)
         return inner

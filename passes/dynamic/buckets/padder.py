@@ -119,10 +119,14 @@ class Padder(Builder):
             )
         return self.padded.get(value, value)
 
-    def for_subgraph(self) -> Padder:
-        """A builder that sees what this one has made, and keeps its own values to itself."""
+    def for_subgraph(self, captures: Iterable[Value]) -> Padder:
+        """A builder that sees what this one has made, and keeps its own values to itself.
+
+        The captures are padded out here, and so not in each iteration of a loop.
+        """
+        padded = {value: self[value] for value in captures if varies(value)}
         inner = copy.copy(self)
-        inner.nodes, inner.padded, inner._made = [], dict(self.padded), dict(self._made)
+        inner.nodes, inner.padded, inner._made = [], self.padded | padded, dict(self._made)
         return inner
 
     def receive(self, inputs: Iterable[Value]) -> None:
