@@ -1,32 +1,43 @@
 """Picking among bounding boxes."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from onnxjit.compiler.ir import dims
-from onnxjit.compiler.ir.graph import Node
+from onnxjit.compiler.ir.dims import Dim
+from onnxjit.compiler.ir.graph import INTERNAL, Node
 from onnxjit.compiler.ir.types import NDArray, TensorType, Type
 
-from ..registry import data_sized, op
+from ..registry import Namespace, Tensor, data_sized, op
+from ..rounding import rounded
 from ..settings import varying
+from .elementwise import materialize
+from .inference import like_first_operand, shape_of
 from .ml.scores import sample_count
 from .selection import true_positions
 
+BOX_BOUNDS, LIST_PICKS = INTERNAL + "BoxBounds", INTERNAL + "ListPicks"
 
-def _overlaps(box: Array, boxes: Array) -> Array:
-    """The intersection over union of one box with each. A box is its low and its high corner."""
-    sides = jnp.minimum(box[1], boxes[:, 1]) - jnp.maximum(box[0], boxes[:, 0])
-    shared = jnp.maximum(sides, 0).prod(-1)
-    union = (box[1] - box[0]).prod() + (boxes[:, 1] - boxes[:, 0]).prod(-1) - shared
-    return jnp.where(shared > 0, shared / union, 0)
+
+def overlaps(box: Sequence[Array], boxes: Sequence[Array]) -> Array:
+    """The intersection over union of one box with each. A box is two low and two high bounds."""
+
+    def area(top: Array, left: Array, bottom: Array, right: Array) -> Array:
+        return rounded(jnp.maximum(bottom - top, 0) * jnp.maximum(right - left, 0))
+
+    lows = map(jnp.maximum, box[:2], boxes[:2], strict=True)
+    shared = area(*lows, *map(jnp.minimum, box[2:], boxes[2:], strict=True))
+    return jnp.where(shared > 0, shared / (area(*box) + area(*boxes) - shared), 0)
 
 
 def suppress(boxes: Array, scores: Array, open: Array, most: int, overlap: Array | float) -> Array:
     """Greedily pick up to `most` of the open boxes. Gives their indices, followed by -1."""
     # Sorting takes long, and most classes have no open box.
-    none = varying(jnp.full(most, -1, np.int64))
+    none = varying(jnp.full(most, -1, np.int32))
     picked: Array = lax.cond(
         open.any(), lambda: _greedy(boxes, scores, open, none, overlap), lambda: none
     )
@@ -34,26 +45,68 @@ def suppress(boxes: Array, scores: Array, open: Array, most: int, overlap: Array
 
 
 def _greedy(boxes: Array, scores: Array, open: Array, none: Array, overlap: Array | float) -> Array:
-    order = jnp.argsort(-scores, stable=True)
-    boxes, ranks = boxes[order], jnp.arange(len(order))
+    """A box that is closed has the rank `count`. XLA is fastest on a vector for each bound."""
+    order, count = jnp.argsort(-scores, stable=True).astype(np.int32), len(scores)
+    bounds = [*materialize(boxes[order].reshape(count, 4).T)]
 
-    def pick(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        count, picked, open = state
-        best = jnp.where(open, ranks, len(order)).min()
-        open = open & (ranks != best) & ~(_overlaps(boxes[best], boxes) > overlap)
-        return count + 1, picked.at[count].set(order[best]), open
+    def pick(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        done, picked, best, ranks = state
+        stays = (ranks != best) & ~(overlaps([x[best] for x in bounds], bounds) > overlap)
+        ranks = jnp.where(stays, ranks, count)
+        return done + 1, picked.at[done].set(order[best]), ranks.min(), ranks
 
-    start = jnp.int64(0), none, open[order]
-    most = len(none)
-    return lax.while_loop(lambda state: (state[0] < most) & state[2].any(), pick, varying(start))[1]
+    def goes_on(state: tuple[Array, ...]) -> Array:
+        return (state[0] < len(none)) & (state[2] < count)
+
+    ranks = jnp.where(open[order], jnp.arange(count, dtype=np.int32), count)
+    start: tuple[Array, ...] = jnp.int32(0), none, ranks.min(), ranks
+    return lax.while_loop(goes_on, pick, varying(start))[1]
 
 
-def _suppression_types(node: Node) -> list[Type]:
+@op(BOX_BOUNDS, axes="bn_->bn_", shape=like_first_operand)
+def box_bounds(xp: Namespace, boxes: Tensor, *, center_point_box: int) -> Tensor:
+    """The two low bounds of each box, and then the two high ones."""
+    first, second = boxes[..., :2], boxes[..., 2:]
+    if center_point_box:
+        return xp.concatenate([first - second / 2, first + second / 2], -1)
+    return xp.concatenate([xp.minimum(first, second), xp.maximum(first, second)], -1)
+
+
+def picks(bounds: Array, scores: Array, open: Array, most: int, overlap: Array | float) -> Array:
+    """What `suppress` gives for each image and class."""
+    batch, classes, _ = scores.shape
+    if scores.size == 0:
+        return jnp.full((batch, classes, most), -1, np.int32)
+
+    def for_class(row: Array) -> Array:
+        at = divmod(row, classes)
+        return suppress(bounds[at[0]], scores[at], open[at], most, overlap)
+
+    # One class after another: most have few boxes to pick, and vmap would wait for the longest.
+    rows: Array = lax.map(for_class, jnp.arange(batch * classes))
+    return rows.reshape(batch, classes, most)
+
+
+def _listed_types(rows: Dim) -> list[Type]:
     int64 = np.dtype(np.int64)
-    return [TensorType(int64, (1,)), TensorType(int64, (dims.fresh(), 3))]
+    return [TensorType(int64, (1,)), TensorType(int64, (rows, 3))]
 
 
-@data_sized("NonMaxSuppression", lambda attrs: [0], static="most", types=_suppression_types)
+@op(LIST_PICKS, types=lambda node: _listed_types(dims.product(shape_of(node.input(0)))))
+def list_picks(picked: Array) -> tuple[Array, Array]:
+    """Their number, and for each its image, class and box."""
+    _, classes, most = picked.shape
+    total, slots = true_positions(picked.ravel() >= 0)
+    boxes = picked.ravel()[slots].astype(slots.dtype)
+    return total, jnp.stack([slots // most // classes, slots // most % classes, boxes], 1)
+
+
+@data_sized(
+    "NonMaxSuppression",
+    lambda attrs: [0],
+    static="most",
+    types=lambda _: _listed_types(dims.fresh()),
+)
 def non_max_suppression(
     boxes: Array,
     scores: Array,
@@ -65,29 +118,18 @@ def non_max_suppression(
     center_point_box: int,
 ) -> tuple[Array, Array]:
     """The boxes from `true_count` on are padding."""
-    batch, classes, count = scores.shape
+    batch, _, count = scores.shape
     if boxes.shape != (batch, count, 4):
         raise ValueError(f"the boxes must have the shape {(batch, count, 4)}")
     limit = 0 if most is None else min(most.item(), count)
     if limit <= 0 or scores.size == 0:
         return jnp.zeros(1, np.int64), jnp.zeros((0, 3), np.int64)
-    first, second = boxes[..., :2], boxes[..., 2:]
-    if center_point_box:
-        corners = jnp.stack([first - second / 2, first + second / 2], -2)
-    else:
-        corners = jnp.stack([jnp.minimum(first, second), jnp.maximum(first, second)], -2)
-
-    def for_class(row: Array) -> Array:
-        own = scores.reshape(-1, count)[row]
-        open = jnp.ones(count, bool) if least_score is None else own > least_score.reshape(())
-        open = open if true_count is None else open & (jnp.arange(count) < true_count)
-        threshold = 0.0 if overlap is None else overlap.reshape(())
-        return suppress(corners[row // classes], own, open, limit, threshold)
-
-    # One class after another: most have few boxes to pick, and vmap would wait for the longest.
-    picked = lax.map(for_class, jnp.arange(batch * classes)).ravel()
-    total, slots = true_positions(picked >= 0)
-    return total, jnp.stack([slots // limit // classes, slots // limit % classes, picked[slots]], 1)
+    open = jnp.ones(scores.shape, bool) if least_score is None else scores > least_score.reshape(())
+    open = open if true_count is None else open & (jnp.arange(count) < true_count)
+    bounds = box_bounds(jnp, boxes, center_point_box=center_point_box)
+    return list_picks(
+        picks(bounds, scores, open, limit, 0.0 if overlap is None else overlap.reshape(()))
+    )
 
 
 def _decoded(offsets: Array, priors: Array, code_type: int | str) -> Array:

@@ -198,6 +198,12 @@ def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
     return {"LEFT": jnp.left_shift, "RIGHT": jnp.right_shift}[direction](x, amount)
 
 
+@op("Erfc", elementwise="unary", types=lambda node: [node.input(0).type])
+def erfc(x: Array) -> Array:
+    """No operator of ONNX, but tf2onnx writes it for the GELU of Keras."""
+    return rounded(lax.erfc(x))
+
+
 @op("Erf", elementwise="unary")
 def erf(x: Array) -> Array:
     return rounded(lax.erf(x if is_float(x.dtype) else x.astype(np.float64))).astype(x.dtype)

@@ -32,7 +32,8 @@ def _standardized(x: Array, axes: Ints, epsilon: float) -> tuple[Array, Array, A
 
 
 def _over_rms(x: Array, axes: Ints, epsilon: float) -> Array:
-    return x * _rsqrt(average(x * x, axes) + epsilon)
+    inverse: Array = _rsqrt(average(x * x, axes) + epsilon)
+    return x * inverse
 
 
 def _per_channel(vector: Array, x: Array) -> Array:

@@ -1,5 +1,6 @@
 """Pooling regions of interest to a fixed size."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
@@ -9,13 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnxjit.compiler.ir.graph import INTERNAL, Node
+from onnxjit.compiler.ir.types import TensorType, Type
+
 from ..registry import Ints, op
 from ..rounding import quotient, rounded
 from ..settings import tracing, varying
 from .casts import cast_to
 from .common import along, widened
 from .indexing import checked
+from .inference import shape_of
 from .sampling import Taps, taps_around, weighted_pixels
+
+REGION_TAPS = INTERNAL + "RegionTaps"
 
 # With more, float32 could not number the samples of a bin.
 _FINEST_SAMPLING = 2**12
@@ -78,7 +85,45 @@ class _Grid:
 def _clamped_taps(at: Array, size: int) -> Taps:
     """Up to a pixel outside the image, RoiAlign reads its edge. Further out it reads 0."""
     near, inside = (at >= -1) & (at <= size), jnp.clip(at, 0, size - 1)
-    return [(pixel, weight * near) for pixel, weight in taps_around(inside, "linear")]
+    taps = taps_around(inside, "linear")
+    return [(jnp.minimum(pixel, size - 1), weight * near) for pixel, weight in taps]
+
+
+def _regions(rois: Array, coordinate_transformation_mode: str, spatial_scale: float) -> Array:
+    """The start and the extent of each, in pixels."""
+    shift = {"half_pixel": 0.5, "output_half_pixel": 0.0}[coordinate_transformation_mode]
+    corners = rounded(widened(rois).reshape(-1, 2, 2)[..., ::-1] * spatial_scale) - shift
+    starts, extents = corners[:, 0], corners[:, 1] - corners[:, 0]
+    return jnp.stack([starts, extents if shift else jnp.maximum(extents, 1)], 1)
+
+
+def _tap_types(node: Node) -> list[Type]:
+    count, taps = shape_of(node.input(0))[0], 2 * node.attrs["sampling_ratio"]
+    return [
+        TensorType(np.dtype(dtype), (count, bins, taps))
+        for bins in node.attrs["bins"]
+        for dtype in (np.int32, np.float32)
+    ]
+
+
+@op(REGION_TAPS, axes="r_->r__,r__,r__,r__", types=_tap_types)
+def region_taps(
+    rois: Array, *, sizes: Ints, bins: tuple[int, int], sampling_ratio: int, **placing: Any
+) -> tuple[Array, ...]:
+    """For each region: the rows that each bin averages, their weights, and the same for columns."""
+
+    def tables(region: Array) -> Iterator[Array]:
+        grid = _Grid.of(region, bins, sampling_ratio)
+        for axis, size in enumerate(sizes):
+            offsets = grid.offset(axis, jnp.arange(sampling_ratio, dtype=region.dtype))
+            pixels, weights = zip(
+                *_clamped_taps(grid.edges(axis)[:, None] + offsets, size), strict=True
+            )
+            yield jnp.hstack(pixels).astype(np.int32)
+            # A region that is not a number is nowhere.
+            yield jnp.nan_to_num(jnp.hstack(weights)) / sampling_ratio
+
+    return jax.vmap(lambda region: tuple(tables(region)))(_regions(rois, **placing))
 
 
 @op("RoiAlign", axes=",r_,r->r*")
@@ -87,25 +132,20 @@ def roi_align(
     rois: Array,
     image_indices: Array,
     *,
-    coordinate_transformation_mode: str,
     mode: str,
     output_height: int,
     output_width: int,
     sampling_ratio: int,
-    spatial_scale: float,
+    **placing: Any,
 ) -> Array:
     if not 0 <= sampling_ratio <= _FINEST_SAMPLING:
         raise ValueError(f"sampling_ratio must be from 0 to {_FINEST_SAMPLING}")
-    shift = {"half_pixel": 0.5, "output_half_pixel": 0.0}[coordinate_transformation_mode]
-    corners = rounded(widened(rois).reshape(-1, 2, 2)[..., ::-1] * spatial_scale) - shift
-    starts, extents = corners[:, 0], corners[:, 1] - corners[:, 0]
-    regions = jnp.stack([starts, extents if shift else jnp.maximum(extents, 1)], 1)
     average = _averages if sampling_ratio else _adaptive_averages
     pooled = {"avg": average, "max": _maxima}[mode](
         (output_height, output_width),
         sampling_ratio,
         jnp.moveaxis(widened(x), 1, -1),
-        regions,
+        _regions(rois, **placing),
         checked(image_indices, len(x)),
     )
     return jnp.moveaxis(pooled, -1, 1).astype(x.dtype)

@@ -51,6 +51,8 @@ _CUBIC = Either(
 _RAMP = Op("Clip", Op("Add", "x", 3), 0, 6)
 
 gelu = _activation("Gelu", _product("x", 0.5, Op("Add", Op("Erf", _over("x", math.sqrt(2))), 1)))
+_NEGATED = Either(_over(Op("Neg", "x"), math.sqrt(2)), Op("Neg", _over("x", math.sqrt(2))))
+keras_gelu = _activation("Gelu", _product("x", 0.5, Op("Erfc", _NEGATED)))
 tanh_gelu = _activation(
     "Gelu", _product("x", 0.5, Op("Add", Op("Tanh", _CUBIC), 1)), approximate="tanh"
 )
@@ -71,4 +73,13 @@ def hard_swish(build: Rewriter, x: Value, gate: Node) -> Value | None:
     return build("HardSwish", x) if sixth and _is_single(x) else None
 
 
-ACTIVATIONS = (gelu, tanh_gelu, silu, mish, hard_sigmoid, clipped_hard_swish, hard_swish)
+ACTIVATIONS = (
+    gelu,
+    keras_gelu,
+    tanh_gelu,
+    silu,
+    mish,
+    hard_sigmoid,
+    clipped_hard_swish,
+    hard_swish,
+)

@@ -1,5 +1,8 @@
 """Normalisation layers."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from onnxjit.compiler.ir.graph import Node, Value
@@ -68,6 +71,28 @@ def multiplied_out_layer_norm(
 ) -> Value | None:
     y = _normalized("LayerNormalization", build, x, epsilon, axes, square_axes)
     return y and build("Add", build("Mul", y, scale), bias)
+
+
+def _keras_layer_norm(mean: Callable[[Pattern], Op]) -> Op:
+    """It takes the moments of the centred values, whose own mean is only a rounding error."""
+    centred = Op("Sub", "x", mean("x"))
+    variance = Op("Max", Op("Sub", mean(_square(centred)), _square(mean(centred))), 0)
+    factor = _inverse(Op("Sqrt", Op("Add", variance, "epsilon")))
+    return Op("Mul", centred, Op("Mul", factor, "scale"))
+
+
+@replaces(
+    Either(
+        _keras_layer_norm(lambda x: Op("ReduceMean", x, "axes", keepdims=1)),
+        _keras_layer_norm(partial(Op, "GlobalAveragePool")),
+    )
+)
+def keras_layer_norm(
+    build: Rewriter, x: Value, epsilon: Value, scale: Value, axes: Value | None = None
+) -> Value | None:
+    axes = axes or build.constant([*range(2, x.rank or 0)], np.int64)
+    y = _normalized("LayerNormalization", build, x, epsilon, axes)
+    return y and build("Mul", y, scale)
 
 
 @replaces(_divided("x", _deviation("x")))
@@ -147,6 +172,7 @@ def euclidean_norm(build: Rewriter, x: Value, axes: Value, total: Node) -> Value
 NORMALIZATIONS = (
     layer_norm,
     multiplied_out_layer_norm,
+    keras_layer_norm,
     rms_norm,
     absorb_scale,
     absorb_bias,

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.graph import Node, Value
@@ -247,6 +248,24 @@ def late_expand(node: Node, build: Rewriter) -> Value | None:
     return None
 
 
+@rewrite("ScatterElements")
+def scatter_of_rows(node: Node, build: Rewriter) -> Value | None:
+    """With one index for each row, repeated, as torchvision's detectors have."""
+    (data, indices, updates), expand = node.operands, made_by(node.input(1), "Expand")
+    if expand is None or not (shape := updates.shape) or node.attrs["axis"] != 0:
+        return None
+    is_by_row = expand.input(0).shape == (shape[0], *[1] * (len(shape) - 1))
+    if (
+        not is_by_row
+        or indices.shape != shape
+        or (data.shape or (0,))[1:] != shape[1:]
+        or data.rank != len(shape)
+    ):
+        return None
+    rows = build("Cast", build("Flatten", expand.input(0)), to=TensorProto.INT64)
+    return build("ScatterND", data, rows, updates, reduction=node.attrs["reduction"])
+
+
 @rewrite("GreaterOrEqual")
 def nonnegative_positions(node: Node, build: Rewriter) -> Value | None:
     """How the transformers library writes a mask that hides no query."""
@@ -270,5 +289,6 @@ CHAINS = (
     merge_casts,
     needless_expand,
     late_expand,
+    scatter_of_rows,
     nonnegative_positions,
 )

@@ -31,7 +31,7 @@ type _Counters = Mapping[Value, int]
 class _Limit(NamedTuple):
     """A number of iterations, and an integer tensor that has it, if one does."""
 
-    count: Dim
+    trips: Dim
     value: Value | None = None
 
 
@@ -87,15 +87,15 @@ def counted_loop(node: Node, build: Rewriter) -> Results | None:
     # Before the first iteration, the counters are constants.
     starts = _limits(going, {}) if going else []
     follows = starts is not None and all(
-        is_nonnegative(start.count - 1) or is_nonnegative(start.count - least.count)
+        is_nonnegative(start.trips - 1) or is_nonnegative(start.trips - least.trips)
         for start in starts
     )
     # A test at the end of the body cannot keep that from running once.
-    is_tested_first = any(start.count == least.count for start in starts or ())
-    if not (least in given or is_tested_first or is_nonnegative(least.count - 1)):
+    is_tested_first = any(start.trips == least.trips for start in starts or ())
+    if not (least in given or is_tested_first or is_nonnegative(least.trips - 1)):
         return None
-    if isinstance(least.count, int):
-        trips = build.constant(least.count, np.int64)
+    if isinstance(least.trips, int):
+        trips = build.constant(least.trips, np.int64)
     elif least.value is None or least.value.producer in body.nodes:
         return None
     elif least not in given:
@@ -180,7 +180,7 @@ def _limits(condition: Value, counters: _Counters) -> list[_Limit] | None:
     first_tested = counters[low] - 1 if low in counters else None if counters else _integer(low)
     if first_tested is None or (bound := _bound(high)) is None:
         return None
-    return [_Limit(bound.count - first_tested, None if first_tested else bound.value)]
+    return [_Limit(bound.trips - first_tested, None if first_tested else bound.value)]
 
 
 def _bound(value: Value) -> _Limit | None:
@@ -199,9 +199,9 @@ def _bound(value: Value) -> _Limit | None:
 
 
 def _least(limits: list[_Limit]) -> _Limit | None:
-    real = [each for each in limits if not isinstance(each.count, int) or each.count < _UNLIMITED]
+    real = [each for each in limits if not isinstance(each.trips, int) or each.trips < _UNLIMITED]
     for candidate in real:
-        if all(is_nonnegative(other.count - candidate.count) for other in real):
-            is_exact = not isinstance(candidate.count, int) or candidate.count < _MOST_EXACT // 2
+        if all(is_nonnegative(other.trips - candidate.trips) for other in real):
+            is_exact = not isinstance(candidate.trips, int) or candidate.trips < _MOST_EXACT // 2
             return candidate if is_exact else None
     return None

@@ -31,7 +31,7 @@ from onnxjit.lowering.cpu.kernels.reductions import (
     RowProduct,
     RowReduction,
 )
-from onnxjit.lowering.cpu.kernels.resample import Resample
+from onnxjit.lowering.cpu.kernels.resample import RegionResample, Resample
 from onnxjit.lowering.cpu.kernels.rows import (
     Elementwise,
     Join,
@@ -42,6 +42,7 @@ from onnxjit.lowering.cpu.kernels.rows import (
 )
 from onnxjit.lowering.cpu.kernels.samples import Attributes, Samplewise
 from onnxjit.lowering.cpu.kernels.softmax import ColumnSoftmax, LogSoftmax, Softmax
+from onnxjit.lowering.cpu.kernels.suppression import Suppression
 from onnxjit.lowering.cpu.kernels.tilings import Lines, Squares
 from onnxjit.lowering.cpu.kernels.transforms import transform_weights
 from onnxjit.lowering.cpu.kernels.transpose import Interleave, Transpose
@@ -291,6 +292,32 @@ class Draw:
             shapes = [(self.size(40), kernel.taps) for _ in range(2)]
             tables = ((self.rng.integers(0, 25, n, np.int32), self.noise(*n)) for n in shapes)
             return x, *itertools.chain(*tables)
+
+        return kernel, operands
+
+    def suppression(self):
+        """With ties among the scores."""
+        room = self.size(400)
+        kernel = Suppression(
+            isa=self.isa, most=self.size(room), room=room, has_least_score=self.flip()
+        )
+
+        def operands():
+            batch, count = self.size(3), self.pick(room, self.size(room))
+            low, scores = self.noise(batch, count, 2), self.noise(batch, self.size(5), count)
+            bounds = np.concatenate([low, low + abs(self.noise(*low.shape))], -1)
+            return np.round(scores, 1), bounds, np.float32([self.pick(0, 0.3), 0.1])
+
+        return kernel, operands
+
+    def regions(self):
+        kernel = RegionResample(isa=self.isa, taps=self.pick(2, 4))
+
+        def operands():
+            count, x = self.size(30), self.noise(self.size(3), *self.sizes(2, 20), self.size(70))
+            shapes = [(count, self.size(9), kernel.taps) for _ in range(2)]
+            tables = ((self.rng.integers(0, 25, n, np.int32), self.noise(*n)) for n in shapes)
+            return self.rng.integers(-1, 4, count, np.int32), *itertools.chain(*tables), x
 
         return kernel, operands
 
@@ -598,5 +625,5 @@ KINDS = [
     *("recurrence", "resample", "join", "response_norm", "extremes"),
     *("winograd_lines", "paired_dense", "paired_convolution", "few_filters"),
     *("log_softmax", "row_reduction", "row_product", "samplewise", "normal_noise", "picked"),
-    *("column_softmax", "grid_sample"),
+    *("column_softmax", "grid_sample", "regions", "suppression"),
 ]

@@ -55,7 +55,7 @@ def test_empty_tensors(kind, isa):
 def test_operands_that_do_not_fit_never_reach_the_code(kind, isa):
     kernel, operands = getattr(Draw(isa, 0), kind)()
     first, *others = operands()
-    for wrong in (first[0, 0], first.astype(np.float64)):
+    for wrong in (first[(0, 0)[: first.ndim]], first.astype(np.float64)):
         with pytest.raises(ValueError, match="do not fit"):
             kernel.result([wrong, *others])
 

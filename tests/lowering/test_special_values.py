@@ -162,7 +162,7 @@ UNTRIED = {
     "codes, which have no special values": "GatherBlockQuantized QEmbedLayerNormalization"
     " QLinearReduceMean",
     "refused": "BeamSearch GreedySearch Sampling WhisperBeamSearch",
-    "no oracle": "DetectionOutput Multinomial RandomNormal RandomNormalLike RandomUniform"
+    "no oracle": "DetectionOutput Erfc Multinomial RandomNormal RandomNormalLike RandomUniform"
     " RandomUniformLike Bernoulli Pack Gradient-of-body",
 }
 

@@ -177,3 +177,39 @@ def test_group_norm_keeps_its_digits_beside_a_large_mean():
         (2, 3), np.float64, keepdims=True
     )
     np.testing.assert_allclose(onnxjit.compile(proto)(x), exact, atol=3e-4)
+
+
+@pytest.mark.usefixtures("garbage_in_padding")
+@pytest.mark.parametrize("placing", ["half_pixel", "output_half_pixel"])
+def test_roi_align_on_any_number_of_regions(placing):
+    attrs = "sampling_ratio=2, output_height=3, output_width=2"
+    attrs += f', coordinate_transformation_mode="{placing}"'
+    proto = parse(
+        f"g (float[2,20,9,7] x, float[r,4] boxes, int64[r] images) => (y)"
+        f" {{ y = RoiAlign<{attrs}, spatial_scale=0.75>(x, boxes, images) }}"
+    )
+    model = onnxjit.compile(proto)
+    for count in (9, 6, 4):
+        low = random(count, 2) * 4 + 3
+        boxes = np.hstack([low, low + 5 * abs(random(count, 2, seed=1))])
+        feeds = {"x": random(2, 20, 9, 7), "boxes": boxes, "images": np.arange(count) % 2}
+        assert_close([model(**feeds)], run_ort(proto, feeds))
+    assert (model.report().kernels["resize"], model.report().compilations) == (1, 2)
+
+
+@pytest.mark.usefixtures("garbage_in_padding")
+@pytest.mark.parametrize("operands", ["most, overlap, least", "most, overlap", "every"])
+def test_suppression_on_any_number_of_boxes(operands):
+    proto = parse(
+        f"g (float[2,n,4] b, float[2,3,n] s) => (y) {{ y = NonMaxSuppression(b, s, {operands}) }}",
+        most=np.int64([7]),
+        every=np.int64([2**63 - 1]),
+        overlap=np.float32([0.2]),
+        least=np.float32([0.5]),
+    )
+    model = onnxjit.compile(proto)
+    for count in (50, 33, 17, 1, 40):
+        feeds = {"b": random(2, count, 4), "s": random(2, 3, count)}
+        assert_close([model(**feeds)], run_ort(proto, feeds))
+    assert model.report().kernels["suppression"] == 1
+    assert model.report().obstacles == ()

@@ -90,3 +90,15 @@ def test_only_a_count_that_is_certain_is_taken(test, most, going, rows):
     first = graph.outputs[1].shape[0]
     assert first == rows if rows else first.anonymous
     assert_matches_ort(proto, {"x": random(5, 2, 3)})
+
+
+@pytest.mark.usefixtures("garbage_in_padding")
+def test_a_backward_layer_reverses_any_length_in_one_bucket():
+    proto = parse("g (float[t,n,3] x, int64[n] l) => (y) { y = ReverseSequence(x, l) }")
+    model = onnxjit.compile(proto)
+    for steps, lengths in ((9, [9, 2, 1]), (7, [7, 3]), (5, [4, 5]), (6, [6, 1])):
+        feeds = {"x": random(steps, len(lengths), 3), "l": np.int64(lengths)}
+        assert_close([model(**feeds)], run_ort(proto, feeds))
+    assert model.report().compilations == 2
+    with pytest.raises(onnxjit.InputError, match="length is out of range"):
+        model(random(5, 2, 3), np.int64([6, 1]))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.special import erfc
 
 import onnxjit
 from onnxjit.passes import fold_constants, infer_shapes, rebuild, verify
@@ -95,6 +96,23 @@ CASES = [
         " a = Add(one, t) h = Mul(half, x) y = Mul(h, a)",
         "Gelu",
         {"three": "two", "gain": "one"},
+    ),
+    (
+        normalization.keras_layer_norm,
+        ROWS,
+        "m = GlobalAveragePool(x) c = Sub(x, m) q = Mul(c, c) a = GlobalAveragePool(q)"
+        " b = GlobalAveragePool(c) s = Mul(b, b) u = Sub(a, s) v = Max(u, zero)"
+        f" {DEVIATION} r = Reciprocal(d) f = Mul(r, four) y = Mul(c, f)",
+        "LayerNormalization Mul",
+        {"(u, zero)": "(u, one)", "Pool(c)": "Pool(x)"},
+    ),
+    (
+        chains.scatter_of_rows,
+        "float[3,4,4] x",
+        "s = ReduceSum(x, middle) t = Neg(s) k, r = TopK<axis=0>(t, i3) z = Shape(x)"
+        " i = Expand(r, z) u = Neg(x) y = ScatterElements(x, i, u)",
+        "ReduceSum Neg TopK Neg Flatten Cast ScatterND",
+        {"ScatterElements": "ScatterElements<axis=1>"},
     ),
     (activations.silu, ROWS, "s = Sigmoid(x) y = Mul(s, x)", "Swish", {"(s, x)": "(s, s)"}),
     (
@@ -386,8 +404,21 @@ def test_a_look_alike_stays(rewrite, inputs, nodes):
     assert after == before
 
 
+@pytest.mark.parametrize(("factor", "after"), [("half", "Gelu"), ("two", "Neg Div Erfc Mul Mul")])
+def test_the_gelu_of_keras(factor, after):
+    """ONNX Runtime has no Erfc."""
+    nodes = f"n = Neg(x) d = Div(n, root2) e = Erfc(d) h = Mul({factor}, x) y = Mul(h, e)"
+    graph = onnxjit.load(parse(f"g ({ROWS}) => (y) {{ {nodes} }}", **CONSTANTS))
+    graph, x = rebuild(graph, [activations.keras_gelu]), random(2, 4, 4) * 3
+    assert " ".join(node.op for node in graph.nodes) == after
+    assert_close(run(graph, {"x": x}), [np.float32(NUMBERS[factor] * x * erfc(-x / 2**0.5))])
+
+
 def test_every_rewrite_has_a_case():
-    assert {*LAYERS, *chains.CHAINS, *absorbing.ABSORBING} <= {case[0] for case in CASES}
+    assert {*LAYERS, *chains.CHAINS, *absorbing.ABSORBING} <= {
+        activations.keras_gelu,
+        *(case[0] for case in CASES),
+    }
 
 
 @pytest.mark.parametrize(("first", "count"), [(0, 2), (1, 3), (-2, 2), (-1, 2), (0, 4)])

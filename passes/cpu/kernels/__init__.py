@@ -10,6 +10,7 @@ from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.types import bounded_shape
 from onnxjit.lowering.cpu.codegen.isa import host_isa
 from onnxjit.lowering.cpu.kernel import UnfitOperands
+from onnxjit.lowering.registry import PADDED
 
 from ...driver import Rewrite, Rewriter, rewrite
 from .layer import CHOOSERS, Layer
@@ -24,7 +25,9 @@ def select_kernels(threads: int | None, *, is_large: bool, in_bfloat16: bool) ->
 
     @rewrite(*CHOOSERS)
     def select(node: Node, build: Rewriter) -> Value | Results | None:
-        shapes = [bounded_shape(value.type) for value in (*node.operands, *node.results)]
+        # Data decides how much of a padded result counts.
+        results = () if node.op.startswith(PADDED) else node.results
+        shapes = [bounded_shape(value.type) for value in (*node.operands, *results)]
         if any(shape is None or 0 in shape for shape in shapes):
             return None
         (choose, any_type, any_outputs), isa = CHOOSERS[node.op], host_isa()

@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.dims import estimate
@@ -11,18 +12,22 @@ from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.cpu.call import KERNEL
 from onnxjit.lowering.cpu.kernels.grid_sample import GridSample
-from onnxjit.lowering.cpu.kernels.resample import Resample
+from onnxjit.lowering.cpu.kernels.resample import RegionResample, Resample
 from onnxjit.lowering.cpu.kernels.rows import Join
 from onnxjit.lowering.ops.common import ints
 from onnxjit.lowering.ops.inference import axes_operand
 from onnxjit.lowering.ops.padding import pads_by_axis
+from onnxjit.lowering.ops.regions import REGION_TAPS
 from onnxjit.lowering.ops.resize import TAPS, Stretch, only_stretches, stretched_axes
 
+from ...canonical.layout import last_behind, to_first, to_last
 from ...matching import made_by
 from ..epilogues import is_worth_a_kernel
 from .layer import Layer, chooses
 
 _FEWEST_CHANNELS, _MOST_PARTS = 8, 8
+# Along each side of a bin. The code is unrolled over them.
+_MOST_SAMPLES = 3
 
 
 @chooses("Resize", any_type=True)
@@ -51,6 +56,25 @@ def _resize(layer: Layer) -> Value | None:
 def _grid_sample(layer: Layer) -> Value:
     node = layer.node
     return layer.call(GridSample, *node.operands, channels=layer.result[-1], **node.attrs)
+
+
+@chooses("RoiAlign", any_type=True)
+def _regions(layer: Layer) -> Value | None:
+    (x, rois, images), build, attrs = layer.node.operands, layer.build, dict(layer.node.attrs)
+    shape, bins = static_shape(x.type), (attrs.pop("output_height"), attrs.pop("output_width"))
+    if attrs.pop("mode") != "avg" or not 0 < attrs["sampling_ratio"] <= _MOST_SAMPLES:
+        return None
+    if not (shape and x.dtype == rois.dtype == np.float32) or layer.shape(1) != (
+        *layer.shape(2),
+        4,
+    ):
+        return None
+    if len(shape) != 4 or images.rank != 1:
+        return None
+    tables = build.several(4, REGION_TAPS, rois, sizes=shape[2:], bins=bins, **attrs)
+    images = build("Cast", build(INTERNAL + "CheckedIndex", images, shape[0]), to=TensorProto.INT32)
+    pixels, taps = last_behind(x) or to_last(x, 4, build), 2 * attrs["sampling_ratio"]
+    return to_first(layer.call(RegionResample, images, *tables, pixels, taps=taps), build)
 
 
 @chooses("Pad", any_type=True)

@@ -28,6 +28,16 @@ def gather(node: Node, pad: Padder) -> Results:
     return pad.again(node, pad[x], _indices(pad, indices, (true_shape(x)[node.attrs["axis"]],)))
 
 
+@padding_rule("ReverseSequence")
+def reverse_sequence(node: Node, pad: Padder) -> Results:
+    """A length that reaches into the padding becomes one that the operator refuses."""
+    x, lengths = node.operands
+    steps, batch = (true_shape(x)[node.attrs[name]] for name in ("time_axis", "batch_axis"))
+    demand(dims.are_equal(true_shape(lengths), (batch,)), "its lengths do not fit the batch")
+    given = pad.conformed(pad.masked(lengths), (batch,))
+    return pad.again(node, pad[x], pad("Where", pad("Greater", given, pad.size(steps)), -1, given))
+
+
 def _within(pad: Padder, x: Value, indices: Value, axis: int) -> Value:
     """`x`, with room for the padded indices along the other axes."""
     pairs = list(enumerate(zip(true_shape(x), true_shape(indices), strict=True)))
