@@ -176,7 +176,7 @@ def conv_transpose_channels_last(x: Array, w: Array, *, group: int, **attrs: Any
 
 def _grouped(x: Array, w: Array, window: Window, group: int) -> Array:
     """A batch of matrix products over patches, which XLA runs faster than its convolution."""
-    x = jnp.moveaxis(x.reshape(*x.shape[:-1], group, -1), -2, 0)
+    x = jnp.moveaxis(x.reshape(*x.shape[:-1], group, x.shape[-1] // group), -2, 0)
     rows = jnp.concatenate(list(window.taps(materialize(x), 2, 0)), -1)
     matrices = w.reshape(rows.shape[-1], group, -1).swapaxes(0, 1)
     y = matmul(rows.reshape(group, -1, rows.shape[-1]), matrices)

@@ -126,6 +126,18 @@ class Draw:
 
         return Dense(isa=self.isa, panels=panels), operands
 
+    def deep_product(self):
+        """Its panels are taken in slabs."""
+        geometry, groups = self.geometry(), self.pick(1, 1, 2)
+        taps, dot = math.prod(geometry.kernel), self.pick(FLOATS, FLOATS, *WIDENED.values())
+        depth = self.size(9000, 4200) // taps + 1
+        panels = Panels.choose(
+            self.isa, taps * depth, self.size(100, 20), groups, dot, in_slabs=True
+        )
+        w = pack(np, self.weights(panels), panels=panels)
+        kernel = Convolution(isa=self.isa, panels=panels, geometry=geometry)
+        return kernel, lambda: (self.image(geometry, groups * depth), w)
+
     def convolution(self, *, transposed=False):
         geometry, groups = self.geometry(transposed=transposed), self.size(4)
         dots = (
@@ -625,5 +637,5 @@ KINDS = [
     *("recurrence", "resample", "join", "response_norm", "extremes"),
     *("winograd_lines", "paired_dense", "paired_convolution", "few_filters"),
     *("log_softmax", "row_reduction", "row_product", "samplewise", "normal_noise", "picked"),
-    *("column_softmax", "grid_sample", "regions", "suppression"),
+    *("column_softmax", "grid_sample", "regions", "suppression", "deep_product"),
 ]

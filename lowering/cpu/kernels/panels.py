@@ -38,9 +38,19 @@ class Panels:
     dot: Dot = FLOATS
 
     @staticmethod
-    def choose(isa: Isa, depth: int, columns: int, groups: int = 1, dot: Dot = FLOATS) -> Panels:
-        """The widest that fit the cache, made as equal as they can be."""
-        fitting = max(_MOST_BYTES // (dot.right.itemsize * depth * isa.lanes), 2)
+    def choose(
+        isa: Isa,
+        depth: int,
+        columns: int,
+        groups: int = 1,
+        dot: Dot = FLOATS,
+        *,
+        in_slabs: bool = False,
+    ) -> Panels:
+        """The widest that fit the cache, whole or `in_slabs`, made as equal as they can be."""
+        fitting = max(
+            _MOST_BYTES // (dot.right.itemsize * (1 if in_slabs else depth) * isa.lanes), 2
+        )
         vectors = ceil_div(columns, isa.lanes)
         count = ceil_div(vectors, min(len(isa.tile_heights), fitting))
         return Panels(depth, columns, ceil_div(vectors, count) * isa.lanes, groups, dot)

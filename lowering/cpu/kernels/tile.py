@@ -123,15 +123,17 @@ class Terms:
     longest_run: Index = LONGEST_RUN
 
     def runs(self) -> Iterator[tuple[Terms, Value | bool]]:
+        return (
+            self.parts(self.longest_run) if self.dot.left == np.float32 else iter([(self, False)])
+        )
+
+    def parts(self, longest: Index) -> Iterator[tuple[Terms, Value | bool]]:
         """One at least, each with whether it follows another: some taps, or a part of one."""
-        if self.dot.left != np.float32:
-            yield self, False
-            return
         left, all_taps, all_words = self.left, maximum(self.left.taps, 1), maximum(self.depth, 1)
         taps, words = Variable(all_taps), Variable(all_words)
-        with when(all_taps * all_words > self.longest_run):
-            taps.value = maximum(self.longest_run // all_words, 1)
-            words.value = ceil_div(all_words, ceil_div(all_words, self.longest_run))
+        with when(all_taps * all_words > longest):
+            taps.value = maximum(longest // all_words, 1)
+            words.value = ceil_div(all_words, ceil_div(all_words, longest))
         for tap in loop(all_taps, step=taps.value):
             for k in loop(all_words, step=words.value):
                 done, count = tap * self.depth + k, minimum(left.taps - tap, taps.value)

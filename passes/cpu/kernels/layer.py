@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.dims import Dim, Expr
 from onnxjit.compiler.ir.graph import Node, Value
@@ -67,7 +69,7 @@ class Layer:
         )
         if pays and dot == FLOATS and self.isa.has_spare_adders:
             return PairedPanels.of(self.isa, depth, columns)
-        return Panels.choose(self.isa, depth, columns, dot=dot)
+        return Panels.choose(self.isa, depth, columns, dot=dot, in_slabs=dot.left == np.float32)
 
     def packed(self, weight: Value, panels: Panels) -> Value:
         return self.build(PACK, weight, panels=panels)
