@@ -158,7 +158,13 @@ def root(sums: Array, p: float) -> Array:
 
 @reduction("ReduceL2")
 def l2_norm(x: Array, axes: Axes) -> Array:
-    return root(sum_of_squares(_as_float(x), axes), 2)
+    y = root(sum_of_squares(_as_float(x), axes), 2)
+    if is_float(x.dtype):
+        return y
+    # NumPy's cast would not saturate.
+    most = highest(x.dtype)
+    whole: Array = namespace_of(x).where(y >= float(most), most, y.astype(x.dtype))
+    return whole
 
 
 @reduction("ReduceLogSum", numpy=False)

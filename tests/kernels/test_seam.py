@@ -19,6 +19,8 @@ TRANSFORMED = [
     pytest.param(kind, marks=[pytest.mark.thorough] * (index >= 12))
     for index, kind in enumerate(KINDS)
     if kind not in ("lookup", "extremes", "samplewise", "normal_noise")
+    # `drawn` wants small operands, with floats first.
+    if kind not in ("deep_product", "regions")
 ]
 LAYER = parse("g (float[n,8] x) => (y) { m = MatMul(x, w) y = Softmax(m) }", w=random(8, 5))
 
@@ -67,7 +69,9 @@ def test_vmap_over_any_one_operand(kind):
 def test_gradients_and_other_platforms_get_the_rule(kind):
     call, ordinary, arrays = drawn(kind)
     got, wanted = (
-        jax.jit(jax.grad(lambda given, f=f: (f(*given) ** 2).sum(), allow_int=True))(arrays)
+        jax.jit(
+            jax.grad(lambda given, f=f: (f(*given) ** 2).sum(dtype=np.float32), allow_int=True)
+        )(arrays)
         for f in (call, ordinary)
     )
     assert_close(*([y for y in each if y.dtype != jax.dtypes.float0] for each in (got, wanted)))

@@ -10,6 +10,7 @@ from onnxjit.compiler.ir.builder import Names
 from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.compiler.ir.types import TensorType, without_shapes
 from onnxjit.lowering.evaluation import evaluate
+from onnxjit.lowering.ops.regions import REGION_TAPS
 from onnxjit.lowering.registry import RULES, axis_map, operators
 from onnxjit.passes import infer_shapes
 from onnxjit.passes.dynamic.buckets.padder import PADDING_RULES, Padder
@@ -23,6 +24,7 @@ WINDOW, FIRST = {"kernel_shape": (2, 2)}, np.int64([1])
 FITTING = {
     **{op: ([ROWS, FIRST], {"keepdims": 0}) for op in MAPPED if op.startswith("Reduce")},
     **{op: ([ROWS, np.int64(1)], {}) for op in ("CumSum", "CumProd")},
+    "Erfc": ([X], {}),
     "Concat": ([ROWS, ROWS], {"axis": 1}),
     "Split": ([ROWS], {"axis": 2, "num_outputs": 2, "outputs": 2}),
     "Slice": ([ROWS, FIRST, np.int64([3]), FIRST], {}),
@@ -58,6 +60,21 @@ INTERNALS = {
             np.int32([0]),
         ],
         {"features": 2, "targets": 1, "depth": 1, "aggregate": "SUM"},
+    ),
+    "BoxBounds": ([random(2, 5, 4)], {"center_point_box": 0}),
+    "GridSample": (
+        [IMAGE, random(len(IMAGE), 3, 2, 2)],
+        {"mode": "linear", "padding_mode": "zeros", "align_corners": 0},
+    ),
+    "RegionTaps": (
+        [abs(random(5, 4)) * 4],
+        {
+            "sizes": (6, 7),
+            "bins": (2, 3),
+            "sampling_ratio": 2,
+            "spatial_scale": 1.0,
+            "coordinate_transformation_mode": "half_pixel",
+        },
     ),
     "LookUp": ([W, IDS], {}),
     "NgramProduct": (
@@ -107,7 +124,8 @@ def node_and_operands(op):
     if op.startswith(INTERNAL):
         arrays, attrs = INTERNALS[op.removeprefix(INTERNAL)]
         values = [Value("x", TensorType(x.dtype, x.shape)) for x in arrays]
-        return Padder(Names(), None, {})(op, *values, **attrs).producer, arrays
+        count = 4 if op == REGION_TAPS else 1
+        return Padder(Names(), None, {}).several(count, op, *values, **attrs)[0].producer, arrays
     proto, feeds = specimen(op)
     (node,) = infer_shapes(onnxjit.load(proto)).nodes
     return node, [value and feeds.get(value.name, value.data) for value in node.inputs]

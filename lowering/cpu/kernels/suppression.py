@@ -65,7 +65,7 @@ class Suppression(Kernel):
 
     def rule(self, scores: Array, bounds: Array, thresholds: Array) -> Array:
         open = scores > thresholds[1] if self.has_least_score else jnp.ones(scores.shape, bool)
-        return picks(bounds, scores, open, self.most, thresholds[0])
+        return picks(jnp.asarray(bounds), scores, open, self.most, thresholds[0])
 
     def shape(self, scores: Sizes, bounds: Sizes, thresholds: Sizes) -> Sizes:
         require(len(scores) == 3 and bounds == (scores[0], scores[2], 4) and thresholds == (2,))
