@@ -27,13 +27,12 @@ def _standardized(x: Array, axes: Ints, epsilon: float) -> tuple[Array, Array, A
     """`x` with mean 0 and variance 1 over the axes; its mean; its inverse deviation."""
     mean = average(x, axes)
     centred = x - mean
-    inverse = _rsqrt(average(centred * centred, axes) + epsilon)
+    inverse = lax.rsqrt(average(centred * centred, axes) + epsilon)
     return centred * inverse, mean, inverse
 
 
 def _over_rms(x: Array, axes: Ints, epsilon: float) -> Array:
-    inverse: Array = _rsqrt(average(x * x, axes) + epsilon)
-    return x * inverse
+    return x * lax.rsqrt(average(x * x, axes) + epsilon)
 
 
 def _per_channel(vector: Array, x: Array) -> Array:

@@ -66,9 +66,10 @@ def fuse_epilogue(node: Node, build: Rewriter) -> Value | None:
 def late_reshape(node: Node, build: Rewriter) -> Value | None:
     """One that stands between a kernel and this node would end the epilogue."""
     shape = bounded_shape(node.output.type)
-    x = next((x for x in node.operands if x.shape == shape and _reshaped_call(x, build)), None)
-    if not shape or x is None or (call := _reshaped_call(x, build)) is None:
+    calls = {x: c for x in node.operands if x.shape == shape and (c := _reshaped_call(x, build))}
+    if not (shape and calls):
         return None
+    x, call = next(iter(calls.items()))
     own = shape_of(call.output)
 
     def target(value: Value) -> Shape | None:

@@ -1,4 +1,4 @@
-"""Loops as TensorFlow and TorchScript write them: with weights in the state, and a counter's test.
+"""Loops as tf2onnx writes them: with weights in the state, and a counter's test.
 
 What is left is a plain counted loop over stored weights, which JAX can trace and differentiate.
 """

@@ -12,9 +12,10 @@ from jax import Array
 from onnxjit.compiler.ir.types import DType
 
 from ...ops.resize import resample
-from ..codegen.emit import I64, Value, ceil_div, constant, maximum, minimum
+from ..codegen.emit import Value, ceil_div, constant
 from ..codegen.flow import loop, spans
 from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, require
+from .rows import nearest_index
 
 _TASK_ELEMENTS = 2**13
 
@@ -57,7 +58,7 @@ class Resample(Kernel):
 
         def taps(axis: int, index: Value) -> tuple[list[Value], list[Value]]:
             positions, weights = (table.row(index) for table in tables[2 * axis :][:2])
-            inside = [_nearest(positions[tap], x.shape[axis + 1]) for tap in range(self.taps)]
+            inside = [nearest_index(positions[tap], x.shape[axis + 1]) for tap in range(self.taps)]
             return inside, [weights[tap] for tap in range(self.taps)]
 
         for first, count in job.pieces(batch * height, ceil_div(_TASK_ELEMENTS, width * channels)):
@@ -101,11 +102,9 @@ class RegionResample(Resample):
 
     def emit(self, job: Job, y: Output, *operands: Buffer) -> None:
         images, *tables, x = operands
-        self.emit_lines(job, y, x, tables, lambda at: (_nearest(images.data[at], x.shape[0]), at))
-
-
-def _nearest(index: Value, size: Value) -> Value:
-    return minimum(maximum(index.cast("sext", I64), 0), size - 1)
+        self.emit_lines(
+            job, y, x, tables, lambda at: (nearest_index(images.data[at], x.shape[0]), at)
+        )
 
 
 def _mixed(terms: Sequence[Value], weights: Sequence[Value]) -> Value:

@@ -53,6 +53,11 @@ class Rowwise(Kernel):
         return x
 
 
+def nearest_index(index: Value, size: Value) -> Value:
+    """An int32 as an index into so many elements."""
+    return minimum(maximum(index.cast("sext", I64), 0), size - 1)
+
+
 def own_rows(job: Job, x: Buffer) -> Iterator[Value]:
     for first, count in job.pieces(x.rows, ceil_div(_TASK_ELEMENTS, x.columns)):
         yield from loop(first + count, first)
@@ -216,7 +221,7 @@ class Lookup(Kernel):
 
     def emit(self, job: Job, y: Output, indices: Buffer, table: Buffer) -> None:
         for index in own_rows(job, y.buffer):
-            number = minimum(maximum(indices.data[index].cast("sext", I64), 0), table.rows - 1)
+            number = nearest_index(indices.data[index], table.rows)
             row, target = table.row(number), y.row(index)
             for span in spans(table.columns):
                 target[span] = row[span]

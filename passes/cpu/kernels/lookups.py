@@ -26,13 +26,13 @@ def _gather(layer: Layer) -> Value | None:
     if not indices.rank or not _is_worth_it(layer) or (size := _axis_size(layer)) is None:
         return None
     if table.rank == 2 and axis in (0, -2) and static_shape(table.type):
-        return layer.call(Lookup, _positions(layer, indices, size), table)
+        return layer.call(Lookup, checked_positions(layer, indices, size), table)
     # A stored table's columns lie far apart, and a call takes few of them.
     if axis % len(layer.shape(0)) != len(layer.shape(0)) - 1 or layer.build.is_fixed(table):
         return None
     if not may_reach(math.prod(layer.shape(1)), layer.isa.lanes):
         return None
-    positions = layer.build("Reshape", _positions(layer, indices, size), [-1])
+    positions = layer.build("Reshape", checked_positions(layer, indices, size), [-1])
     y = layer.call(Pick, table, with_rank(positions, len(layer.shape(0)), layer.build))
     return layer.build("Reshape", y, layer.result)
 
@@ -47,7 +47,9 @@ def _gather_elements(layer: Layer) -> Value | None:
         return None
     if (expand := made_by(indices, "Expand")) and (own := expand.input(0).shape):
         indices = expand.input(0) if own[-1] == shape[-1] and broadcasts_to(own, shape) else indices
-    return layer.call(Pick, x, with_rank(_positions(layer, indices, size), len(shape), layer.build))
+    return layer.call(
+        Pick, x, with_rank(checked_positions(layer, indices, size), len(shape), layer.build)
+    )
 
 
 def _is_worth_it(layer: Layer) -> bool:
@@ -63,7 +65,7 @@ def _axis_size(layer: Layer) -> int | None:
     return size if isinstance(size, int) and size < _LONGEST_AXIS else None
 
 
-def _positions(layer: Layer, indices: Value, size: int) -> Value:
+def checked_positions(layer: Layer, indices: Value, size: int) -> Value:
     """Checked, and counted from the front. Of very many, only the extremes are checked."""
     build = layer.build
     if not is_quadratic(math.prod(shape_of(indices))) or indices.rank == 1:

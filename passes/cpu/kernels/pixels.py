@@ -4,7 +4,6 @@ import itertools
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from onnxjit.compiler.ir.builder import Results
 from onnxjit.compiler.ir.dims import estimate
@@ -24,6 +23,7 @@ from ...canonical.layout import last_behind, to_first, to_last
 from ...matching import made_by
 from ..epilogues import is_worth_a_kernel
 from .layer import Layer, chooses
+from .lookups import checked_positions
 
 _FEWEST_CHANNELS, _MOST_PARTS = 8, 8
 # Along each side of a bin. The code is unrolled over them.
@@ -64,15 +64,12 @@ def _regions(layer: Layer) -> Value | None:
     shape, bins = static_shape(x.type), (attrs.pop("output_height"), attrs.pop("output_width"))
     if attrs.pop("mode") != "avg" or not 0 < attrs["sampling_ratio"] <= _MOST_SAMPLES:
         return None
-    if not (shape and x.dtype == rois.dtype == np.float32) or layer.shape(1) != (
-        *layer.shape(2),
-        4,
-    ):
+    if not (shape and len(shape) == 4 and x.dtype == rois.dtype == np.float32):
         return None
-    if len(shape) != 4 or images.rank != 1:
+    if images.rank != 1 or layer.shape(1) != (*layer.shape(2), 4):
         return None
     tables = build.several(4, REGION_TAPS, rois, sizes=shape[2:], bins=bins, **attrs)
-    images = build("Cast", build(INTERNAL + "CheckedIndex", images, shape[0]), to=TensorProto.INT32)
+    images = checked_positions(layer, images, shape[0])
     pixels, taps = last_behind(x) or to_last(x, 4, build), 2 * attrs["sampling_ratio"]
     return to_first(layer.call(RegionResample, images, *tables, pixels, taps=taps), build)
 
