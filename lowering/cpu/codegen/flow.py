@@ -43,6 +43,16 @@ def loop(stop: Index, start: Index = 0, step: Index = 1) -> Iterator[Value]:
         counter.value += step
 
 
+def unrolled(stop: Index, copies: int) -> Iterator[tuple[Value, int]]:
+    """A loop with several copies of its body. Each index comes with the number of its copy."""
+    whole = stop - stop % copies if copies > 1 else 0
+    if copies > 1:
+        for first in loop(whole, step=copies):
+            yield from ((first + copy, copy) for copy in range(copies))
+    for index in loop(stop, whole):
+        yield index, 0
+
+
 def blocks(size: Index, block: Index, start: Index = 0) -> Iterator[tuple[Value, Value]]:
     """The first index and the length of each block from `start` up to `size`."""
     for first in loop(size, start, block):

@@ -117,9 +117,9 @@ class Pointer:
     def _unaligned(self, index: Index) -> str:
         return f"{(self + index).address}, align 1"
 
-    def prefetch(self) -> None:
-        """Have the line brought into the second-level cache. Any address will do."""
-        for_reading, locality, as_data = (constant(number, I32) for number in (0, 2, 1))
+    def prefetch(self, level: int = 2) -> None:
+        """Have the line brought into this level of the cache. Any address will do."""
+        for_reading, locality, as_data = (constant(number, I32) for number in (0, 4 - level, 1))
         intrinsic("prefetch", self.address, for_reading, locality, as_data, result=VOID)
 
 

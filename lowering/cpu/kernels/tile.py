@@ -25,7 +25,7 @@ from ..codegen.emit import (
     select,
     vector,
 )
-from ..codegen.flow import Routine, blocks, cases, loop, when
+from ..codegen.flow import Routine, blocks, cases, loop, unrolled, when
 from ..codegen.isa import Isa
 from ..codegen.memory import CACHE_LINE, Pointer, Span, Variable, on_stack
 from ..codegen.module import current
@@ -34,7 +34,7 @@ from .dots import COLUMNS_PER_BIT, FLOATS, Dot
 TALLEST = 8
 # The cache lines that a step may prefetch, and the words of one.
 _PREFETCHES, LINE_WORDS = 2, CACHE_LINE // 4
-_NEAR = 1024
+_SOON, _NEAR = 512, 1024
 # Rounding errors grow with the root of a sum's length, so a long one is added up in runs.
 LONGEST_RUN = 384
 _EVEN_BYTES = 0x00FF00FF
@@ -66,12 +66,15 @@ class Left:
     # A row of addresses for each tap.
     addresses: Matrix
     taps: Index = 1
-    # The first element of each piece, and the distance to the next.
+    # The first element of each piece, and the distance to the next unless they adjoin.
     offset: Index = 0
-    step: Index = 1
+    step: Index | None = None
+
+    def distance(self, elements: Index) -> Index:
+        return elements if self.step is None else elements * self.step
 
     @staticmethod
-    def of(matrix: Matrix, step: Index = 1) -> Left:
+    def of(matrix: Matrix, step: Index | None = None) -> Left:
         addresses = on_stack(I64, TALLEST)
         row_bytes = matrix.stride * matrix.data.element.bytes
         addresses[0] = vector(range(TALLEST), I64) * row_bytes + matrix.data.number
@@ -140,7 +143,7 @@ class Terms:
                 run = replace(
                     self,
                     left=Left(
-                        left.addresses.at(tap), count, left.offset + k * left.step, left.step
+                        left.addresses.at(tap), count, left.offset + left.distance(k), left.step
                     ),
                     right=self.right.at(done),
                     depth=minimum(self.depth - k, words.value),
@@ -160,7 +163,7 @@ def height_for(isa: Isa, width: int, dot: Dot = FLOATS) -> int:
 
 
 def tile_of(
-    terms: Terms, height: int, width: int, panels: Sequence[int] = (0,)
+    terms: Terms, height: int, width: int, panels: Sequence[int] = (0,), *, unroll: int = 1
 ) -> list[list[Variable]]:
     """The sums, row by row and vector by vector. `panels` are offsets into the right operand."""
     left, ahead, dot = terms.left, terms.ahead, terms.dot
@@ -169,12 +172,15 @@ def tile_of(
     for tap in loop(left.taps):
         addresses = (left.addresses[tap][row] for row in range(height))
         pieces = [Pointer.at(address, dot.word) + left.offset for address in addresses]
-        for k in loop(terms.depth):
+        for k, copy in unrolled(terms.depth, unroll):
             index = tap * terms.depth + k
             factors = [dot.loaded(terms.right[index][span]) for span in columns]
-            if ahead is not None:
+            if ahead is not None and not copy:
                 ahead.fetch(index)
-            elements = [piece + k * left.step for piece in pieces]
+            if ahead is not None and unroll > 1:
+                for start in range(0, width, CACHE_LINE // dot.stored_word.bytes):
+                    (terms.right[index] + (start + _SOON)).prefetch(level=1)
+            elements = [piece + left.distance(k) for piece in pieces]
             if terms.are_large is not None:
                 factors = _in_part(tile, dot, elements, factors, terms.are_large[index])
             _accumulate(tile, dot, elements, factors)
@@ -203,17 +209,45 @@ def _accumulate(
 
 
 def multiply(
-    sums: Matrix, terms: Terms, height: Index, width: int, *, add: Value | bool = False
+    sums: Matrix,
+    terms: Terms,
+    height: Index,
+    width: int,
+    *,
+    add: Value | bool = False,
+    rows: Index | None = None,
 ) -> None:
-    """Store a tile in `sums`, or add it to them, with code that all kernels share."""
-    Routine(_multiply, (ceil_div(width, lanes()),))(sums, terms, height, as_value(add, BOOL))
+    """Store a tile in `sums`, or add it to them, with code that all kernels share.
+
+    There is less code to compile if the tile is part of a known number of `rows`.
+    """
+    tallest = height_for(current().isa, width, terms.dot)
+    heights = set(range(1, tallest + 1))
+    if isinstance(rows, int) and rows:
+        heights = {min(rows, tallest), rows % tallest} - {0}
+    width, stride = ceil_div(width, lanes()) * lanes(), terms.right.stride
+    is_usual = isinstance(stride, int) and width in (stride, widest(current().isa))
+    options = width, tuple(sorted(heights)), stride if is_usual else None
+    Routine(_multiply, options)(sums, terms, height, as_value(add, BOOL))
 
 
-def _multiply(vectors: int, sums: Matrix, terms: Terms, height: Value, add: Value) -> None:
-    width = vectors * lanes()
+def _multiply(
+    width: int,
+    heights: Sequence[int],
+    stride: int | None,
+    sums: Matrix,
+    terms: Terms,
+    height: Value,
+    add: Value,
+) -> None:
+    """A core starts few instructions in a cycle. With a known `stride`, whole tiles are unrolled."""
+    copies = {}
+    if stride is not None:
+        terms = replace(terms, right=Matrix(terms.right.data, stride))
+        copies[height_for(current().isa, width, terms.dot)] = min(32 // lanes(), 4)
     for run, follows in terms.runs():
-        for rows in cases(height, range(1, height_for(current().isa, width, terms.dot) + 1)):
-            store_tile(sums, tile_of(run, rows, width), add | follows)
+        for rows in cases(height, heights):
+            store_tile(sums, tile_of(run, rows, width, unroll=copies.get(rows, 1)), add | follows)
 
 
 def store_tile(sums: Matrix, tile: list[list[Variable]], add: Value | bool) -> None:
@@ -233,7 +267,7 @@ def multiply_matrices(
     rows: Index,
     width: Index,
     depth: Index,
-    step: Index = 1,
+    step: Index | None = None,
     add: Value | bool = False,
     ahead: Ahead | None = None,
 ) -> None:
@@ -243,4 +277,4 @@ def multiply_matrices(
         for vectors in cases(ceil_div(columns, lanes()), range(1, len(heights) + 1)):
             for top, height in blocks(rows, heights[vectors - 1]):
                 terms = Terms(Left.of(left.at(top), step), right.at(0, first), depth, ahead)
-                multiply(sums.at(top, first), terms, height, vectors * lanes(), add=add)
+                multiply(sums.at(top, first), terms, height, vectors * lanes(), add=add, rows=rows)
