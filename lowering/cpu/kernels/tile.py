@@ -227,6 +227,7 @@ def multiply(
         heights = {min(rows, tallest), rows % tallest} - {0}
     width, stride = ceil_div(width, lanes()) * lanes(), terms.right.stride
     is_usual = isinstance(stride, int) and width in (stride, widest(current().isa))
+    is_usual &= terms.are_large is None
     options = width, tuple(sorted(heights)), stride if is_usual else None
     Routine(_multiply, options)(sums, terms, height, as_value(add, BOOL))
 
@@ -240,7 +241,7 @@ def _multiply(
     height: Value,
     add: Value,
 ) -> None:
-    """A core starts few instructions in a cycle. With a known `stride`, whole tiles are unrolled."""
+    """Cores start few instructions in a cycle, so whole tiles of a known `stride` are unrolled."""
     copies = {}
     if stride is not None:
         terms = replace(terms, right=Matrix(terms.right.data, stride))
