@@ -32,14 +32,19 @@ class Executable:
         self._kernels = Counter(node.attrs["kernel"].kind for node in nodes if is_kernel(node))
         self._draws = any(map(is_random, nodes))
         self._is_large = len(nodes) >= FEWEST_NODES_TO_TRIM
-        self._direct: Jitted | Recorded | None = None
+        self.direct: Jitted | Recorded | None = None
         self._nested = Body(self._body, self._prologue.outputs, target)
         self._nestable = jax.jit(self._nested.trace)
         self._weights: list[jax.Array] | None = None
         self._lock, self._calls = threading.RLock(), itertools.count(1)
 
     def __call__(self, inputs: Sequence[Any], run_seed: Any = None) -> Sequence[Any]:
-        direct = self._direct or self.prepare(inputs)
+        return self.run(self.direct or self.prepare(inputs), inputs, run_seed)
+
+    def run(
+        self, direct: Jitted | Recorded, inputs: Sequence[Any], run_seed: Any, *further: Any
+    ) -> Sequence[Any]:
+        """With what has been prepared, which a better one may replace at any time."""
         self._target.last_plan[id(self)] = self._kernels
         if direct.interim_calls and next(self._calls) == direct.interim_calls:
             self._improve()
@@ -48,9 +53,9 @@ class Executable:
         else:
             run_seed = next(self._run_seeds) if run_seed is None else to_host(run_seed)
         if not direct.needs_much_memory:
-            return direct(inputs, run_seed)
+            return direct(inputs, run_seed, *further)
         with self._target.workspace.turns:
-            return direct(inputs, run_seed)
+            return direct(inputs, run_seed, *further)
 
     def trace(self, inputs: Sequence[Any], run_seed: Any) -> Sequence[Any]:
         """Run as part of the caller's trace. Bad data raises only where it is known by now."""
@@ -73,13 +78,13 @@ class Executable:
     def prepare(self, inputs: Sequence[Any], for_good: bool = False) -> Jitted | Recorded:
         """Compile for direct calls. Unless `for_good`, a long compilation may be put off."""
         with self._lock, without_collections(), computing_now():
-            if self._direct is None or (for_good and self._direct.interim_calls):
-                self._direct = self._compiled(inputs, for_good)
+            if self.direct is None or (for_good and self.direct.interim_calls):
+                self.direct = self._compiled(inputs, for_good)
                 if self._is_large:
                     trim_heap()
                 with self._target.lock:
                     self._target.compilations += 1
-            return self._direct
+            return self.direct
 
     def _improve(self) -> None:
         if not self._target.background.start(self.prepare, [*self._body.inputs], True):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,7 +12,13 @@ import numpy as np
 from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import TensorType, byte_size
-from onnxjit.lowering.cpu.call import is_kernel, kernel_work, workspace_shape
+from onnxjit.lowering.cpu.call import (
+    BOUNDED_KERNEL,
+    KERNEL,
+    is_kernel,
+    kernel_work,
+    workspace_shape,
+)
 from onnxjit.lowering.cpu.codegen.memory import CACHE_LINE
 from onnxjit.lowering.cpu.commands import (
     COMMANDS,
@@ -50,6 +57,8 @@ class Recording(NamedTuple):
     kept: Sequence[int]
     # Each output of the body, with where it lies: in a lent result or an output of the rest.
     outputs: Sequence[tuple[Value, Alias]]
+    # What is lent to kernels alone that know its true size. If it is compact, it needs no padding.
+    unpadded: Collection[Value]
 
     @property
     def work(self) -> int:
@@ -76,9 +85,11 @@ def record_commands(body: Graph, weights: Collection[Value]) -> Recording:
     kept = [index for index, x in enumerate(body.inputs) if x in read]
     rest = replace(rest, inputs=(*rest.inputs, *(body.inputs[index] for index in kept)))
     is_one_row = len(rest.nodes) == len(rows) == 1 and len(results) == len(roots)
-    return Recording(
-        rows, recorder.arena_bytes, lent, results, None if is_one_row else rest, kept, outputs
-    )
+    whole = {x for node in body.nodes if node.op != BOUNDED_KERNEL for x in node.operands}
+    whole.update(read, (node.output for node in body.nodes if node.op == KERNEL))
+    whole.update(y for y, count in Counter(body.outputs).items() if count > 1)
+    around, unpadded = None if is_one_row else rest, places.keys() - whole
+    return Recording(rows, recorder.arena_bytes, lent, results, around, kept, outputs, unpadded)
 
 
 def _around_rows(

@@ -26,6 +26,7 @@ from .workspace import LARGE_BYTES, Workspace
 class Recorded:
     def __init__(
         self,
+        body: Graph,
         recording: Recording,
         rest: Jitted | Interpreted | None,
         weights: Mapping[Value, jax.Array],
@@ -41,15 +42,26 @@ class Recorded:
         self._pack = struct.Struct(f"{2 + len(recording.lent) + len(recording.results)}q").pack
         is_bucket = any(each.call.op == BOUNDED_KERNEL for row in recording.rows for each in row)
         self._arena = recording.arena_bytes, is_bucket
-        self._results = [(y.shape, y.dtype) for y in recording.results]
+        self.unpadded = recording.unpadded
+        self._results = [
+            (y.shape, y.dtype, body.outputs.index(y) if y in recording.unpadded else None)
+            for y in recording.results
+        ]
         roots = [*recording.results, *(recording.rest.outputs if recording.rest else ())]
         self._outputs = [(roots.index(at.root), _part(y, at)) for y, at in recording.outputs]
         self.needs_much_memory = recording.arena_bytes >= LARGE_BYTES or bool(
             rest and rest.needs_much_memory
         )
 
-    def __call__(self, inputs: Sequence[Any], run_seed: Any) -> list[Any]:
-        results: list[Any] = [self._workspace.results.fresh(*spec) for spec in self._results]
+    def __call__(
+        self, inputs: Sequence[Any], run_seed: Any, shapes: Sequence[Any] = ()
+    ) -> list[Any]:
+        """In a bucket, `shapes` has the true one of each compact output."""
+        fresh = self._workspace.results.fresh
+        results: list[Any] = [
+            fresh((shapes and output is not None and shapes[output]) or shape, dtype)
+            for shape, dtype, output in self._results
+        ]
         lent = [np.ascontiguousarray(inputs[index]) for index in self._recording.lent] + results
         arena = self._workspace.take_arena(*self._arena)
         try:
@@ -75,17 +87,21 @@ def record(
     """With nothing, NumPy or XLA around the rows. None if XLA has to run the whole body."""
     recording, workspace = record_commands(body, weights), target.workspace
     if (rest := recording.rest) is None:
-        return Recorded(recording, None, weights, workspace)
+        return Recorded(body, recording, None, weights, workspace)
     if not recording.rows:
         return None
     if (calls := calls_to_interpret(rest, recording.work)) == math.inf:
-        return Recorded(recording, Interpreted(rest, weights), weights, workspace)
+        return Recorded(body, recording, Interpreted(rest, weights), weights, workspace)
     if calls and not for_good:
-        return Recorded(recording, Interpreted(rest, weights), weights, workspace, math.ceil(calls))
+        return Recorded(
+            body, recording, Interpreted(rest, weights), weights, workspace, math.ceil(calls)
+        )
     if (inline := inline_placement(body, target.tuning)) is None:
         return None
     given = [rest.inputs[0], *(inputs[index] for index in recording.kept)]
-    return Recorded(recording, Jitted(rest, weights, given, target, inline), weights, workspace)
+    return Recorded(
+        body, recording, Jitted(rest, weights, given, target, inline), weights, workspace
+    )
 
 
 def _part(output: Value, at: Alias) -> Callable[[NDArray], NDArray] | None:

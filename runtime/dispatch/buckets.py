@@ -16,6 +16,7 @@ from onnxjit.passes.dynamic.buckets import PaddedGraph
 from onnxjit.passes.dynamic.buckets.limits import Sample, snug_limits
 from onnxjit.passes.specialize import BucketGraph
 
+from ..cpu.recorded import Recorded
 from ..cpu.results import with_room
 from ..cpu.tiled import Tiled
 from ..devices import to_host
@@ -94,12 +95,20 @@ class Padded:
         sizes = np.array(_values(graph.sizes, sample), np.int64)
         self._further = sizes, *(make(sample) for make in graph.tables)
         self._shapes = [layout and _values(layout.shape, sample) for layout in graph.outputs]
+        pairs = zip(self._shapes, graph.outputs, strict=True)
+        self._compact = [layout and layout.is_compact and shape for shape, layout in pairs]
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        graph, arguments = self._graph, []
+        graph, executable, arguments = self._graph, self._executable, []
+        direct = executable.direct or executable.prepare([*graph.graph.inputs])
+        unpadded, further = (
+            (direct.unpadded, [self._compact]) if isinstance(direct, Recorded) else ((), [])
+        )
         for x, room, layout in zip(inputs, graph.graph.inputs, graph.inputs, strict=False):
-            arguments.append(padded(_near(x), room.shape, layout.is_compact) if layout else x)
-        outputs = self._executable([*arguments, *self._further])
+            if layout and not (layout.is_compact and room in unpadded):
+                x = padded(_near(x), room.shape, layout.is_compact)
+            arguments.append(x)
+        outputs = executable.run(direct, [*arguments, *self._further], None, *further)
         fetch = _near if any(isinstance(x, jax.Array) for x in inputs) else to_host
         return [
             _cut(fetch(y), shape, layout.is_compact) if layout else y

@@ -11,7 +11,9 @@ from onnxjit.passes.cpu import tune_for_cpu, use_kernels
 from onnxjit.passes.cpu.commands import record_commands
 from onnxjit.passes.prologue import split_prologue
 from onnxjit.passes.weights import mark_weights
+from onnxjit.runtime.cpu.results import Results
 from tests.helpers import assert_close, needs_kernels, parse, random, run_ort
+from tests.kernels.calling import guarded
 
 pytestmark = needs_kernels
 
@@ -130,3 +132,20 @@ def test_random_networks_give_what_single_kernels_give(request):
             feeds = {"x": random(rows, 64), "z": random(rows, 64, seed=1)}
             results = (list(each.run(feeds).values()) for each in (model, watched))
             assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_bucket_lends_its_kernels_tensors_of_the_true_size(monkeypatch):
+    proto = parse(
+        """g (float[n,64] past, float[1,64] x) => (present, y) {
+            new = MatMul(x, w)  present = Concat<axis=0>(past, new)  y = MatMul(present, w)
+        }""",
+        w=random(64, 64) / 8,
+    )
+    model = onnxjit.compile(proto)
+    monkeypatch.setattr("onnxjit.runtime.dispatch.buckets.padded", None)
+    monkeypatch.setattr(Results, "fresh", lambda _, shape, dtype: guarded(shape, dtype))
+    for rows in (50, 37, 61, 2):
+        feeds = {"past": guarded((rows, 64), np.float32), "x": random(1, 64)}
+        feeds["past"][:] = random(rows, 64)
+        assert_close(list(model(**feeds)), run_ort(proto, feeds))
+    assert model.report().compilations <= 2
