@@ -194,8 +194,8 @@ def _whole_power(xp: Namespace, base: Tensor, exponent: Tensor) -> Tensor:
 
 
 @op("BitShift", elementwise="broadcasting")
-def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
-    return {"LEFT": jnp.left_shift, "RIGHT": jnp.right_shift}[direction](x, amount)
+def bit_shift(xp: Namespace, x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
+    return {"LEFT": xp.left_shift, "RIGHT": xp.right_shift}[direction](x, amount)
 
 
 @op("Erfc", elementwise="unary", types=lambda node: [node.input(0).type])

@@ -17,7 +17,7 @@ from onnxjit.compiler.read.expansions import MICROSOFT
 
 from ..faults import require
 from ..interpreter import Interpreter
-from ..registry import RULES, op
+from ..registry import RULES, Namespace, Tensor, op
 from .attention import past_length
 from .common import refuse
 from .inference import like_first_operand, shape_of
@@ -27,12 +27,14 @@ GROUP_QUERY, FIRST_POSITIONS = MICROSOFT + "GroupQueryAttention", INTERNAL + "Fi
 
 
 @op(FIRST_POSITIONS, shape=like_first_operand, axes="n->n", checks_first=True)
-def first_positions(last: Array, total: Array, length: Array, room: Array) -> Array:
+def first_positions(
+    xp: Namespace, last: Tensor, total: Tensor, length: Tensor, room: Tensor
+) -> Tensor:
     """Those of each sample's queries, which must lie within `room`.
 
     A first prompt starts at 0 and may be padded at its end. Later tokens end at `last`.
     """
-    first = jnp.where(total == length, 0, last + 1 - length)
+    first = xp.where(total == length, 0, last + 1 - length)
     require((first >= 0) & (first <= room) & (last < total), "a sequence length is out of range")
     return first.astype(np.int32)
 
