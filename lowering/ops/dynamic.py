@@ -27,6 +27,8 @@ def place(x: Array, part: Array, offset: Array, *, axis: int) -> Array:
 @op(INTERNAL + "CheckedIndex", shape=like_first_operand)
 def checked_index(xp: Namespace, indices: Tensor, sizes: Tensor) -> Tensor:
     """Counted from the front. An index past the true size fails the call."""
+    if xp is np and indices.size and not sizes.ndim and 0 <= indices.min() <= indices.max() < sizes:
+        return indices
     require((indices >= -sizes) & (indices < sizes), "an index is out of range")
     return xp.where(indices < 0, indices + sizes, indices).astype(indices.dtype)
 

@@ -74,10 +74,11 @@ class Left:
         return elements if self.step is None else elements * self.step
 
     @staticmethod
-    def of(matrix: Matrix, step: Index | None = None) -> Left:
-        addresses = on_stack(I64, TALLEST)
-        row_bytes = matrix.stride * matrix.data.element.bytes
-        addresses[0] = vector(range(TALLEST), I64) * row_bytes + matrix.data.number
+    def of(matrix: Matrix, step: Index | None = None, rows: Value | None = None) -> Left:
+        """If the matrix has only so many `rows`, the last is repeated."""
+        addresses, numbers = on_stack(I64, TALLEST), vector(range(TALLEST), I64)
+        numbers = numbers if rows is None else minimum(numbers, rows - 1)
+        addresses[0] = numbers * (matrix.stride * matrix.data.element.bytes) + matrix.data.number
         return Left(Matrix(addresses, 0), step=step)
 
 
@@ -271,11 +272,23 @@ def multiply_matrices(
     step: Index | None = None,
     add: Value | bool = False,
     ahead: Ahead | None = None,
+    in_whole_tiles: bool = False,
 ) -> None:
-    """The same for any number of rows, and a width that is not known until the kernel runs."""
+    """The same for any number of rows, and a width that is not known until the kernel runs.
+
+    Whole tiles need less code, and room for that many rows of sums.
+    """
     heights = current().isa.tile_heights
     for first, columns in blocks(width, widest(current().isa)):
         for vectors in cases(ceil_div(columns, lanes()), range(1, len(heights) + 1)):
-            for top, height in blocks(rows, heights[vectors - 1]):
-                terms = Terms(Left.of(left.at(top), step), right.at(0, first), depth, ahead)
-                multiply(sums.at(top, first), terms, height, vectors * lanes(), add=add, rows=rows)
+            tallest = heights[vectors - 1]
+            for top, height in blocks(rows, tallest):
+                own = Left.of(left.at(top), step, height if in_whole_tiles else None)
+                multiply(
+                    sums.at(top, first),
+                    Terms(own, right.at(0, first), depth, ahead),
+                    tallest if in_whole_tiles else height,
+                    vectors * lanes(),
+                    add=add,
+                    rows=tallest if in_whole_tiles else rows,
+                )

@@ -31,7 +31,7 @@ from ...codegen.emit import (
 from ...codegen.flow import loop, spans, unrolled_spans, when, while_
 from ...codegen.memory import Span, Variable
 from ...kernel import Job
-from ..tile import Matrix, multiply_matrices, widest
+from ..tile import TALLEST, Matrix, multiply_matrices, widest
 from ..transpose import transpose
 from .layer import MOST_KEYS, AttentionLayer, seen_bits
 from .tensors import Keys, Tensors
@@ -63,7 +63,7 @@ class _QueryBlock:
             return Matrix(job.scratch(F32, rows * most, fill=fill), most)
 
         self._queries, self._results = matrix(kernel.key_size, fill=0), matrix(kernel.value_size)
-        self._scores = matrix(MOST_KEYS)
+        self._scores = matrix(MOST_KEYS + TALLEST)
         self._biases = matrix(MOST_KEYS * kernel.bias_per_query, fill=0)
         # The largest score so far, and the sum of the weights relative to that.
         self._peak, self._total = matrix(1).data, matrix(1).data
@@ -140,7 +140,7 @@ class _QueryBlock:
     def _take_keys(self, keys: Matrix, biases: Matrix | None, first: Value, count: Value) -> None:
         """Make the weights of these keys."""
         sizes: Any = {"rows": count, "width": self._count, "depth": self._kernel.key_size}
-        multiply_matrices(self._scores, keys, self._queries, **sizes)
+        multiply_matrices(self._scores, keys, self._queries, **sizes, in_whole_tiles=True)
         if biases and self._kernel.bias_per_query:
             transpose(self._biases, biases.at(self._first, first), self._count, count)
         for span in self._spans():
