@@ -10,14 +10,17 @@ from onnxjit.lowering.ops.padding import pads_by_axis
 from ..driver import Rewriter, rewrite
 from ..matching import made_by, number_in
 from .batch_norm import adjustable_layer, bias_of, scaled_weight
+from .no_ops import permutation
 
 
 @rewrite("Conv", "AveragePool", "MaxPool")
 def absorb_pad(node: Node, build: Rewriter) -> Value | None:
-    pad, attrs = made_by(node.input(0), "Pad"), dict(node.attrs)
+    """TensorFlow's models pad channels-last, and then transpose."""
+    transpose, attrs = made_by(node.input(0), "Transpose"), dict(node.attrs)
+    pad = made_by((transpose or node).input(0), "Pad")
     if pad is None or len(node.outputs) > 1 or attrs.get("ceil_mode"):
         return None
-    added = _spatial_pads(pad)
+    added = _spatial_pads(pad, transpose)
     if added is None or attrs["auto_pad"] not in ("NOTSET", "VALID") or not _fills_alike(pad, node):
         return None
     own = (attrs["auto_pad"] == "NOTSET" and attrs.get("pads")) or [0] * len(added)
@@ -30,10 +33,11 @@ def absorb_pad(node: Node, build: Rewriter) -> Value | None:
     limits = [] if node.op == "Conv" else attrs["kernel_shape"] * 2
     if any(p >= k for p, k in zip(attrs["pads"], limits, strict=False)) or len(own) != len(added):
         return None
-    return build(node.op, pad.input(0), *node.inputs[1:], **attrs)
+    x = build("Transpose", pad.input(0), **transpose.attrs) if transpose else pad.input(0)
+    return build(node.op, x, *node.inputs[1:], **attrs)
 
 
-def _spatial_pads(pad: Node) -> list[int] | None:
+def _spatial_pads(pad: Node, transpose: Node | None) -> list[int] | None:
     """In the order of a `pads` attribute; None if it crops, or pads the batch or the channels."""
     amounts, axes, rank = pad.input(1).constant, pad.optional(3), pad.output.rank
     if amounts is None or rank is None or (axes is not None and axes.constant is None):
@@ -41,6 +45,9 @@ def _spatial_pads(pad: Node) -> list[int] | None:
     pairs = pads_by_axis(
         ints(amounts), None if axes is None or axes.constant is None else ints(axes.constant), rank
     )
+    if (order := permutation(transpose) if transpose else range(rank)) is None:
+        return None
+    pairs = [pairs[axis] for axis in order]
     if (amounts < 0).any() or any(map(any, pairs[:2])):
         return None
     return [pair[side] for side in (0, 1) for pair in pairs[2:]]
@@ -54,7 +61,8 @@ def _fills_alike(pad: Node, layer: Node) -> bool:
         return fill == 0
     # A dilated window may miss the input altogether.
     solid = set(layer.attrs.get("dilations", ())) <= {1}
-    return solid and (fill == -np.inf or (fill == 0 and made_by(pad.input(0), "Relu") is not None))
+    x = (made_by(pad.input(0), "Transpose") or pad).input(0)
+    return solid and (fill == -np.inf or (fill == 0 and made_by(x, "Relu") is not None))
 
 
 def _per_channel(value: Value, layer: Node, build: Rewriter) -> bool:

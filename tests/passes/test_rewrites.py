@@ -55,6 +55,7 @@ VECTORS = {
     "merged": [0, 0, 4],
     "stack": [-1, 6, 6],
     "border": [0, 0, 1, 1, 0, 0, 1, 0],
+    "channels_last": [0, 0, 1, 0, 0, 2, 1, 0],
     "deeper": [0, 1, 1, 1, 0, 0, 1, 0],
     "doubling": [1, 1, 2, 2],
     "cropping": [0, 0, 1, -1, 0, 0, 1, 0],
@@ -325,6 +326,14 @@ CASES = [
         "p = Pad(x, border, lowest) y = MaxPool<kernel_shape=[2,2]>(p)",
         "MaxPool",
         {"lowest": "zero", "border": "deeper"},
+    ),
+    (
+        absorbing.absorb_pad,
+        "float[1,5,4,2] x",
+        "r = Relu(x) p = Pad(r, channels_last) t = Transpose<perm=[0,3,1,2]>(p)"
+        " y = MaxPool<kernel_shape=[3,3]>(t)",
+        "Relu Transpose MaxPool",
+        {"Relu": "Neg", "[0,3,1,2]": "[0,2,1,3]"},
     ),
     (
         absorbing.absorb_scale_or_bias,

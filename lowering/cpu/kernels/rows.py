@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -28,7 +28,7 @@ from ..codegen.emit import (
     product,
 )
 from ..codegen.flow import loop, spans
-from ..codegen.memory import Pointer
+from ..codegen.memory import Span
 from ..codegen.parameters import parameter
 from ..kernel import (
     FLOAT32,
@@ -37,12 +37,11 @@ from ..kernel import (
     Job,
     Kernel,
     Output,
-    OutputRow,
     Sizes,
     broadcast_index,
     require,
 )
-from .sums import sum_along
+from .sums import sum_along, sum_of_squares
 
 _TASK_ELEMENTS = 2**12
 
@@ -58,8 +57,12 @@ def nearest_index(index: Value, size: Value) -> Value:
     return minimum(maximum(index.cast("sext", I64), 0), size - 1)
 
 
+def own_row_blocks(job: Job, x: Buffer) -> Iterator[tuple[Value, Value]]:
+    return job.pieces(x.rows, ceil_div(_TASK_ELEMENTS, x.columns))
+
+
 def own_rows(job: Job, x: Buffer) -> Iterator[Value]:
-    for first, count in job.pieces(x.rows, ceil_div(_TASK_ELEMENTS, x.columns)):
+    for first, count in own_row_blocks(job, x):
         yield from loop(first + count, first)
 
 
@@ -78,16 +81,25 @@ class Norm(Rowwise):
         return WORK_PER_ELEMENT
 
     def emit(self, job: Job, y: Output, x: Buffer) -> None:
-        for index in own_rows(job, x):
-            self._emit_row(y.row(index), x.row(index), x.columns)
+        """Each step takes all the rows of a task, since a short one would wait for its own sums."""
+        means, factors = (job.scratch(F32, _TASK_ELEMENTS) for _ in range(2))
+        size = x.columns.cast("sitofp", F32)
 
-    def _emit_row(self, target: OutputRow, row: Pointer, columns: Value) -> None:
-        count = columns.cast("sitofp", F32)
-        mean = sum_along(columns, lambda span: row[span]) / count if self.centred else 0
-        variance = sum_along(columns, lambda span: square(row[span] - mean)) / count
-        factor = 1 / sqrt(variance + self.epsilon)
-        for span in spans(columns):
-            target[span] = (row[span] - mean) * factor
+        def centred(index: Value) -> Callable[[Span], Value]:
+            row, mean = x.row(first + index), means[index] if self.centred else 0
+            return lambda span: row[span] - mean
+
+        for first, count in own_row_blocks(job, x):
+            for index in loop(count) if self.centred else ():
+                means[index] = sum_along(x.columns, x.row(first + index).__getitem__) / size
+            for index in loop(count):
+                factors[index] = sum_of_squares(x.columns, centred(index))
+            for span in spans(count):
+                factors[span] = 1 / sqrt(factors[span] / size + self.epsilon)
+            for index in loop(count):
+                target, row, factor = y.row(first + index), centred(index), factors[index]
+                for span in spans(x.columns):
+                    target[span] = row(span) * factor
 
 
 @dataclass(frozen=True, kw_only=True)
