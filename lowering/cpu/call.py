@@ -3,8 +3,8 @@
 Other platforms, exports, meshes and derivatives all get the ordinary rule.
 """
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -186,9 +186,10 @@ def workspace_shape(node: Node) -> tuple[int, int]:
 
 def prepare_kernels(nodes: Iterable[Node]) -> None:
     """Start compiling their code, to go on while weights are packed and the graph is traced."""
-    turns = threading.Semaphore(usable_cores())
+    threads = ThreadPoolExecutor(usable_cores(), "onnxjit-llvm")
     for code in map(code_of, filter(is_kernel, nodes)):
-        compile_ahead(code.function.module, turns)
+        compile_ahead(code.function.module, threads)
+    threads.shutdown(wait=False)
 
 
 def code_of(node: Node) -> Code:

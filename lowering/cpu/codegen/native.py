@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections import defaultdict
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from functools import cache
 from typing import Any
 
@@ -32,25 +32,14 @@ def address_of_function(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def compile_ahead(module: Module, turns: threading.Semaphore) -> None:
-    """Start making the machine code on other threads, so that `link` will find it ready."""
+def compile_ahead(module: Module, threads: Executor) -> None:
+    """Start making the machine code, so that `link` will find it ready."""
     with _LINKING:
         for dependency in module.dependencies:
-            compile_ahead(dependency, turns)
+            compile_ahead(dependency, threads)
         # No thread can start once the interpreter is exiting.
-        if module in _linked or module in _compiling or not threading.main_thread().is_alive():
-            return
-        parsed, future = _optimized(module, None), Future[bytes]()
-
-        def emit() -> None:
-            try:
-                with turns:
-                    future.set_result(_emitted(parsed, module.isa, None))
-            except Exception as error:
-                future.set_exception(error)
-
-        threading.Thread(target=emit, name="onnxjit-llvm", daemon=False).start()
-        _compiling[module] = future
+        if not (module in _linked or module in _compiling) and threading.main_thread().is_alive():
+            _compiling[module] = threads.submit(object_code, module)
 
 
 def object_code(module: Module, triple: str | None = None) -> bytes:
