@@ -12,7 +12,10 @@ import pytest
 from onnxjit.lowering.cpu.codegen import isa
 from onnxjit.passes.dynamic.buckets.compact import CompactPadder
 from onnxjit.passes.targets import Tuning
+from onnxjit.runtime.cpu.recorded import Recorded
+from onnxjit.runtime.cpu.results import Results
 from onnxjit.runtime.dispatch import buckets
+from tests.kernels.calling import guarded
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("tests.helpers")
@@ -54,8 +57,18 @@ def cpu_with_kernels():
 
 @pytest.fixture
 def garbage_in_padding(monkeypatch):
-    """Both in the inputs of a bucket, and in what its kernels hand to XLA."""
-    pad, spread = buckets.padded, CompactPadder._spread
+    """Both in the inputs of a bucket, and in what its kernels hand to XLA.
+
+    What needs no padding ends at a guard page.
+    """
+    pad, spread, run = buckets.padded, CompactPadder._spread, Recorded.__call__
+
+    def fenced(array):
+        (copy := guarded(array.shape, array.dtype))[...] = array
+        return copy
+
+    def run_fenced(self, inputs, *others):
+        return run(self, [fenced(x) if type(x) is np.ndarray else x for x in inputs], *others)
 
     def padded(array, shape, is_compact):
         junk = [np.nan, np.inf, -1e30, 1e30] if array.dtype.kind == "f" else [10**9, -(10**9), 0]
@@ -69,6 +82,8 @@ def garbage_in_padding(monkeypatch):
         return self.mask(spread(self, buffer, shape), shape, range(len(shape)), junk)
 
     monkeypatch.setattr(buckets, "padded", padded)
+    monkeypatch.setattr(Recorded, "__call__", run_fenced)
+    monkeypatch.setattr(Results, "fresh", lambda _, shape, dtype: guarded(shape, dtype))
     monkeypatch.setattr(CompactPadder, "_spread", spoilt)
 
 

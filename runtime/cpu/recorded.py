@@ -26,7 +26,6 @@ from .workspace import LARGE_BYTES, Workspace
 class Recorded:
     def __init__(
         self,
-        body: Graph,
         recording: Recording,
         rest: Jitted | Interpreted | None,
         weights: Mapping[Value, jax.Array],
@@ -43,8 +42,9 @@ class Recorded:
         is_bucket = any(each.call.op == BOUNDED_KERNEL for row in recording.rows for each in row)
         self._arena = recording.arena_bytes, is_bucket
         self.unpadded = recording.unpadded
+        outputs = [y for y, _ in recording.outputs]
         self._results = [
-            (y.shape, y.dtype, body.outputs.index(y) if y in recording.unpadded else None)
+            (y.shape, y.dtype, outputs.index(y) if y in recording.unpadded else None)
             for y in recording.results
         ]
         roots = [*recording.results, *(recording.rest.outputs if recording.rest else ())]
@@ -87,21 +87,17 @@ def record(
     """With nothing, NumPy or XLA around the rows. None if XLA has to run the whole body."""
     recording, workspace = record_commands(body, weights), target.workspace
     if (rest := recording.rest) is None:
-        return Recorded(body, recording, None, weights, workspace)
+        return Recorded(recording, None, weights, workspace)
     if not recording.rows:
         return None
     if (calls := calls_to_interpret(rest, recording.work)) == math.inf:
-        return Recorded(body, recording, Interpreted(rest, weights), weights, workspace)
+        return Recorded(recording, Interpreted(rest, weights), weights, workspace)
     if calls and not for_good:
-        return Recorded(
-            body, recording, Interpreted(rest, weights), weights, workspace, math.ceil(calls)
-        )
+        return Recorded(recording, Interpreted(rest, weights), weights, workspace, math.ceil(calls))
     if (inline := inline_placement(body, target.tuning)) is None:
         return None
     given = [rest.inputs[0], *(inputs[index] for index in recording.kept)]
-    return Recorded(
-        body, recording, Jitted(rest, weights, given, target, inline), weights, workspace
-    )
+    return Recorded(recording, Jitted(rest, weights, given, target, inline), weights, workspace)
 
 
 def _part(output: Value, at: Alias) -> Callable[[NDArray], NDArray] | None:
