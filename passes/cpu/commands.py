@@ -12,13 +12,7 @@ import numpy as np
 from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import TensorType, byte_size
-from onnxjit.lowering.cpu.call import (
-    BOUNDED_KERNEL,
-    KERNEL,
-    is_kernel,
-    kernel_work,
-    workspace_shape,
-)
+from onnxjit.lowering.cpu.call import BOUNDED_KERNEL, is_kernel, kernel_work, workspace_shape
 from onnxjit.lowering.cpu.codegen.memory import CACHE_LINE
 from onnxjit.lowering.cpu.commands import (
     COMMANDS,
@@ -85,8 +79,8 @@ def record_commands(body: Graph, weights: Collection[Value]) -> Recording:
     kept = [index for index, x in enumerate(body.inputs) if x in read]
     rest = replace(rest, inputs=(*rest.inputs, *(body.inputs[index] for index in kept)))
     is_one_row = len(rest.nodes) == len(rows) == 1 and len(results) == len(roots)
-    whole = {x for node in body.nodes if node.op != BOUNDED_KERNEL for x in node.operands}
-    whole.update(read, (node.output for node in body.nodes if node.op == KERNEL))
+    at_full_size = (node for node in body.nodes if not _has_true_sizes(node))
+    whole = {*read, *(v for node in at_full_size for v in (*node.operands, *node.results))}
     whole.update(y for y, count in Counter(body.outputs).items() if count > 1)
     around, unpadded = None if is_one_row else rest, places.keys() - whole
     return Recording(rows, recorder.arena_bytes, lent, results, around, kept, outputs, unpadded)
@@ -139,6 +133,11 @@ def _rows(reads: _Reads) -> Iterator[Node | list[Node]]:
     if row:
         yield row
     yield from later
+
+
+def _has_true_sizes(node: Node) -> bool:
+    """A copy that closes a gap has stored sizes, which in a bucket are the padded ones."""
+    return node.op == BOUNDED_KERNEL and node.operands[-1].data is None
 
 
 def _is_command(node: Node) -> bool:

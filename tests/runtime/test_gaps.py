@@ -149,3 +149,11 @@ def test_a_large_result_is_reused_only_once_nothing_sees_it():
     assert np.array_equal(corner, expected)
     del corner
     assert np.array_equal(model(other), second)
+
+
+def test_a_copy_that_closes_a_gap_needs_its_tensors_whole(recordings):
+    text = "g (float[50,64] x, float[4,6,8] z) => (y, t) { y = MatMul(x, w) t = Transpose(z) }"
+    onnxjit.compile(parse(text, w=random(64, 64)))(random(50, 64), random(4, 6, 8))
+    (recording,) = recordings
+    assert recording.rest is None
+    assert not recording.unpadded
