@@ -13,7 +13,7 @@ ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
 # Each task has the extra that it installs and its commands. The last gets any further arguments.
 TASKS = {
     "quickstart": ("examples", ["python examples/quickstart.py"]),
-    "test": ("test", ["pytest -q -n auto --maxprocesses 8"]),
+    "test": ("test", ["pytest -q -n auto --maxprocesses 8 --dist worksteal"]),
     "test-exports": ("export", ["pytest -q -m exports tests/models/test_exports.py"]),
     "export-models": ("export", ["python -m benchmarks.exports"]),
     "export-architectures": ("export", ["python -m benchmarks.architectures"]),

@@ -1,5 +1,8 @@
 import gc
 import os
+import random
+import threading
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +12,8 @@ import jax
 import numpy as np
 import pytest
 
-from onnxjit.lowering.cpu.codegen import isa
+from onnxjit.lowering.cpu.codegen import isa, native
+from onnxjit.lowering.cpu.codegen.flow import digest
 from onnxjit.passes.dynamic.buckets.compact import CompactPadder
 from onnxjit.passes.targets import Tuning
 from onnxjit.runtime.cpu.recorded import Recorded
@@ -27,16 +31,40 @@ def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, help="how many random graphs to try, unseeded")
     parser.addoption("--kernels", type=int, default=4, help="how many of each kind to draw")
     parser.addoption("--isa", choices=["avx2", "none"], help="hold the kernels to this")
+    parser.addoption("--sample", metavar="SEED", help="draw a third of the cases of each long series")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if seed := config.getoption("--sample"):
+        sizes = Counter(item.function for item in items)
+        items[:] = [
+            item
+            for item in items
+            if sizes[item.function] < 50
+            or item.get_closest_marker("cases")
+            or random.Random(seed + item.nodeid).random() < 1 / 3
+        ]
 
 
 def share_executables(config):
-    """Many tests lower to the same program, which XLA then compiles once in a run."""
+    """Many tests lower to the same program, which XLA or LLVM then compiles once in a run."""
     if not hasattr(config, "workerinput"):
         folder = TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
         os.environ["ONNXJIT_TEST_CACHE"] = folder.name
     jax.config.update("jax_compilation_cache_dir", os.environ["ONNXJIT_TEST_CACHE"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    native.object_code = partial(shared_object_code, native.object_code)
+
+
+def shared_object_code(compile, module, triple=None):
+    name = digest(module, module.isa.full_name, triple)
+    if not (path := Path(os.environ["ONNXJIT_TEST_CACHE"], name)).exists():
+        draft = path.with_suffix(f".{threading.get_native_id()}")
+        draft.write_bytes(compile(module, triple))
+        draft.replace(path)
+    return path.read_bytes()
 
 
 def pytest_configure(config):
