@@ -31,7 +31,7 @@ def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, help="how many random graphs to try, unseeded")
     parser.addoption("--kernels", type=int, default=4, help="how many of each kind to draw")
     parser.addoption("--isa", choices=["avx2", "none"], help="hold the kernels to this")
-    parser.addoption("--sample", metavar="SEED", help="draw a third of the cases of each long series")
+    parser.addoption("--sample", metavar="SEED", help="draw a third of each long series")
 
 
 @pytest.hookimpl(trylast=True)
