@@ -93,6 +93,7 @@ def test_a_bad_value_stays_in_its_row_or_column(value):
 
 @pytest.mark.parametrize("xp", [np, jnp])
 @pytest.mark.parametrize("case", ["noise", "weights of any size", "unused features"])
+@pytest.mark.thorough
 def test_packing_loses_nothing(case, xp):
     w, panels = CASES[case][1][:, :90], PairedPanels.of(host_isa(), DEPTH, 90)
     with jax.enable_x64(True):

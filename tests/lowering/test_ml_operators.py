@@ -47,6 +47,7 @@ def stumps(mode):
         ("NEQ", "SUM", "NONE"),
     ],
 )
+@pytest.mark.thorough
 def test_tree_modes(mode, aggregate, transform):
     attrs = stumps(mode) | {"aggregate_function": aggregate, "post_transform": transform}
     assert_matches_ort(

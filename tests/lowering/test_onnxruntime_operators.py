@@ -168,6 +168,7 @@ def test_multi_head_attention(operands, attrs):
     ids=str,
 )
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.thorough
 def test_group_query_attention(length, past, last, attrs, packed):
     batch = len(last)
     q, k, v = (random(batch, length, 16 * heads, seed=i) for i, heads in enumerate((4, 2, 2)))

@@ -122,6 +122,7 @@ def test_regressor(estimator):
 @pytest.mark.parametrize(
     "estimator", [svm.OneClassSVM(), ensemble.IsolationForest(n_estimators=3)], ids=str
 )
+@pytest.mark.thorough
 def test_outlier_detector(estimator):
     estimator = fitted(estimator, TRAIN)
     labels, scores = onnxjit.compile(

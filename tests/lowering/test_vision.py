@@ -17,6 +17,7 @@ BOXES = np.float32([[0, 1, 6, 8], [-3, -2, 4, 5.5], [2.2, 3.3, 2.4, 3.5], [5, 6,
 )
 @pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("align_corners", [0, 1])
+@pytest.mark.thorough
 def test_grid_sample(mode, padding_mode, align_corners):
     attrs = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
     assert_matches_ort(*one_node("GridSample", IMAGE, random(2, 5, 6, 2) * 1.5, **attrs), atol=1e-4)
@@ -26,6 +27,7 @@ def test_grid_sample(mode, padding_mode, align_corners):
 @pytest.mark.parametrize("mode", ["avg", "max"])
 @pytest.mark.parametrize("sampling_ratio", [0, 2])
 @pytest.mark.parametrize("opset", [10, 16])
+@pytest.mark.thorough
 def test_roi_align(mode, sampling_ratio, opset):
     attrs = {"mode": mode, "sampling_ratio": sampling_ratio, "spatial_scale": 0.75, "opset": opset}
     assert_matches_ort(

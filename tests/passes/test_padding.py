@@ -174,6 +174,7 @@ def test_images(nodes):
         ("float[1,2,n,4] q", "y = Attention<is_causal=1>(q, q, q)"),
     ],
 )
+@pytest.mark.thorough
 def test_several_inputs(inputs, nodes):
     assert_bucketed(inputs, nodes)
 
