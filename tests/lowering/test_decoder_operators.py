@@ -95,7 +95,6 @@ def test_group_query_attention_with_the_keys_of_another_layer(length):
     ],
 )
 @pytest.mark.thorough
-@pytest.mark.thorough
 def test_mixture_of_experts(attrs, tokens):
     width = 24 * (1 + attrs.get("swiglu_fusion", 0))
     layers = random(4, width, 16) / 4, random(4, width), random(4, 16, 24) / 4, random(4, 16)

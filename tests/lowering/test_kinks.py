@@ -42,7 +42,6 @@ def slopes(proto, x, *others, **options):
     ],
 )
 @pytest.mark.thorough
-@pytest.mark.thorough
 def test_the_slope_at_a_kink(nodes, points, expected, optimize):
     text = f"g (float[n,m] given) => (y) {{ x = Concat<axis=0>(given, given) {nodes} }}"
     proto = parse(text, zero=F32(0), half=F32(0.5))

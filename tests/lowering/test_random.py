@@ -26,7 +26,6 @@ def draw(*arguments, **options):
     ],
 )
 @pytest.mark.thorough
-@pytest.mark.thorough
 def test_continuous_distributions(op, attrs, law, code, dtype):
     for values in (
         draw(op, shape=[COUNT], dtype=code, **attrs),
