@@ -35,6 +35,20 @@ def _is_known(name: str, value: Any) -> bool:
     return True
 
 
+def persistent_cache() -> Any:
+    """JAX's folder of compiled code, with `get` and `put`. None unless that is on, and opens."""
+    settings = jax.config.values
+    if not (settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]):
+        return None
+    try:
+        from jax._src.lru_cache import LRUCache
+
+        most_bytes = settings["jax_compilation_cache_max_size"]
+        return LRUCache(settings["jax_compilation_cache_dir"], max_size=most_bytes)
+    except ImportError, TypeError, OSError, RuntimeError:
+        return None
+
+
 def embedding_constants(most_bytes: int) -> AbstractContextManager[Any]:
     """In this block, JAX makes no arguments of constants up to this size."""
     setting = getattr(sys.modules.get("jax._src.config"), "embedded_constants_max_bytes", None)

@@ -1,7 +1,6 @@
 import gc
 import os
 import random
-import threading
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -12,8 +11,7 @@ import jax
 import numpy as np
 import pytest
 
-from onnxjit.lowering.cpu.codegen import isa, native
-from onnxjit.lowering.cpu.codegen.flow import digest
+from onnxjit.lowering.cpu.codegen import isa
 from onnxjit.passes.dynamic.buckets.compact import CompactPadder
 from onnxjit.passes.targets import Tuning
 from onnxjit.runtime.cpu.recorded import Recorded
@@ -55,16 +53,6 @@ def share_executables(config):
         os.environ["ONNXJIT_TEST_CACHE"] = folder.name
     jax.config.update("jax_compilation_cache_dir", os.environ["ONNXJIT_TEST_CACHE"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    native.object_code = partial(shared_object_code, native.object_code)
-
-
-def shared_object_code(compile, module, triple=None):
-    name = digest(module, module.isa.full_name, triple)
-    if not (path := Path(os.environ["ONNXJIT_TEST_CACHE"], name)).exists():
-        draft = path.with_suffix(f".{threading.get_native_id()}")
-        draft.write_bytes(compile(module, triple))
-        draft.replace(path)
-    return path.read_bytes()
 
 
 def pytest_configure(config):

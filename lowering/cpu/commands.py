@@ -23,10 +23,10 @@ from onnxjit.compiler.ir.types import NDArray, static_shape
 from ..registry import Namespace, Tensor, op
 from .call import code_of, workspace_shape
 from .codegen.emit import I8, I64, PTR, VOID, Value, call_at, select
-from .codegen.flow import digest, function, loop, when
+from .codegen.flow import function, loop, when
 from .codegen.isa import Isa
 from .codegen.memory import Pointer, Variable, on_stack
-from .codegen.module import Symbol, new_module
+from .codegen.module import Symbol, digest, new_module
 from .codegen.native import link
 from .ffi import (
     BUFFER_DATA,

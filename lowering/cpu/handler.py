@@ -16,10 +16,10 @@ from typing import Any
 from onnxjit.compiler.ir.types import DType
 
 from .codegen.emit import I8, I64, PTR, Value, maximum, minimum, product
-from .codegen.flow import call_symbol, digest, function
+from .codegen.flow import call_symbol, function
 from .codegen.isa import Isa
 from .codegen.memory import constants
-from .codegen.module import Symbol, new_module, symbol
+from .codegen.module import Symbol, digest, new_module, symbol
 from .codegen.parameters import parameters_at
 from .ffi import FRAME_ARGUMENTS, FRAME_RESULTS, buffer_data, buffer_dims, handler_function
 from .kernel import Broadcast, Buffer, Job, Kernel, Numbers, Output

@@ -8,17 +8,19 @@ import mmap
 
 from onnxjit.compiler.ir.storage import HUGE_PAGE
 
-from .codegen.emit import I32, PTR, Value, call_at, constant
-from .codegen.flow import when
+from .codegen.emit import I32, Value, call_at, constant, own_address
+from .codegen.flow import Routine, when
 from .codegen.memory import Pointer
 from .codegen.native import address_of_function
 
 
 def ask_for_huge_pages(data: Pointer, count: Value) -> None:
     """Write the code that advises Linux to use them for this many elements, if those are many."""
-    if not hasattr(mmap, "MADV_HUGEPAGE"):
-        return
-    start, size = data.number & -mmap.PAGESIZE, count * data.element.bytes
-    advise = constant(address_of_function(ctypes.CDLL(None).madvise)).cast("inttoptr", PTR)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        Routine(_advise)(data.number, count * data.element.bytes)
+
+
+def _advise(start: Value, size: Value) -> None:
+    advise = own_address(address_of_function(ctypes.CDLL(None).madvise))
     with when(size >= 2 * HUGE_PAGE):
-        call_at(advise, I32, start, size, constant(mmap.MADV_HUGEPAGE, I32))
+        call_at(advise, I32, start & -mmap.PAGESIZE, size, constant(mmap.MADV_HUGEPAGE, I32))

@@ -26,11 +26,13 @@ from .codegen.emit import (
     VOID,
     Index,
     Value,
+    as_value,
     call_at,
     ceil_div,
     constant,
     maximum,
     minimum,
+    own_address,
     product,
     unravel,
 )
@@ -50,7 +52,8 @@ _WORKERS, _CALLERS, _CALLS, _ACQUIRE, _RELEASE = range(5)
 # A worker's record: its mailbox, the lock that it sleeps on, and the one that a caller waits on.
 _MAILBOX, _WAKE, _DONE = range(3)
 # A seat's record, on the caller's stack.
-_NEXT_TASK, _NUMBER, _SEATS, _BODY, _FRAME, _PARAMETERS, _FLOAT_MODE, _FINISHED, _WORKER = range(9)
+_NEXT_TASK, _EMPTY_SHARES, _FINISHED, _NUMBER, _SEATS = range(5)
+_BODY, _FRAME, _PARAMETERS, _FLOAT_MODE, _WORKER = range(5, 10)
 # A mailbox holds one of these, or the address of a seat plus how far the worker is with it.
 _IDLE, _ASLEEP = 0, 1
 _OFFERED, _RUNNING, _AWAITED = 0, 1, 2
@@ -111,19 +114,21 @@ class Team:
     """The threads of a job, as the function that they all run sees them."""
 
     def __init__(self, seat: Value) -> None:
-        own = Pointer(seat, I64)
+        self._record, own = seat, Pointer(seat, I64)
         self.seat, self.size = own[_NUMBER], own[_SEATS]
         self._first_seat = own + self.seat * -_RECORD
 
     def tasks(self, *counts: Index) -> Iterator[list[Value]]:
         """This thread's part of a grid of tasks. Neighbouring tasks tend to go to one thread."""
-        count = product(counts)
-        for turn in loop(self.size):
-            share = (self.seat + turn) % self.size
-            counter = self._first_seat + (share * _RECORD + _NEXT_TASK)
-            first, length = equal_share(count, share, self.size)
-            for task in _drawn(counter, first, first + length):
-                yield unravel(task, counts)
+        count, isa, task = as_value(product(counts)), current().isa, Variable(0)
+
+        def draws() -> Value:
+            draw = Symbol(f"draw_{isa}", _module(isa))
+            task.value = call_symbol(draw, self._record, count, result=I64)
+            return task.value < count
+
+        with while_(draws):
+            yield unravel(task.value, counts)
 
     def rounds(self, count: Index, shares: Value) -> Iterator[tuple[Value, Value]]:
         """This thread's part of rounds that each need all of the last: a round, and a share of it.
@@ -157,13 +162,6 @@ def equal_share(count: Index, number: Value, shares: Index) -> tuple[Value, Valu
     return first, count * (number + 1) // shares - first
 
 
-def _drawn(counter: Pointer, start: Value, stop: Value) -> Iterator[Value]:
-    task = Variable(start + fetch_and_add(counter, 1))
-    with while_(lambda: task.value < stop):
-        yield task.value
-        task.value = start + fetch_and_add(counter, 1)
-
-
 def run_together(body: Value, frame: Value, parameters: Value, seats: Value) -> None:
     """Call `body(frame, parameters, seat)` on up to this many threads, until its tasks are done."""
     isa = current().isa
@@ -177,11 +175,13 @@ def _module(isa: Isa) -> Module:
             _serve(Pointer(worker, I64))
         with function(f"run_{isa}", PTR, PTR, PTR, I64) as arguments:
             _run(*arguments)
+        with function(f"draw_{isa}", PTR, I64, result=I64) as (seat, count):
+            _draw(Pointer(seat, I64), count)
     return module
 
 
 def _pool() -> Pointer:
-    return Pointer.at(constant(_state.ctypes.data), I64)
+    return Pointer(own_address(_state.ctypes.data), I64)
 
 
 def _run(body: Value, frame: Value, parameters: Value, count: Value) -> None:
@@ -190,7 +190,8 @@ def _run(body: Value, frame: Value, parameters: Value, count: Value) -> None:
     seats[_FINISHED] = 0
     for number in loop(count):
         seat = seats + number * _RECORD
-        seat[_NEXT_TASK], seat[_NUMBER], seat[_SEATS], seat[_FLOAT_MODE] = 0, number, count, mode
+        seat[_NEXT_TASK] = seat[_EMPTY_SHARES] = 0
+        seat[_NUMBER], seat[_SEATS], seat[_FLOAT_MODE] = number, count, mode
         call = seat.to(PTR)
         call[_BODY], call[_FRAME], call[_PARAMETERS] = body, frame, parameters
     with when(count.equals(1)):
@@ -209,6 +210,19 @@ def _run(body: Value, frame: Value, parameters: Value, count: Value) -> None:
     for number in loop(taken.value, start=1):
         _close(seats + number * _RECORD)
     fetch_and_add(pool + _CALLERS, -1)
+
+
+def _draw(seat: Pointer, count: Value) -> None:
+    """Return the number of a task, or `count` if none is left."""
+    own, seats = seat[_NUMBER], seat[_SEATS]
+    with while_(lambda: seat[_EMPTY_SHARES] < seats):
+        share = (own + seat[_EMPTY_SHARES]) % seats
+        first, length = equal_share(count, share, seats)
+        drawn = fetch_and_add(seat + ((share - own) * _RECORD + _NEXT_TASK), 1)
+        with when(drawn < length):
+            leave(first + drawn)
+        seat[_EMPTY_SHARES] += 1
+    leave(count)
 
 
 def _take(seat: Pointer) -> None:

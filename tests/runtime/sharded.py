@@ -11,6 +11,7 @@ from skl2onnx import to_onnx
 from sklearn.ensemble import RandomForestRegressor
 
 import onnxjit
+from onnxjit.lowering.cpu.codegen import native
 from onnxjit.runtime.devices import to_host
 from tests.helpers import assert_close, codes, parse, random, run_ort
 from tests.runtime.test_transformations import LOOKUP, NETWORK
@@ -144,12 +145,16 @@ def cached(folder):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     events = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    emit = native._emitted
+    native._emitted = lambda *arguments: events.append("llvm") or emit(*arguments)
     # XLA runs the Trilu, after a kernel.
     text = "g (float[n,64] x) => (y) { a = MatMul(x, w) y = Trilu(a) }"
     model = onnxjit.compile(parse(text, w=random(64, 64)))
     for batch in (2, 5, 6):
-        model(random(batch, 64))
-    print(*(events.count(f"/jax/compilation_cache/cache_{kind}") for kind in ("hits", "misses")))
+        x = random(batch, 64)
+        np.testing.assert_allclose(model(x), np.triu(x @ model.params["w"]), atol=1e-4)
+    kinds = "/jax/compilation_cache/cache_hits", "/jax/compilation_cache/cache_misses", "llvm"
+    print(*map(events.count, kinds))
 
 
 if __name__ == "__main__":

@@ -41,8 +41,21 @@ def test_two_processes_joined_over_loopback():
     finish(*(start("two_processes", port, index) for index in range(2)))
 
 
+def cache_counts(folder, seed):
+    """XLA's hits and misses, and the modules that LLVM compiles."""
+    (output,) = finish(start("cached", folder, PYTHONHASHSEED=seed))
+    return [*map(int, output.split())]
+
+
+@pytest.mark.usefixtures("cpu_with_kernels")
 def test_a_second_process_finds_everything_in_the_compilation_cache(tmp_path):
-    (first,), (second,) = (finish(start("cached", tmp_path, PYTHONHASHSEED=seed)) for seed in "12")
-    compiled = int(first.split()[1])
+    _, compiled, modules = cache_counts(tmp_path, "1")
     assert compiled >= 2
-    assert second.split() == [str(compiled), "0"]
+    files, entries = sorted(tmp_path.iterdir()), sorted(tmp_path.glob("onnxjit-*"))
+    assert len(entries) >= 2
+    assert cache_counts(tmp_path, "2") == [compiled, 0, modules - len(entries)]
+    assert sorted(tmp_path.iterdir()) == files
+    for index, entry in enumerate(entries):
+        data = entry.read_bytes()
+        entry.write_bytes([data[:99], data[:99] + bytes(8) + data[107:], b""][index % 3])
+    assert cache_counts(tmp_path, "3") == [compiled, 0, modules]

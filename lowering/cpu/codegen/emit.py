@@ -236,6 +236,12 @@ def select(condition: Value, a: Operand, b: Operand) -> Value:
     return instruction(a.type, f"select {condition}, {a}, {b}")
 
 
+def own_address(number: int) -> Value:
+    """One in this process."""
+    current().holds_addresses = True
+    return constant(number).cast("inttoptr", PTR)
+
+
 def call(name: str, result: Type, *arguments: Value) -> Value:
     """Call a function that another module defines."""
     parameters = ", ".join(str(x.type) for x in arguments)

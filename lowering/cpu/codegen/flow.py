@@ -4,7 +4,6 @@
 A plain `range` unrolls.
 """
 
-import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ import jax
 from .emit import BOOL, I32, VOID, Index, Type, Value, as_value, call, lanes, minimum, vector, write
 from .isa import Isa
 from .memory import FirstLanes, Span, Variable
-from .module import Symbol, current, new_module
+from .module import Symbol, current, digest, new_module
 
 
 @contextmanager
@@ -120,13 +119,9 @@ def function(
     current().define(name, f"private {header}" if private else header)
 
 
-def call_symbol(callee: Symbol, *arguments: Value) -> None:
+def call_symbol(callee: Symbol, *arguments: Value, result: Type = VOID) -> Value:
     current().dependencies[callee.module] = None
-    call(callee.name, VOID, *arguments)
-
-
-def digest(*contents: object) -> str:
-    return hashlib.sha256(" ".join(map(str, contents)).encode()).hexdigest()[:24]
+    return call(callee.name, result, *arguments)
 
 
 @dataclass(frozen=True)

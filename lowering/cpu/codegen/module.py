@@ -1,5 +1,6 @@
 """A module of LLVM IR under construction, as text. `emit` and `flow` write into the current one."""
 
+import hashlib
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ class Module:
         # The modules that define what this one calls.
         self.dependencies: dict[Module, None] = {}
         self.globals: dict[str, str] = {}
+        # Whether the code is good for this process alone.
+        self.holds_addresses = False
         # Of the function being defined: its stack slots, and then its instructions.
         self.slots: list[str] = []
         self.lines: list[str] = []
@@ -32,6 +35,10 @@ class Module:
 
     def __str__(self) -> str:
         return "\n".join(self.globals.values())
+
+
+def digest(*contents: object) -> str:
+    return hashlib.sha256(" ".join(map(str, contents)).encode()).hexdigest()[:24]
 
 
 class Symbol(NamedTuple):

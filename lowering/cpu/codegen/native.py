@@ -8,7 +8,8 @@ from functools import cache
 from typing import Any
 
 from .isa import Isa
-from .module import Module, Symbol
+from .module import Module, Symbol, digest
+from .persistent import cached
 
 _LINKING = threading.RLock()
 _linked: set[Module] = set()
@@ -44,7 +45,14 @@ def compile_ahead(module: Module, threads: Executor) -> None:
 
 def object_code(module: Module, triple: str | None = None) -> bytes:
     """The module as an object file, for this machine unless LLVM's name for another is given."""
-    return _emitted(_optimized(module, triple), module.isa, triple)
+
+    def make() -> bytes:
+        return _emitted(_optimized(module, triple), module.isa, triple)
+
+    if module.holds_addresses:
+        return make()
+    target = triple or _llvm().get_process_triple(), module.isa.cpu, module.isa.full_name
+    return cached(f"onnxjit-{digest(module, target, _llvm().llvm_version_info)}", make)
 
 
 def assembly(module: Module) -> str:
