@@ -11,7 +11,7 @@ from jax.export import is_symbolic_dim
 from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.dims import Dim
 from onnxjit.compiler.ir.graph import INTERNAL, Node
-from onnxjit.compiler.ir.types import NDArray, Shape, TensorType, Type, is_float
+from onnxjit.compiler.ir.types import NDArray, Shape, TensorType, Type, is_float, static_shape
 
 from ..axes import Along
 from ..registry import Ints, Tensor, op
@@ -115,7 +115,11 @@ def only_stretches(node: Node) -> bool:
     """Whether the taps along each axis follow from its two sizes and a known scale."""
     attrs, scales = node.attrs, node.optional(2)
     crops = attrs["coordinate_transformation_mode"] == "tf_crop_and_resize"
-    is_plain = attrs["keep_aspect_ratio_policy"] == "stretch" and not attrs["antialias"]
+    shapes = static_shape(node.input(0).type), static_shape(node.output.type)
+    # With antialiasing, the number of taps follows from the sizes too.
+    is_plain = attrs["keep_aspect_ratio_policy"] == "stretch" and (
+        not attrs["antialias"] or None not in shapes
+    )
     is_known = scales is None or scales.constant is not None
     return is_plain and is_known and not crops and Along("axes").named(node) is not None
 

@@ -9,6 +9,7 @@ from onnxjit.compiler.ir import dims
 from onnxjit.compiler.ir.dims import Dim, broadcasts_to
 from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.types import bounded_shape
+from onnxjit.lowering.ops.inference import shape_of
 from onnxjit.lowering.ops.linalg import einsum_terms
 
 from ..driver import Rewriter, rewrite
@@ -71,6 +72,33 @@ def flattened_product(
     return y if bias is None else build("Add", y, bias)
 
 
+_TILE = Op("Tile", "weight", "repeats", name="tile")
+
+
+@replaces(
+    Op(
+        "MatMul",
+        "x",
+        Either(Op("Transpose", _TILE, perm=(0, 2, 1), name="swap"), _TILE),
+        name="root",
+    )
+)
+def repeated_matrices(
+    build: Rewriter, x: Value, weight: Value, tile: Node, root: Node, swap: Node | None = None
+) -> Value | None:
+    """A stack that is repeated for each row of a batch, as DeBERTa's positions are, broadcasts."""
+    if bounded_shape(root.output.type) is None:
+        return None
+    match bounded_shape(x.type), bounded_shape(weight.type), bounded_shape(tile.output.type):
+        case (count, rows, depth), (int(own), *matrix), whole if own and whole == (count, *matrix):
+            w = weight if swap is None else build("Transpose", weight, perm=[0, 2, 1])
+            y = build(
+                "MatMul", build("Reshape", x, [count // own, own, rows, depth], allowzero=1), w
+            )
+            return build("Reshape", y, shape_of(root.output), allowzero=1)
+    return None
+
+
 @replaces(Op("Gather", Op("Transpose", "weight", perm=(1, 0)), "ids", axis=0))
 def tied_embedding(build: Rewriter, weight: Value, ids: Value) -> Value | None:
     """Looked up in the columns of the last layer's weight, which saves a copy of that."""
@@ -127,4 +155,4 @@ def _contraction(
     return _arranged(y, letters, output, build)
 
 
-DENSE = (gemm, vector_product, flattened_product, tied_embedding, einsum)
+DENSE = (gemm, vector_product, flattened_product, repeated_matrices, tied_embedding, einsum)

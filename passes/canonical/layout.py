@@ -233,6 +233,17 @@ def spatial_reduction(node: Node, build: Rewriter) -> Value | None:
     return build("Squeeze", y, list(range(1, x.rank - 1)))
 
 
+@rewrite("ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum", "ArgMax", "ArgMin")
+def kept_dims(node: Node, build: Rewriter) -> Value | None:
+    """With those, `by_axis_map` can move the transposition on to the smaller tensor."""
+    along = rule_of(node).axes
+    if node.attrs["keepdims"] or not last_behind(node.input(0)) or not isinstance(along, Along):
+        return None
+    if not (axes := along.named(node)) or len(set(axes)) < len(axes):
+        return None
+    return build("Squeeze", build(node.op, *node.inputs, **{**node.attrs, "keepdims": 1}), axes)
+
+
 LAYOUT = (
     first_of_first,
     transpose_from_last,
@@ -241,6 +252,7 @@ LAYOUT = (
     spatial_reshape,
     channel_shuffle,
     spatial_reduction,
+    kept_dims,
     by_axis_map,
     resized_weight,
     sampled_pixels,

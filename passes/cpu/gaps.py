@@ -17,7 +17,7 @@ from onnxjit.lowering.cpu.call import BOUNDED_KERNEL, KERNEL, is_kernel
 from onnxjit.lowering.cpu.codegen.isa import Isa, host_isa
 from onnxjit.lowering.cpu.kernel import Broadcast, Rows
 from onnxjit.lowering.cpu.kernels.copy import COPY, VIEW, Copy, copying_numbers
-from onnxjit.lowering.cpu.kernels.rows import Lookup
+from onnxjit.lowering.cpu.kernels.lookups import Lookup
 from onnxjit.lowering.cpu.primitives import TYPES
 from onnxjit.lowering.ops import ELEMENTWISE
 from onnxjit.lowering.ops.ml.preprocessing import LOOK_UP

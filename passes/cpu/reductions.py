@@ -7,7 +7,12 @@ from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.types import bounded_shape
 from onnxjit.lowering.cpu.call import KERNEL
 from onnxjit.lowering.cpu.codegen.isa import host_isa
-from onnxjit.lowering.cpu.kernels.reductions import REDUCERS, GlobalPool, RowReduction
+from onnxjit.lowering.cpu.kernels.reductions import (
+    REDUCERS,
+    GlobalPool,
+    RowReduction,
+    ShortRowReduction,
+)
 from onnxjit.lowering.ops.common import ints
 from onnxjit.lowering.ops.reductions import reduced_axes
 
@@ -42,8 +47,11 @@ def as_reduction(node: Node, build: Rewriter, threads: int | None) -> Value | No
     first, stop = axes[0], axes[-1] + 1
     outer, inner = product(shape[:first]), product(shape[stop:])
     sizes = [outer, product(shape[first:stop]), *[inner] * (inner != 1)]
-    if estimate(sizes[-1]) < _FEWEST_COLUMNS and estimate(product(sizes[:-1])) > _FEW_ROWS:
+    are_many = estimate(product(sizes[:-1])) > _FEW_ROWS
+    if inner != 1 and estimate(inner) < _FEWEST_COLUMNS and are_many:
         return None
-    kernel = (RowReduction if inner == 1 else GlobalPool)(isa=isa, op=node.op)
+    is_short = are_many and sizes[-1] in range(_FEWEST_COLUMNS)
+    kind = GlobalPool if inner != 1 else ShortRowReduction if is_short else RowReduction
+    kernel = kind(isa=isa, op=node.op)
     y = build(KERNEL, build("Reshape", x, sizes), kernel=kernel, threads=threads)
     return build("Reshape", y, result)

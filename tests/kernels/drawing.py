@@ -14,10 +14,12 @@ from onnxjit.lowering.cpu.kernels.block_panels import BlockPanels, Record, pack_
 from onnxjit.lowering.cpu.kernels.block_product import BlockDense, panel_width
 from onnxjit.lowering.cpu.kernels.channelwise import Depthwise, FewFilters, Pool
 from onnxjit.lowering.cpu.kernels.convolution import Convolution, Dense
+from onnxjit.lowering.cpu.kernels.cumulative import CumSum
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES, WIDENED, byte_dot
 from onnxjit.lowering.cpu.kernels.forest import Forest
 from onnxjit.lowering.cpu.kernels.grid_sample import GridSample
 from onnxjit.lowering.cpu.kernels.group_norm import GroupNorm
+from onnxjit.lowering.cpu.kernels.lookups import Lookup, Pick, PickRows
 from onnxjit.lowering.cpu.kernels.matmul import MatMul
 from onnxjit.lowering.cpu.kernels.noise import Noise
 from onnxjit.lowering.cpu.kernels.paired_panels import PairedPanels
@@ -30,17 +32,17 @@ from onnxjit.lowering.cpu.kernels.reductions import (
     GlobalPool,
     RowProduct,
     RowReduction,
+    ShortRowReduction,
 )
-from onnxjit.lowering.cpu.kernels.resample import RegionResample, Resample
+from onnxjit.lowering.cpu.kernels.resample import AxisResample, RegionResample, Resample
 from onnxjit.lowering.cpu.kernels.rows import (
     Elementwise,
     Join,
-    Lookup,
     Norm,
-    Pick,
     ResponseNorm,
 )
 from onnxjit.lowering.cpu.kernels.samples import Attributes, Samplewise
+from onnxjit.lowering.cpu.kernels.selection import FirstExtreme, TopK
 from onnxjit.lowering.cpu.kernels.softmax import ColumnSoftmax, LogSoftmax, Softmax
 from onnxjit.lowering.cpu.kernels.suppression import Suppression
 from onnxjit.lowering.cpu.kernels.tilings import Lines, Squares
@@ -266,12 +268,53 @@ class Draw:
         op = self.pick(*(op for op in REDUCERS if op.startswith("Reduce")))
         return RowReduction(isa=self.isa, op=op), self._rows
 
+    def short_row_reduction(self):
+        kernel = ShortRowReduction(isa=self.isa, op=self.row_reduction()[0].op)
+        return kernel, lambda: (self.noise(self.size(900), self.size(16)),)
+
     def row_product(self):
-        depth = self.size(3000)
-        return RowProduct(isa=self.isa), lambda: (
-            self.noise(*self.sizes(2, 30), depth),
-            self.noise(depth, 1) / np.float32(depth**0.5),
-        )
+        depth, is_batched = self.size(3000), self.flip()
+
+        def operands():
+            x = self.noise(*self.sizes(2, 30), depth)
+            return x, self.noise(*x.shape[:is_batched], depth, 1) / np.float32(depth**0.5)
+
+        return RowProduct(isa=self.isa, is_batched=is_batched), operands
+
+    def _lines(self, rank):
+        """With ties, and both zeros."""
+        sizes = self.sizes(2, 600) if rank == 2 else (self.size(3), self.size(40), self.size(600))
+        return np.round(self.noise(*sizes) * self.pick(1, 3, 99))
+
+    def first_extreme(self):
+        rank, has_long_rows = self.pick((2, True), (2, False), (3, False))
+        kernel = FirstExtreme(isa=self.isa, largest=self.flip(), has_long_rows=has_long_rows)
+        return kernel, lambda: (self._lines(rank),)
+
+    def top_k(self):
+        kernel = TopK(isa=self.isa, largest=self.flip(), count=self.size(200))
+        width = kernel.count + self.size(900) - 1
+        return kernel, lambda: (np.round(self.noise(self.size(40), width) * self.pick(1, 99)),)
+
+    def cumulative_sum(self):
+        rank = self.pick(2, 3)
+        return CumSum(isa=self.isa), lambda: (self._lines(rank) / 7,)
+
+    def axis_resample(self):
+        rank, kernel = self.pick(2, 3), AxisResample(isa=self.isa, taps=self.size(6))
+
+        def operands():
+            x, shape = self._lines(rank), (self.size(100), kernel.taps)
+            return x, self.rng.integers(0, x.shape[1] + 2, shape, np.int32), self.noise(*shape)
+
+        return kernel, operands
+
+    def picked_rows(self):
+        def operands():
+            x = self.noise(self.size(4), self.size(50), self.size(70))
+            return x, self.rng.integers(-2, 52, (self.pick(1, len(x)), self.size(99)), np.int32)
+
+        return PickRows(isa=self.isa), operands
 
     def extremes(self):
         return Extremes(isa=self.isa), self._rows
@@ -638,4 +681,12 @@ KINDS = [
     *("winograd_lines", "paired_dense", "paired_convolution", "few_filters"),
     *("log_softmax", "row_reduction", "row_product", "samplewise", "normal_noise", "picked"),
     *("column_softmax", "grid_sample", "regions", "suppression", "deep_product"),
+    *(
+        "short_row_reduction",
+        "first_extreme",
+        "top_k",
+        "cumulative_sum",
+        "axis_resample",
+        "picked_rows",
+    ),
 ]

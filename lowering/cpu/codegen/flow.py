@@ -12,7 +12,23 @@ from typing import Any
 
 import jax
 
-from .emit import BOOL, I32, VOID, Index, Type, Value, as_value, call, lanes, minimum, vector, write
+from .emit import (
+    BOOL,
+    I32,
+    I64,
+    VOID,
+    Index,
+    Type,
+    Value,
+    as_value,
+    call,
+    constant,
+    intrinsic,
+    lanes,
+    minimum,
+    vector,
+    write,
+)
 from .isa import Isa
 from .memory import FirstLanes, Span, Variable
 from .module import Symbol, current, digest, new_module
@@ -95,6 +111,14 @@ def spans(count: Index) -> Iterator[Span]:
     if not isinstance(count, int) or count % lanes():
         with when(whole < count):
             yield Span(whole, first_lanes(count - whole))
+
+
+def set_lanes(mask: Value) -> Iterator[Value]:
+    """A loop over the numbers of those that are true."""
+    bits = Variable(mask.cast("bitcast", Type(f"i{mask.type.lanes}")).cast("zext", I64))
+    with while_(lambda: bits.value.differs(0)):
+        yield intrinsic("cttz", bits.value, constant(True, BOOL))
+        bits.value &= bits.value - 1
 
 
 def leave(result: Value | None = None) -> None:

@@ -1,6 +1,7 @@
 """Kernels that combine the elements of each row, of each channel, or of a whole tensor."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,7 +19,6 @@ from ..codegen.emit import (
     I32,
     Index,
     Value,
-    any_lane,
     ceil_div,
     constant,
     floats,
@@ -27,12 +27,13 @@ from ..codegen.emit import (
     maximum,
     minimum,
     product,
-    select,
 )
 from ..codegen.flow import loop, spans, when
-from ..codegen.memory import Pointer, Variable, on_stack
+from ..codegen.memory import Pointer, Span, Variable, on_stack
 from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, require
 from ..pool import MOST_THREADS, equal_share
+from .lanes import lines
+from .ranks import Peaks
 from .rows import own_rows
 from .sums import sum_along, sum_down
 from .tile import Matrix
@@ -48,13 +49,16 @@ REDUCERS: dict[str, Callable[[Array, tuple[int, ...]], Array]] = {
     "ReduceL2": reductions.l2_norm,
     "ReduceSumSquare": reductions.sum_of_squares,
     "ReduceMax": reductions.maximum,
+    "ReduceMin": reductions.minimum,
     "GlobalMaxPool": lambda x, axes: global_max_pool(x, first=axes[0]),
 }
-# What each element adds, for those that sum.
+# These take the largest term, and the others the sum.
+_EXTREMES = "ReduceMax", "ReduceMin", "GlobalMaxPool"
 _TERMS: dict[str, Callable[[Value], Value]] = {
-    **dict.fromkeys(("ReduceSum", "ReduceMean"), lambda x: x),
+    **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax", "GlobalMaxPool"), lambda x: x),
     **dict.fromkeys(("ReduceL2", "ReduceSumSquare"), square),
     "ReduceL1": abs,
+    "ReduceMin": operator.neg,
 }
 
 
@@ -65,9 +69,15 @@ class _Reduction(Kernel):
     def _terms(self, read: Callable[..., Value]) -> Callable[..., Value]:
         return lambda *place: _TERMS[self.op](read(*place))
 
+    @property
+    def _sums(self) -> bool:
+        return self.op not in _EXTREMES
+
     def _finished(self, result: Value, count: Value) -> Value:
         if self.op == "ReduceMean":
             return result / count.cast("sitofp", F32)
+        if self.op == "ReduceMin":
+            return -result
         return sqrt(result) if self.op == "ReduceL2" else result
 
 
@@ -85,20 +95,36 @@ class RowReduction(_Reduction):
 
     def emit(self, job: Job, y: Output, x: Buffer) -> None:
         for index in own_rows(job, x):
-            row, count = x.row(index), x.columns
-            result = (
-                sum_along(count, self._terms(row.__getitem__))
-                if self.op in _TERMS
-                else _maximum(row, count)
-            )
-            y.buffer.data[index] = self._finished(result, count)
+            terms = self._terms(x.row(index).__getitem__)
+            result = (sum_along if self._sums else _maximum)(x.columns, terms)
+            y.buffer.data[index] = self._finished(result, x.columns)
 
 
-def _maximum(row: Pointer, count: Value) -> Value:
-    peaks = Variable(floats(-math.inf))
+@dataclass(frozen=True, kw_only=True)
+class ShortRowReduction(RowReduction):
+    """With a row in each lane."""
+
+    def emit(self, job: Job, y: Output, x: Buffer) -> None:
+        for span, read in lines(job, x):
+            sums, peaks = Variable(floats(0)), Peaks()
+            for term in map(self._terms(read), loop(x.columns)):
+                if self._sums:
+                    sums.value += term
+                else:
+                    peaks.take(term)
+            result = sums.value if self._sums else peaks.each
+            y.buffer.data[span] = self._finished(result, x.columns)
+
+    def shape(self, x: Sizes) -> Sizes:
+        require(len(x) == 2)
+        return super().shape(x)
+
+
+def _maximum(count: Index, term: Callable[[Span], Value]) -> Value:
+    peaks = Peaks()
     for span in spans(count):
-        peaks.value = maximum(peaks.value, span.only(row[span], -math.inf))
-    return select(any_lane(peaks.value.differs(peaks.value)), math.nan, largest(peaks.value))
+        peaks.take(span.only(term(span), -math.inf))
+    return peaks.largest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +133,12 @@ class RowProduct(Kernel):
 
     kind = "dense"
     takes_epilogue = False
+    # Whether each matrix has a column of its own.
+    is_batched: bool = False
+
+    @property
+    def data_operands(self) -> int:
+        return 1 + self.is_batched
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
@@ -116,12 +148,13 @@ class RowProduct(Kernel):
         return x @ column
 
     def shape(self, x: Sizes, column: Sizes) -> Sizes:
-        require(column == (x[-1], 1))
+        require(len(x) > 1 + self.is_batched and column == (*x[:-2] * self.is_batched, x[-1], 1))
         return *x[:-1], 1
 
     def emit(self, job: Job, y: Output, x: Buffer, column: Buffer) -> None:
         for index in own_rows(job, x):
-            y.buffer.data[index] = _dot(x.row(index), column.data, x.columns)
+            own = column.data + (index // x.shape[-2] * x.columns if self.is_batched else 0)
+            y.buffer.data[index] = _dot(x.row(index), own, x.columns)
 
 
 def _dot(a: Pointer, b: Pointer, count: Value) -> Value:
@@ -147,20 +180,19 @@ class GlobalPool(_Reduction):
             first = piece * _WIDTH
             width = minimum(x.columns - first, _WIDTH)
             own = Matrix(x.data, x.columns).at(image * pixels, first)
-            if self.op in _TERMS:
-                sum_down(results, pixels, width, self._terms(own.read))
-            else:
-                maxima_down(results, own, pixels, width)
+            (sum_down if self._sums else maxima_down)(results, pixels, width, self._terms(own.read))
             for span in spans(width):
                 y.row(image)[span + first] = self._finished(results[span], pixels)
 
 
-def maxima_down(results: Pointer, x: Matrix, rows: Value, columns: Value) -> None:
+def maxima_down(
+    results: Pointer, rows: Index, columns: Index, term: Callable[[Value, Span], Value]
+) -> None:
     for span in spans(columns):
-        peak = Variable(floats(-math.inf))
+        peaks = Peaks()
         for row in loop(rows):
-            peak.value = maximum(peak.value, x[row][span])
-        results[span] = peak.value
+            peaks.take(term(row, span))
+        results[span] = peaks.each
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Resizing a channels-last image, by tables of the rows and the columns that each pixel mixes."""
+"""Resizing, by tables of the positions that each new sample mixes and of their weights."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -12,17 +12,21 @@ from jax import Array
 from onnxjit.compiler.ir.types import DType
 
 from ...ops.resize import resample
-from ..codegen.emit import Value, ceil_div, constant
+from ..codegen.emit import I32, Value, ceil_div, constant, maximum, minimum, unravel
 from ..codegen.flow import loop, spans
-from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, require
-from .rows import nearest_index
+from ..kernel import FLOAT32, WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, Sizes, require
+from .lanes import column
+from .lookups import nearest_index
+from .rows import own_rows
 
 _TASK_ELEMENTS = 2**13
+# So many rows share one reading of the tables.
+_ROWS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class Resample(Kernel):
-    """Takes the positions and the weights of the taps down, and then those across."""
+    """A channels-last image. It takes the tables of the taps down, and then those across."""
 
     kind = "resize"
     taps: int
@@ -68,7 +72,7 @@ class Resample(Kernel):
                 starts = [(image * x.shape[1] + row) * x.shape[2] for row in rows]
                 for place in loop(width):
                     columns, across = taps(1, table * width + place)
-                    pixels = [[x.row(start + column) for start in starts] for column in columns]
+                    pixels = [[x.row(start + at) for start in starts] for at in columns]
                     target = y.row(line * width + place)
                     for span in spans(channels):
                         halfway = [_mixed([p[span] for p in each], down) for each in pixels]
@@ -105,6 +109,52 @@ class RegionResample(Resample):
         self.emit_lines(
             job, y, x, tables, lambda at: (nearest_index(images.data[at], x.shape[0]), at)
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AxisResample(Kernel):
+    """The second of two or three axes."""
+
+    kind = "resize"
+    taps: int
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return FLOAT32, np.dtype(np.int32), FLOAT32
+
+    def rule(self, x: Array, positions: Array, weights: Array) -> Array:
+        return resample(x, positions, weights, axes=(1,))
+
+    def shape(self, x: Sizes, positions: Sizes, weights: Sizes) -> Sizes:
+        require(len(x) in (2, 3) and positions == weights and weights[1:] == (self.taps,))
+        return x[0], weights[0], *x[2:]
+
+    def work(self, *shapes: Sizes) -> int:
+        return self.taps * (WORK_PER_ELEMENT if len(shapes[0]) == 2 else 2)
+
+    def emit(self, job: Job, y: Output, x: Buffer, positions: Buffer, weights: Buffer) -> None:
+        (self._across if len(x.shape) == 2 else self._down)(job, y, x, positions, weights)
+
+    def _down(self, job: Job, y: Output, x: Buffer, positions: Buffer, weights: Buffer) -> None:
+        for line in own_rows(job, y.buffer):
+            outer, new = unravel(line, y.buffer.shape[:2])
+            olds = (nearest_index(positions.row(new)[tap], x.shape[1]) for tap in range(self.taps))
+            rows, target = [x.row(outer * x.shape[1] + old) for old in olds], y.row(line)
+            factors = [weights.row(new)[tap] for tap in range(self.taps)]
+            for span in spans(x.columns):
+                target[span] = _mixed([row[span] for row in rows], factors)
+
+    def _across(self, job: Job, y: Output, x: Buffer, positions: Buffer, weights: Buffer) -> None:
+        last = (x.columns - 1).cast("trunc", I32)
+        for first, count in job.pieces(x.rows, _ROWS):
+            for span in spans(weights.rows):
+                olds, factors = (
+                    [column(t.data, t.columns, span, t.rows, tap) for tap in range(self.taps)]
+                    for t in (positions, weights)
+                )
+                olds = [minimum(maximum(old, 0), last) for old in olds]
+                for line in loop(first + count, first):
+                    y.row(line)[span] = _mixed([*map(x.row(line).gather, olds)], factors)
 
 
 def _mixed(terms: Sequence[Value], weights: Sequence[Value]) -> Value:

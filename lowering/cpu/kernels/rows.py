@@ -1,29 +1,22 @@
-"""Kernels that go row by row: normalisation, lookups, joins, and a bare epilogue."""
+"""Kernels that go row by row: normalisation, joins, and a bare epilogue."""
 
-import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from onnxjit.compiler.ir.dims import broadcasts_to
 from onnxjit.compiler.ir.types import DType
 
 from ...ops.normalization import local_response_norm, norm
 from ..codegen.elementary import sqrt, square
 from ..codegen.emit import (
     F32,
-    I32,
-    I64,
     Value,
     ceil_div,
     constant,
-    maximum,
     minimum,
     product,
 )
@@ -38,10 +31,9 @@ from ..kernel import (
     Kernel,
     Output,
     Sizes,
-    broadcast_index,
     require,
 )
-from .sums import sum_along, sum_of_squares
+from .sums import sum_along
 
 _TASK_ELEMENTS = 2**12
 
@@ -50,11 +42,6 @@ _TASK_ELEMENTS = 2**12
 class Rowwise(Kernel):
     def shape(self, x: Sizes) -> Sizes:
         return x
-
-
-def nearest_index(index: Value, size: Value) -> Value:
-    """An int32 as an index into so many elements."""
-    return minimum(maximum(index.cast("sext", I64), 0), size - 1)
 
 
 def own_row_blocks(job: Job, x: Buffer) -> Iterator[tuple[Value, Value]]:
@@ -89,11 +76,14 @@ class Norm(Rowwise):
             row, mean = x.row(first + index), means[index] if self.centred else 0
             return lambda span: row[span] - mean
 
+        def sum_of_squares(term: Callable[[Span], Value]) -> Value:
+            return sum_along(x.columns, lambda span: square(term(span)))
+
         for first, count in own_row_blocks(job, x):
             for index in loop(count) if self.centred else ():
                 means[index] = sum_along(x.columns, x.row(first + index).__getitem__) / size
             for index in loop(count):
-                factors[index] = sum_of_squares(x.columns, centred(index))
+                factors[index] = sum_of_squares(centred(index))
             for span in spans(count):
                 factors[span] = 1 / sqrt(factors[span] / size + self.epsilon)
             for index in loop(count):
@@ -209,60 +199,3 @@ class Elementwise(Rowwise):
                 row, target = x.row(index), y.row(index)
                 for span in spans(minimum(columns - first, _TASK_ELEMENTS)):
                     target[span + first] = row[span + first]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lookup(Kernel):
-    """Rows of a table. An index that is out of range gets the nearest."""
-
-    kind = "lookup"
-
-    @property
-    def dtypes(self) -> tuple[DType, ...]:
-        return np.dtype(np.int32), FLOAT32
-
-    def rule(self, indices: Array, table: Array) -> Array:
-        return table[indices.clip(0, len(table) - 1)]
-
-    def shape(self, indices: Sizes, table: Sizes) -> Sizes:
-        require(len(table) == 2 and table[0] > 0)
-        return *indices, table[1]
-
-    def total_work(self, operands: Sequence[Any]) -> Any:
-        return 2 * WORK_PER_ELEMENT * math.prod(self.result(operands)[0])
-
-    def emit(self, job: Job, y: Output, indices: Buffer, table: Buffer) -> None:
-        for index in own_rows(job, y.buffer):
-            number = nearest_index(indices.data[index], table.rows)
-            row, target = table.row(number), y.row(index)
-            for span in spans(table.columns):
-                target[span] = row[span]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pick(Kernel):
-    """Elements of each row, by indices whose rows broadcast. One out of range gets the nearest."""
-
-    kind = "lookup"
-
-    @property
-    def dtypes(self) -> tuple[DType, ...]:
-        return FLOAT32, np.dtype(np.int32)
-
-    @property
-    def data_operands(self) -> int:
-        return 2
-
-    def rule(self, x: Array, indices: Array) -> Array:
-        return jnp.take_along_axis(x, indices.clip(0, x.shape[-1] - 1), -1)
-
-    def shape(self, x: Sizes, indices: Sizes) -> Sizes:
-        require(len(x) == len(indices) and broadcasts_to(indices[:-1], x[:-1]) and x[-1] != 0)
-        return *x[:-1], indices[-1]
-
-    def emit(self, job: Job, y: Output, x: Buffer, indices: Buffer) -> None:
-        for index in own_rows(job, y.buffer):
-            own = indices.row(broadcast_index(index, x.shape[:-1], indices.shape[:-1]))
-            row, target, last = x.row(index), y.row(index), (x.columns - 1).cast("trunc", I32)
-            for span in spans(indices.columns):
-                target[span] = row.gather(minimum(maximum(own[span], 0), last))

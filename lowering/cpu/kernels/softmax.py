@@ -119,7 +119,7 @@ class ColumnSoftmax(Kernel):
                 Matrix(each.data, columns).at(matrix * rows, first) for each in (y.buffer, x)
             )
             width = minimum(columns - first, _TASK_COLUMNS)
-            maxima_down(peaks, source, rows, width)
+            maxima_down(peaks, rows, width, source.read)
             self._emit_columns(target, source, rows, width, peaks, sums)
 
     def _emit_columns(

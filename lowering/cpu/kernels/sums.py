@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from ..codegen.elementary import square
 from ..codegen.emit import Index, Value, floats, lanes, total
 from ..codegen.flow import blocks, loop, spans
 from ..codegen.memory import Pointer, Span, Variable
@@ -19,10 +18,6 @@ def sum_along(count: Index, term: Callable[[Span], Value]) -> Value:
             part.value += span.only(term(span + first), 0)
         whole.value += part.value
     return total(whole.value)
-
-
-def sum_of_squares(count: Index, term: Callable[[Span], Value]) -> Value:
-    return sum_along(count, lambda span: square(term(span)))
 
 
 def sum_down(

@@ -20,24 +20,16 @@ from ...ops.detection import overlaps, picks
 from ..codegen.emit import (
     F32,
     I32,
-    I64,
     Value,
     broadcast,
-    constant,
     lanes,
-    largest,
-    maximum,
     select,
-    smallest,
-    vector,
 )
 from ..codegen.flow import loop, when, while_
 from ..codegen.memory import Pointer, Span, Variable
 from ..kernel import FLOAT32, WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, Sizes, require
 from ..primitives import emit_elementwise
-
-# The rank of a box that is closed. That of a score of NaN is just above it.
-_CLOSED = -(2**31)
+from .ranks import LOWEST, UNRANKED, Best, rank
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,14 +74,12 @@ class Suppression(Kernel):
             for index in loop(scores.columns):
                 score = scores.row(row)[index]
                 with when(score > thresholds.data[1] if self.has_least_score else True):
-                    ranks[count.value], indices[count.value] = (
-                        _rank(score),
-                        index.cast("trunc", I32),
-                    )
+                    ranks[count.value] = rank(score, nan=LOWEST)
+                    indices[count.value] = index.cast("trunc", I32)
                     for side, plane in enumerate(own):
                         plane[count.value] = boxes[index * 4 + side]
                     count.value += 1
-            ranks[Span(count.value)] = _CLOSED
+            ranks[Span(count.value)] = UNRANKED
             _pick(
                 y.buffer.row(row),
                 y.buffer.columns,
@@ -101,12 +91,6 @@ class Suppression(Kernel):
             )
 
 
-def _rank(score: Value) -> Value:
-    """An integer that orders as the score does."""
-    bits = select(score.equals(0), constant(0, I32), score.view(I32))
-    return select(score.equals(score), bits ^ (bits >> 31 & 2**31 - 1), _CLOSED + 1)
-
-
 def _pick(
     picked: Pointer,
     most: Value,
@@ -116,43 +100,18 @@ def _pick(
     count: Value,
     overlap: Value,
 ) -> None:
-    done, best = Variable(0), _Best()
+    done, best = Variable(0), Best()
     for first in loop(count, step=lanes()):
         best.take(ranks[Span(first)], first)
-    with while_(lambda: (done.value < most) & (best.rank > _CLOSED)):
+    with while_(lambda: (done.value < most) & (best.rank > UNRANKED)):
         at = best.position
-        picked[done.value], ranks[at] = indices[at], _CLOSED
+        picked[done.value], ranks[at] = indices[at], UNRANKED
         box = [broadcast(plane[at], lanes()) for plane in bounds]
         done.value += 1
         best.clear()
         for first in loop(count, step=lanes()):
             shared = emit_elementwise(overlaps, box, [plane[Span(first)] for plane in bounds])
-            ranks[Span(first)] = left = select(shared > overlap, _CLOSED, ranks[Span(first)])
+            ranks[Span(first)] = left = select(shared > overlap, UNRANKED, ranks[Span(first)])
             best.take(left, first)
     for rest in loop(most, done.value):
         picked[rest] = -1
-
-
-class _Best:
-    """In each lane, the highest rank so far and where it first came."""
-
-    def __init__(self) -> None:
-        self._ranks, self._firsts = (Variable(constant(_CLOSED, I32[lanes()])) for _ in range(2))
-
-    def clear(self) -> None:
-        self._ranks.value = _CLOSED
-
-    def take(self, ranks: Value, first: Value) -> None:
-        beats = ranks > self._ranks.value
-        self._firsts.value = select(beats, first.cast("trunc", I32), self._firsts.value)
-        self._ranks.value = maximum(ranks, self._ranks.value)
-
-    @property
-    def rank(self) -> Value:
-        return largest(self._ranks.value)
-
-    @property
-    def position(self) -> Value:
-        positions = self._firsts.value + vector(range(lanes()), I32)
-        is_best = self._ranks.value.equals(self.rank)
-        return smallest(select(is_best, positions, 2**31 - 1)).cast("sext", I64)

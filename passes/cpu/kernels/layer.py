@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxjit.compiler.ir.builder import Results
-from onnxjit.compiler.ir.dims import Dim, Expr
+from onnxjit.compiler.ir.dims import Dim, Expr, product
 from onnxjit.compiler.ir.graph import Node, Value
 from onnxjit.compiler.ir.types import bounded_shape
 from onnxjit.lowering.cpu.call import KERNEL
@@ -16,11 +16,14 @@ from onnxjit.lowering.cpu.kernel import Kernel, Sizes
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, WIDENED, Dot
 from onnxjit.lowering.cpu.kernels.paired_panels import PairedPanels
 from onnxjit.lowering.cpu.kernels.panels import PACK, Panels
+from onnxjit.lowering.ops.inference import shape_of
 
 from ...driver import Rewriter
 from ...prologue import is_stored
 from ..halves import narrowest
 
+# With fewer, XLA's fused loops are as fast.
+FEWEST_ELEMENTS, FEWEST_CHANNELS = 2**12, 8
 # A larger matrix is a classifier's or a vocabulary's, which meets few rows and is slow to scale.
 _LEAST_DEPTH, _FEWEST_COLUMNS, _MOST_PAIRED = 192, 96, 2**23
 
@@ -105,3 +108,10 @@ def may_reach(count: Dim, least: int) -> bool:
 
 def with_rank(x: Value, rank: int, build: Rewriter) -> Value:
     return x if x.rank == rank else build("Unsqueeze", x, list(range(rank - (x.rank or 0))))
+
+
+def around(x: Value, axis: int, build: Rewriter) -> Value:
+    """With that axis as the second of three, or of two if nothing comes after it."""
+    shape = shape_of(x)
+    outer, inner = product(shape[:axis]), product(shape[axis + 1 :])
+    return build("Reshape", x, [outer, shape[axis], *[inner] * (inner != 1)])

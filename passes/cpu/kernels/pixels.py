@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from onnxjit.compiler.ir.builder import Results
-from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.compiler.ir.types import static_shape
 from onnxjit.lowering.cpu.call import KERNEL
@@ -17,39 +16,16 @@ from onnxjit.lowering.ops.common import ints
 from onnxjit.lowering.ops.inference import axes_operand
 from onnxjit.lowering.ops.padding import pads_by_axis
 from onnxjit.lowering.ops.regions import REGION_TAPS
-from onnxjit.lowering.ops.resize import TAPS, Stretch, only_stretches, stretched_axes
 
 from ...canonical.layout import last_behind, to_first, to_last
 from ...matching import made_by
 from ..epilogues import is_worth_a_kernel
-from .layer import Layer, chooses
+from .layer import FEWEST_CHANNELS, Layer, chooses
 from .lookups import checked_positions
 
-_FEWEST_CHANNELS, _MOST_PARTS = 8, 8
+_MOST_PARTS = 8
 # Along each side of a bin. The code is unrolled over them.
 _MOST_SAMPLES = 3
-
-
-@chooses("Resize", any_type=True)
-def _resize(layer: Layer) -> Value | None:
-    node, x, old, new = layer.node, layer.node.input(0), layer.shape(0), layer.result
-    if x.dtype != np.float32 or len(old) != 4 or not only_stretches(node):
-        return None
-    if (
-        not isinstance(old[-1], int)
-        or old[-1] < _FEWEST_CHANNELS
-        or {*stretched_axes(node)} - {1, 2}
-    ):
-        return None
-    try:
-        count = Stretch.of(node, 1).taps(estimate(old[1]), estimate(new[1]))[0].shape[1]
-    except ValueError, KeyError:
-        return None
-    down, across = (
-        layer.build.several(2, TAPS, [old[i], new[i]], stretch=Stretch.of(node, i), count=count)
-        for i in (1, 2)
-    )
-    return layer.call(Resample, x, *down, *across, taps=count)
 
 
 @chooses(INTERNAL + "GridSample")
@@ -80,7 +56,7 @@ def _mirrored_border(layer: Layer) -> Value | None:
     node, x, shape, mode = layer.node, layer.node.input(0), layer.shape(0), layer.node.attrs["mode"]
     if mode not in ("edge", "reflect", "wrap") or x.dtype != np.float32 or len(shape) != 4:
         return None
-    is_fixed = all(isinstance(size, int) for size in shape[1:]) and shape[-1] >= _FEWEST_CHANNELS
+    is_fixed = all(isinstance(size, int) for size in shape[1:]) and shape[-1] >= FEWEST_CHANNELS
     pads, axes = node.input(1).constant, axes_operand(node, 3, range(4), 4)
     if not is_fixed or pads is None or axes is None or pads.size != 2 * len(axes):
         return None
@@ -137,4 +113,4 @@ def _columns(layer: Layer) -> Results | None:
 def _has_long_rows(layer: Layer) -> bool:
     """At fixed sizes. A bucket has one kernel for every kind of copy."""
     shapes = [static_shape(value.type) for value in layer.node.results]
-    return all(shape and len(shape) > 1 and shape[-1] >= _FEWEST_CHANNELS for shape in shapes)
+    return all(shape and len(shape) > 1 and shape[-1] >= FEWEST_CHANNELS for shape in shapes)

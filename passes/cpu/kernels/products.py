@@ -35,7 +35,9 @@ _INT8_LEVEL = 4
 def _product(layer: Layer) -> Value | None:
     (a, b), build = layer.node.operands, layer.build
     *batch, rows, columns = (1, 1, *layer.result)
-    depth = layer.shape(0)[-1]
+    depth, is_batched = layer.shape(0)[-1], () != layer.shape(0)[:-2] == layer.shape(1)[:-2]
+    if columns == 1 and is_batched and estimate(depth) >= layer.isa.lanes:
+        return layer.call(RowProduct, a, b, is_batched=True)
     if columns == 1 and estimate(math.prod(layer.shape(0))) >= _LONG_COLUMN:
         return layer.call(RowProduct, a, b) if b.rank == 2 and a.rank != 1 else None
     if layer.is_stored(b) and b.rank == 2 and layer.shape(1)[0] == depth and depth <= _DEEPEST:

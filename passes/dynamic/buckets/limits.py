@@ -23,7 +23,7 @@ type Sample = Mapping[str, int]
 # Room that is never touched still costs a little to map, and is no use past a point.
 _BYTES_PER_WORK, _MOST_BYTES = 2, 2**26
 # Between kernels, XLA has little to fuse a node with and one thread to run it on.
-_PER_LONE_ELEMENT = 80
+_PER_LONE_ELEMENT, _PER_PADDED_BYTE = 80, 3
 _SHARE_OF_MASKS = 0.25
 # How many times its sample a size may be padded to, if kernels skip the padding and if none does.
 _WIDEST_REACH, _MASKED_REACH = 256, 8
@@ -58,7 +58,7 @@ class Costs:
         _, body = split_prologue(graph)
         nodes = [node for node in body.walk() if not any(map(has_varying_contents, node.results))]
         work = Counter(map(kernel_work, nodes))
-        others = (n for n in nodes if n.op not in (KERNEL, COPY) and not rule_of(n).reshapes)
+        others = [n for n in nodes if n.op not in (KERNEL, COPY) and not rule_of(n).reshapes]
         values = (*graph.inputs, *(value for node in nodes for value in node.results))
         tensors = set(map(_varying_bytes, {value.type for value in values}))
         # These all exist at one time.
@@ -66,6 +66,11 @@ class Costs:
         varying = tuple(size for size in tensors if isinstance(size, Expr))
         skipping = sum(each * count for each, count in work.items())
         padding = running_cost(others, WORK_PER_ELEMENT if skipping == 0 else _PER_LONE_ELEMENT)
+        # What those read is padded for them, however small their own results are.
+        read = {x for node in others for x in node.operands} - {
+            y for n in others for y in n.results
+        }
+        padding += sum(_varying_bytes(x.type) for x in read) * _PER_PADDED_BYTE
         return Costs(skipping, padding, varying, compiling_cost(graph))
 
     def of_call(self, sizes: Sample, limits: Sample) -> int:

@@ -1,0 +1,113 @@
+"""Searches, sums, lookups and resizes along one axis, at exact sizes and in buckets."""
+
+import jax
+import numpy as np
+import pytest
+
+import onnxjit
+from tests.helpers import (
+    assert_close,
+    kernel_plan,
+    needs_kernels,
+    parse,
+    per_call_ops,
+    random,
+    run,
+    run_ort,
+)
+
+pytestmark = needs_kernels
+CONSTANTS = {
+    "zero": 0,
+    "one": 1,
+    "i1": [1],
+    "i2": [2],
+    "i5": [5],
+    "rows": [1, 1, 12],
+    "stretch": np.float32([1, 2, 2]),
+    "shrink": np.float32([1, 0.3, 0.5]),
+}
+TOP = "v, p = TopK<{}>(x, i5) q = Cast<to=1>(p) y = Concat<axis=0>(v, q)"
+COLUMN = "u = Unsqueeze(i, i2)"
+CASES = [
+    ("select", "y = ArgMax<axis=1>(x)"),
+    ("select", "y = ArgMin<axis=-1, keepdims=0>(x)"),
+    ("select", "t = Transpose<perm=[0,2,1]>(x) y = ArgMax<axis=2>(t)"),
+    ("select", TOP.format("axis=1")),
+    ("select", TOP.format("largest=0")),
+    ("reduce", "y = CumSum(x, one)"),
+    ("lookup", "y = Gather<axis=1>(x, i)"),
+    ("lookup", f"{COLUMN} y = GatherND<batch_dims=1>(x, u)"),
+    ("lookup", f"{COLUMN} r = Gather(x, zero) y = GatherND(r, u)"),
+    ("lookup", f"{COLUMN} t = Tile(u, rows) y = GatherElements<axis=1>(x, t)"),
+    ("resize", 'y = Resize<mode="linear">(x, "", stretch)'),
+]
+
+
+def lines(nodes, batch="n", length="m", picks="k"):
+    inputs = f"float[{batch},{length},12] x, int64[{batch},{picks}] i"
+    return parse(f"g ({inputs}) => (y) {{ {nodes} }}", **CONSTANTS)
+
+
+def feeds(batch, length, picks=130):
+    indices = np.random.default_rng(length).integers(-length, length, (batch, picks))
+    return {"x": np.round(random(batch, length, 12) * 4), "i": indices}
+
+
+@pytest.mark.usefixtures("garbage_in_padding")
+@pytest.mark.parametrize("is_exact", [True, pytest.param(False, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(("kind", "nodes"), CASES)
+def test_a_kernel_runs_it(kind, nodes, is_exact):
+    proto = lines(nodes, 3, 150, 130) if is_exact else lines(nodes)
+    model = onnxjit.compile(proto, device="cpu")
+    for sizes in [(3, 150)] if is_exact else [(3, 150), (2, 37, 20), (1, 5, 1), (3, 99, 7)]:
+        assert_close([model(**feeds(*sizes))], run_ort(proto, feeds(*sizes)))
+        assert kind in model.report().kernels or sizes[1] < 99
+    assert model.report().compilations <= 3
+
+
+@pytest.mark.parametrize("nodes", [nodes for kind, nodes in CASES if kind == "lookup"])
+@pytest.mark.thorough
+def test_an_index_past_the_true_size_is_refused(nodes):
+    model = onnxjit.compile(lines(nodes), device="cpu")
+    model(**feeds(3, 150))
+    model(**(call := feeds(3, 140)))
+    call["i"][2, 7] = 140
+    with pytest.raises(onnxjit.InputError, match="out of range"):
+        model(**call)
+
+
+@pytest.mark.parametrize("nodes", [CASES[0][1], TOP.format("axis=1")])
+def test_positions_inside_the_callers_jit(nodes):
+    proto, call = lines(nodes), feeds(3, 150)
+    y = jax.jit(onnxjit.compile(proto, device="cpu"))(*call.values())
+    np.testing.assert_array_equal(y, run_ort(proto, call)[0])
+
+
+def test_antialiasing():
+    proto = lines('y = Resize<mode="linear", antialias=1>(x, "", shrink)', 9, 400)
+    assert kernel_plan(proto).count("resize[]") == 2
+    assert_close(run(proto, call := feeds(9, 400)), run(proto, call, optimize=False))
+
+
+def test_a_long_cumulative_sum_does_not_drift():
+    x = np.full(500_000, 0.1, np.float32)
+    (y,) = run(parse("g (float[500000] x) => (y) { y = CumSum(x, zero) }", zero=0), {"x": x})
+    np.testing.assert_allclose(y, x.cumsum(dtype=float), rtol=1e-6)
+
+
+@pytest.mark.parametrize("node", ["ArgMax<axis=1, keepdims=0>(c)", "ReduceMin<keepdims=0>(c, i2)"])
+def test_a_layer_is_not_transposed_to_be_reduced(node):
+    text = f"g (float[2,16,20,30] x) => (y) {{ c = Conv(x, w) y = {node} }}"
+    proto, x = parse(text, w=random(24, 16, 1, 1), i2=[2]), random(2, 16, 20, 30)
+    ops = per_call_ops(proto)
+    assert ops[ops.index("MatMul") + 1] == node.partition("<")[0]
+    assert_close(run(proto, {"x": x}), run_ort(proto, {"x": x}))
+
+
+@pytest.mark.parametrize("right", ["r = Identity(t)", "r = Transpose<perm=[0,2,1]>(t)"])
+def test_matrices_that_are_repeated_for_a_batch_broadcast(right):
+    text = f"g (float[6,5,8] x) => (y) {{ t = Tile(w, repeats) {right} y = MatMul(x, r) }}"
+    proto, x = parse(text, w=random(2, 8, 8), repeats=[3, 1, 1]), random(6, 5, 8)
+    assert "Tile" not in per_call_ops(proto)
+    assert_close(run(proto, {"x": x}), run_ort(proto, {"x": x}))
