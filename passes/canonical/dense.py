@@ -48,6 +48,15 @@ def vector_product(node: Node, build: Rewriter) -> Value | None:
     return None
 
 
+@replaces(Op("MatMul", "query", Op("Transpose", "rows", perm=(1, 0))))
+def one_query(build: Rewriter, query: Value, rows: Value) -> Value | None:
+    """One row meets each of many, which are then read once and as they lie."""
+    if query.shape is None or query.shape[:-1] != (1,) or build.is_fixed(rows):
+        return None
+    column = build("Transpose", query, perm=[1, 0])
+    return build("Transpose", build("MatMul", rows, column), perm=[1, 0])
+
+
 _PRODUCT = Op("MatMul", Op("Reshape", "x", "rows", name="flatten"), "weight", name="product")
 
 
@@ -155,4 +164,12 @@ def _contraction(
     return _arranged(y, letters, output, build)
 
 
-DENSE = (gemm, vector_product, flattened_product, repeated_matrices, tied_embedding, einsum)
+DENSE = (
+    gemm,
+    vector_product,
+    one_query,
+    flattened_product,
+    repeated_matrices,
+    tied_embedding,
+    einsum,
+)

@@ -43,6 +43,7 @@ from onnxjit.lowering.cpu.kernels.rows import (
 )
 from onnxjit.lowering.cpu.kernels.samples import Attributes, Samplewise
 from onnxjit.lowering.cpu.kernels.selection import FirstExtreme, TopK
+from onnxjit.lowering.cpu.kernels.sliding import SlidingMax
 from onnxjit.lowering.cpu.kernels.softmax import ColumnSoftmax, LogSoftmax, Softmax
 from onnxjit.lowering.cpu.kernels.suppression import Suppression
 from onnxjit.lowering.cpu.kernels.tilings import Lines, Squares
@@ -299,6 +300,13 @@ class Draw:
     def cumulative_sum(self):
         rank = self.pick(2, 3)
         return CumSum(isa=self.isa), lambda: (self._lines(rank) / 7,)
+
+    def sliding_max(self):
+        taps, dilation = self.size(13), self.size(3)
+        border = self.size(taps) - 1, self.size(taps) - 1
+        kernel = SlidingMax(isa=self.isa, taps=taps, dilation=dilation, border=border)
+        length = taps * dilation + self.size(300)
+        return kernel, lambda: (self.noise(self.size(4), length, self.size(40)),)
 
     def axis_resample(self):
         rank, kernel = self.pick(2, 3), AxisResample(isa=self.isa, taps=self.size(6))
@@ -688,5 +696,6 @@ KINDS = [
         "cumulative_sum",
         "axis_resample",
         "picked_rows",
+        "sliding_max",
     ),
 ]

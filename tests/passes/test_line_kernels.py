@@ -111,3 +111,36 @@ def test_matrices_that_are_repeated_for_a_batch_broadcast(right):
     proto, x = parse(text, w=random(2, 8, 8), repeats=[3, 1, 1]), random(6, 5, 8)
     assert "Tile" not in per_call_ops(proto)
     assert_close(run(proto, {"x": x}), run_ort(proto, {"x": x}))
+
+
+@pytest.mark.usefixtures("garbage_in_padding")
+@pytest.mark.parametrize(
+    ("kind", "node", "weight"),
+    [
+        ("conv", "ConvTranspose<strides=[64], pads=[5,9]>(x, w)", (6, 1, 256)),
+        ("conv", "ConvTranspose<strides=[50]>(x, w)", (6, 11, 120)),
+        ("conv", "ConvTranspose<strides=[3], pads=[0,1]>(x, w)", (6, 2, 4)),
+        ("depthwise", "ConvTranspose<strides=[2], group=6>(x, w)", (6, 1, 5)),
+        ("depthwise", "ConvTranspose<strides=[2,3], pads=[1,1,1,0], group=6>(x, w)", (6, 1, 4, 3)),
+        ("pool", "MaxPool<kernel_shape=[5,3], pads=[2,1,0,2], dilations=[1,2]>(x)", (0,) * 4),
+    ],
+)
+@pytest.mark.thorough
+def test_windows_that_are_taken_apart(kind, node, weight):
+    rank = len(weight) - 2
+    text = f"g (float[2,6,{','.join('hw'[:rank])}] x) => (y) {{ y = {node} }}"
+    proto = parse(text, w=random(*weight))
+    model = onnxjit.compile(proto, device="cpu")
+    for size in (20, 7, 13):
+        x = random(2, 6, *[size] * rank)
+        x[1, 2, 3] = np.inf
+        assert_close([model(x)], run_ort(proto, {"x": x}))
+        assert kind in model.report().kernels
+    assert model.report().compilations <= 2
+
+
+def test_the_rows_that_one_query_meets_are_not_transposed():
+    proto = parse("g (float[1,300] q, float[4000,300] x) => (y) { y = Gemm<transB=1>(q, x) }")
+    assert [step for step in kernel_plan(proto) if step != "Reshape"] == ["dense[]"]
+    call = {"q": random(1, 300) / 16, "x": random(4000, 300)}
+    assert_close(run(proto, call), run_ort(proto, call))

@@ -1,19 +1,15 @@
-"""Kernels for convolutions and pools."""
+"""Kernels for convolutions."""
 
 import math
-import operator
 from dataclasses import replace
-from functools import reduce
-from itertools import chain
 
-import numpy as np
 from onnx import TensorProto
 
 from onnxjit.compiler.ir.dims import estimate
 from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.lowering.cpu.call import KERNEL
 from onnxjit.lowering.cpu.kernels.addresses import Geometry
-from onnxjit.lowering.cpu.kernels.channelwise import Depthwise, FewFilters, Pool
+from onnxjit.lowering.cpu.kernels.channelwise import Depthwise, FewFilters
 from onnxjit.lowering.cpu.kernels.convolution import (
     TAPS_BY_PHASE,
     Convolution,
@@ -21,23 +17,20 @@ from onnxjit.lowering.cpu.kernels.convolution import (
 )
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES
 from onnxjit.lowering.cpu.kernels.panels import Panels
-from onnxjit.lowering.cpu.kernels.reductions import GlobalPool
 from onnxjit.lowering.cpu.kernels.tilings import Lines, Squares, tiling_of
 from onnxjit.lowering.cpu.kernels.transforms import WINOGRAD_WEIGHTS, Form
 from onnxjit.lowering.cpu.kernels.transpose import Interleave
 from onnxjit.lowering.cpu.kernels.winograd import Winograd
 from onnxjit.lowering.ops.inference import shape_of
-from onnxjit.lowering.ops.pooling import window_counts
 from onnxjit.lowering.ops.windows import Window
 
 from ...matching import made_by
-from ..copies import filled
 from .layer import Layer, chooses
+from .phases import phases_as_filters
 
 # With fewer channels than this, a tap is too brief to be worth an address of its own.
 FEW_CHANNELS = 16
 _FEWEST_VECTORS = 6
-_END = 2**63 - 1
 _FEWEST_WINOGRAD_CHANNELS = 16
 # For each size of tile. Its weights are larger, and reading them pays only over enough tiles.
 _FEWEST_WINOGRAD_TILES = {4: 36, 2: 25}
@@ -55,14 +48,14 @@ def _convolution(layer: Layer) -> Value | None:
         geometry = Geometry.of(window, window.padding(sizes))
     else:
         geometry = Geometry.of(window, window.pads, transposed=True)
+    if geometry.transposed and (y := phases_as_filters(layer, geometry)):
+        return y
     if not geometry.is_modest:
         return None
     if 1 < groups == channels == filters and not geometry.transposed:
         w = build("Reshape", w, [taps, channels])
         return layer.call(Depthwise, x, w, geometry=geometry, channels=channels)
 
-    if groups == 1 and _has_narrow_phases(layer, geometry):
-        return _phases_as_filters(layer, geometry)
     if groups == 1 and _has_few_filters(layer, geometry):
         w = build("Transpose", build("Reshape", w, [taps, channels, filters]), perm=[2, 0, 1])
         return layer.call(FewFilters, x, w, geometry=geometry, channels=channels, filters=filters)
@@ -83,39 +76,6 @@ def _convolution(layer: Layer) -> Value | None:
     return layer.call(
         Convolution, x, layer.packed(by_tap, panels), panels=panels, geometry=geometry
     )
-
-
-def _has_narrow_phases(layer: Layer, geometry: Geometry) -> bool:
-    """Whether it is transposed, fills half a vector at most, and has as many taps in each phase."""
-    if not geometry.transposed or max(geometry.strides) == 1:
-        return False
-    axes = zip(geometry.kernel, geometry.strides, geometry.dilations, geometry.borders, strict=True)
-    is_even = all(k % step == 0 and gap == 1 and min(crop) >= 0 for k, step, gap, crop in axes)
-    is_narrow = layer.result[-1] <= layer.isa.lanes // 2 and layer.is_stored(layer.node.input(1))
-    return is_even and is_narrow
-
-
-def _phases_as_filters(layer: Layer, geometry: Geometry) -> Value:
-    """A plain convolution that makes all the phases of a pixel, which then move to their places."""
-    (x, w), build, steps = layer.node.operands, layer.build, geometry.strides
-    (batch, *sizes, channels), filters, rank = layer.shape(0), layer.result[-1], len(steps)
-    taps = [k // step for k, step in zip(geometry.kernel, steps, strict=True)]
-    evens, odds = range(0, 2 * rank, 2), range(1, 2 * rank, 2)
-    w = build("Reshape", w, [*chain(*zip(taps, steps, strict=True)), channels, filters])
-    w = build("Slice", w, [-1] * rank, [-n - 1 for n in taps], [*evens], [-1] * rank)
-    w = build("Transpose", w, perm=[*evens, 2 * rank, *odds, 2 * rank + 1])
-    window = Geometry(tuple(taps), (1,) * rank, (1,) * rank, tuple((n - 1, n - 1) for n in taps))
-    panels = layer.panels(math.prod(taps) * channels, math.prod(steps) * filters, FLOATS)
-    y = layer.call(Convolution, x, layer.packed(w, panels), panels=panels, geometry=window)
-    grid = [size + n - 1 for size, n in zip(sizes, taps, strict=True)]
-    y = build("Reshape", y, [batch, *grid, *steps, filters])
-    order = chain(*((1 + axis, 1 + rank + axis) for axis in range(rank)))
-    y = build("Transpose", y, perm=[0, *order, 2 * rank + 1])
-    y = build("Reshape", y, [batch, *map(operator.mul, grid, steps, strict=True), filters])
-    starts, ends = zip(
-        *((before, -after or _END) for before, after in geometry.borders), strict=True
-    )
-    return build("Slice", y, starts, ends, [*range(1, rank + 1)])
 
 
 def _has_few_filters(layer: Layer, geometry: Geometry) -> bool:
@@ -186,32 +146,3 @@ def _winograd_form(layer: Layer, geometry: Geometry) -> Form | None:
         if is_long and batch * math.prod(sizes) >= form.tile * _FEWEST_LINES:
             return form
     return None
-
-
-@chooses(INTERNAL + "MaxPool", INTERNAL + "AveragePool", any_type=True)
-def _pool(layer: Layer) -> Value | None:
-    (_, *sizes, channels), attrs = layer.shape(0), layer.node.attrs
-    window, largest = Window.of(attrs), layer.node.op == INTERNAL + "MaxPool"
-    if not (geometry := Geometry.of(window, window.covering(sizes))).is_modest:
-        return None
-    if (dtype := layer.node.output.dtype) not in (np.float32, np.int8, np.uint8):
-        return None
-    fields = {"geometry": geometry, "channels": channels, "largest": largest, "dtype": dtype}
-    y = layer.call(Pool, layer.node.input(0), **fields)
-    if largest:
-        return y
-    overhangs = any(map(any, window.covering(sizes))) and not attrs["count_include_pad"]
-    if overhangs and not all(isinstance(size, int) for size in sizes):
-        ones = filled(layer.build, layer.build.constant(np.float32(1)), (1, *sizes, 1))
-        return layer.build("Div", y, layer.call(Pool, ones, **fields | {"channels": 1}))
-    # Where a size still varies, all the windows have the same count.
-    sizes = list(map(estimate, sizes))
-    counts = reduce(np.multiply.outer, window_counts(window, sizes, attrs["count_include_pad"]))
-    divisors = counts.flat[0] if (counts == counts.flat[0]).all() else counts[..., None]
-    return layer.build("Div", y, np.float32(divisors))
-
-
-@chooses(INTERNAL + "GlobalAveragePool", INTERNAL + "GlobalMaxPool")
-def _global_pool(layer: Layer) -> Value:
-    op = "GlobalMaxPool" if layer.node.op == INTERNAL + "GlobalMaxPool" else "ReduceMean"
-    return layer.call(GlobalPool, layer.node.input(0), op=op)
