@@ -152,3 +152,9 @@ def _widened_type(node: Node) -> list[Type]:
 def widen(xp: Namespace, weight: Tensor) -> Tensor:
     """A Cast to float32 that the prologue runs. In a large model, kernels keep the 16 bits."""
     return weight.astype(np.float32)
+
+
+@op(INTERNAL + "RoundTo", elementwise="unary")
+def round_to(xp: Namespace, x: Tensor, *, to: int) -> Tensor:
+    """To the numbers that a narrower type has, in the operand's own type."""
+    return convert(xp, convert(xp, x, read_dtype(to)), x.dtype)

@@ -103,6 +103,7 @@ INTERNALS = {
     "MatMul": ([X, W], {}),
     "SignedMatMul": ([codes(6, 4), codes(4, 3, dtype=np.int8), IDS[:1], ZERO], {}),
     "Level": ([IDS, np.float32([9, 20, 30]), ZERO], {}),
+    "RoundTo": ([X], {"to": 10}),
     "RangeScale": ([-abs(X), abs(X)], {}),
     "Requantize": ([IDS, np.float32([9, 20, 30]), ZERO], {}),
 }

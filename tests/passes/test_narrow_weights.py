@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 import onnxjit
 from onnxjit.lowering.cpu.codegen.isa import host_isa
@@ -106,3 +107,19 @@ def test_a_large_models_weight_takes_16_bits_if_they_hold_it(saved_as, size, mon
     model = onnxjit.compile(parse("g (float[2,5,200] x) => (y) { y = MatMul(x, w) }", w=w))
     assert_close([model(X)], [X @ w], atol=2e-5)
     assert model._target.store.size == w.size * size
+
+
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_between_kernels_16_bits_are_held_as_float32_and_still_rounded(half):
+    """Nothing here sums, so the results are those of the ordinary rules to the bit."""
+    dtype = np.dtype(getattr(ml_dtypes, half, half))
+    text = f"""g (float[1,16,24,24] x) => (y, at) {{
+        h = Cast<to={TensorProto.DataType.Value(half.upper())}>(x) c = Conv(h, w) a = Mul(c, h)
+        p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(a) r = Resize(p, "", scales)
+        s = Add(r, c) j = Concat<axis=1>(s, a) y = Div(j, third) at = ArgMax<axis=1>(y) }}"""
+    constants = {"scales": np.float32([1, 1, 2, 2]), "third": dtype.type(1 / 3)}
+    w = np.diag(random(16)).astype(dtype)[..., None, None]
+    proto, feeds = parse(text, 22, w=w, **constants), {"x": random(1, 16, 24, 24) * 90}
+    model = onnxjit.compile(proto, device="cpu")
+    assert_close(model.run(feeds).values(), run(proto, feeds, optimize=False), rtol=0, atol=0)
+    assert {"pool", "resize", "select"} <= model.report().kernels.keys()
