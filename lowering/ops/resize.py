@@ -17,7 +17,7 @@ from ..axes import Along
 from ..registry import Ints, Tensor, op
 from .common import along, axis_indices, ints, widened
 from .inference import contents_of, fresh_shape, numbers, numbers_in, replaced, shape_of, sizes_in
-from .resize_taps import ResizedAxis, Taps, resized_sizes
+from .resize_taps import ResizedAxis, Taps, exact_ratio, resized_sizes
 
 TAPS = INTERNAL + "Taps"
 
@@ -52,9 +52,15 @@ def _resized(node: Node, old: Shape) -> Sequence[Dim]:
 
 
 def _scaled(dim: Dim, scale: float) -> Dim:
-    """Only scales that float32 applies without rounding have a formula."""
+    """Other scales than n and 1 / 2**n have a formula only up to some size."""
     numerator, denominator = scale.as_integer_ratio()
-    return dim * numerator // denominator if 1 in (numerator, denominator) else dims.fresh()
+    if 1 not in (numerator, denominator):
+        if not dims.is_bounded(dim) or not 2**-16 < scale < 2**16:
+            return dims.fresh()
+        numerator, denominator, most = exact_ratio(scale)
+        if not dims.is_nonnegative(most - dim):
+            return dims.fresh()
+    return dim * numerator // denominator
 
 
 def _unscaled(node: Node) -> Iterable[bool]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -98,6 +99,15 @@ def _meant(number: np.float32) -> Fraction:
     exact = Fraction(float(number))
     simple = (exact.limit_denominator(2**bits) for bits in range(16))
     return next((each for each in simple if _F32(float(each)) == number), exact)
+
+
+@cache
+def exact_ratio(scale: float) -> tuple[int, int, int]:
+    """The fraction that the scale stands for, and up to which size float32 rounds down alike."""
+    numerator, denominator = _meant(_F32(scale)).as_integer_ratio()
+    sizes = np.arange(2**22)
+    agrees = np.floor(sizes.astype(_F32) * _F32(scale)) == sizes * numerator // denominator
+    return numerator, denominator, int(np.append(agrees, False).argmin()) - 1
 
 
 def resized_sizes(

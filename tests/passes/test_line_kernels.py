@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import onnxjit
+from onnxjit.lowering.ops.resize_taps import exact_ratio
 from tests.helpers import (
     assert_close,
     kernel_plan,
@@ -144,3 +145,23 @@ def test_the_rows_that_one_query_meets_are_not_transposed():
     assert [step for step in kernel_plan(proto) if step != "Reshape"] == ["dense[]"]
     call = {"q": random(1, 300) / 16, "x": random(4000, 300)}
     assert_close(run(proto, call), run_ort(proto, call))
+
+
+@pytest.mark.parametrize("scale", [1 / 300, 0.7, 1.5])
+@pytest.mark.thorough
+def test_any_simple_scale_shares_a_bucket(scale):
+    text = 'g (float[1,3,n] x) => (y) { y = Resize<mode="linear">(x, "", s) }'
+    proto = parse(text, s=np.float32([1, 1, scale]))
+    model = onnxjit.compile(proto, device="cpu")
+    for length in (3000, 2999, 2700, 2701, 2990, 2810):
+        x = np.sin(np.arange(3 * length, dtype=np.float32) / 50).reshape(1, 3, length)
+        assert_close([model(x)], run_ort(proto, {"x": x}))
+    assert model.report().compilations <= 2
+
+
+@pytest.mark.parametrize("scale", np.float32([1 / 300, 1 / 41, 0.7, 0.999, 3.14159]))
+def test_a_scale_has_a_formula_only_as_far_as_float32_agrees(scale):
+    numerator, denominator, most = exact_ratio(float(scale))
+    for size in (*range(0, most, most // 50 + 1), most, most + 1):
+        agrees = np.floor(np.float32(size) * scale) == size * numerator // denominator
+        assert agrees == (size <= most) or size == 2**22
