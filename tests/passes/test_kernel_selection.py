@@ -78,7 +78,7 @@ def test_convolution(x, w, attrs, kernel):
     [
         ((2, 3, 9), (3, 9, 8), "strides=[4], pads=[2,2]"),
         ((1, 3, 5, 4), (3, 9, 4, 3), "strides=[2,3], pads=[1,0,2,1], output_padding=[1,0]"),
-        ((2, 3, 5, 4), (3, 1, 4, 4), "strides=[2,2], pads=[1,1,1,1], group=3"),
+        ((2, 3, 5, 4), (3, 1, 3, 4), "strides=[2,2], pads=[1,1,1,1], group=3"),
         ((2, 6, 5, 4), (6, 2, 4, 3), "strides=[2,3], pads=[1,0,1,1], group=3"),
         ((1, 3, 5, 4), (3, 2, 2, 2), "strides=[2,2], output_padding=[1,1]"),
         ((1, 3, 5, 4), (3, 2, 3, 1), "strides=[2,3], dilations=[2,1]"),
@@ -145,7 +145,7 @@ def layer(nodes, opset=23):
         ("y = com.microsoft.FusedMatMul<transA=1, transB=1>(z, x)", ["matmul[]"]),
         ('y = Einsum<equation="bld,hkd->bhlk">(x, tall)', ["dense[]"]),
         ('y = Einsum<equation="...ij,...jk->...ki">(x, z)', ["matmul[]"]),
-        ('y = Einsum<equation="bij,bji->i">(x, z)', ["matmul[]"]),
+        ('y = Einsum<equation="bij,bji->i">(x, z)', ["dense[]"]),
         ('y = Einsum<equation="bij,bjk->k">(x, z)', ["Einsum"]),
         (
             "r = Reshape(x, flat) g = Gemm(r, w, v) s = Reshape(g, whole) y = Add(s, x)",

@@ -16,8 +16,8 @@ from ...driver import Rewrite, Rewriter, rewrite
 from .layer import CHOOSERS, Layer
 
 # Importing a file registers its choosers.
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
 
 
 def select_kernels(threads: int | None, *, is_large: bool, in_bfloat16: bool) -> Rewrite:

@@ -13,8 +13,8 @@ from onnxjit.lowering.ops.positions import APPEND
 
 from ...matching import made_by
 from ...patterns.attention import before_heads
+from .images.pixels import unsliced
 from .layer import Layer, chooses, with_rank
-from .pixels import unsliced
 
 
 @chooses(INTERNAL + "Attention", any_type=True)

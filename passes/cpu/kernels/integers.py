@@ -24,9 +24,9 @@ from onnxjit.lowering.ops.inference import shape_of
 from onnxjit.lowering.ops.windows import Window
 
 from ..integers import BYTES, is_symmetric, spans
+from .images.convolutions import FEW_CHANNELS, with_solid_rows
 from .layer import Layer, chooses
 from .products import dense
-from .windows import FEW_CHANNELS, with_solid_rows
 
 
 def _whole(layer: Layer, x: Value) -> Value:

@@ -10,7 +10,7 @@ from onnxjit.lowering.cpu.kernels.resample import AxisResample, Resample
 from onnxjit.lowering.ops.inference import replaced, shape_of
 from onnxjit.lowering.ops.resize import TAPS, Stretch, only_stretches, stretched_axes
 
-from .layer import FEWEST_CHANNELS, FEWEST_ELEMENTS, Layer, around, chooses, may_reach
+from ..layer import FEWEST_CHANNELS, FEWEST_ELEMENTS, Layer, around, chooses, may_reach
 
 # The code is unrolled over them.
 _MOST_TAPS = 32

@@ -24,8 +24,8 @@ from onnxjit.lowering.cpu.kernels.winograd import Winograd
 from onnxjit.lowering.ops.inference import shape_of
 from onnxjit.lowering.ops.windows import Window
 
-from ...matching import made_by
-from .layer import Layer, chooses
+from ....matching import made_by
+from ..layer import Layer, chooses
 from .phases import phases_as_filters
 
 # With fewer channels than this, a tap is too brief to be worth an address of its own.

@@ -12,7 +12,7 @@ from onnxjit.lowering.cpu.kernels.convolution import Convolution
 from onnxjit.lowering.cpu.kernels.dots import FLOATS
 from onnxjit.lowering.ops.inference import numbers, shape_of
 
-from .layer import Layer
+from ..layer import Layer
 
 _END = 2**63 - 1
 

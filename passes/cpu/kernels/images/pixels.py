@@ -17,11 +17,11 @@ from onnxjit.lowering.ops.inference import axes_operand
 from onnxjit.lowering.ops.padding import pads_by_axis
 from onnxjit.lowering.ops.regions import REGION_TAPS
 
-from ...canonical.layout import last_behind, to_first, to_last
-from ...matching import made_by
-from ..epilogues import is_worth_a_kernel
-from .layer import FEWEST_CHANNELS, Layer, chooses
-from .lookups import checked_positions
+from ....canonical.layout import last_behind, to_first, to_last
+from ....matching import made_by
+from ...epilogues import is_worth_a_kernel
+from ..layer import FEWEST_CHANNELS, Layer, chooses
+from ..lookups import checked_positions
 
 _MOST_PARTS = 8
 # Along each side of a bin. The code is unrolled over them.

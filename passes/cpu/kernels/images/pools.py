@@ -14,8 +14,8 @@ from onnxjit.lowering.cpu.kernels.sliding import SlidingMax
 from onnxjit.lowering.ops.pooling import window_counts
 from onnxjit.lowering.ops.windows import Window
 
-from ..copies import filled
-from .layer import FEWEST_CHANNELS, Layer, chooses
+from ...copies import filled
+from ..layer import FEWEST_CHANNELS, Layer, chooses
 
 # A larger window is sooner done an axis at a time.
 _MOST_TAPS = 16
@@ -48,11 +48,12 @@ def _pool(layer: Layer) -> Value | None:
 
 
 def _sliding_maxima(layer: Layer, geometry: Geometry) -> Value:
+    """From the last axis on, so that the first of equal elements gets the gradient."""
     x, old, new = layer.node.input(0), layer.shape(0), layer.result
     windows = zip(geometry.kernel, geometry.dilations, geometry.borders, strict=True)
-    for axis, (taps, dilation, border) in enumerate(windows, start=1):
+    for axis, (taps, dilation, border) in reversed([*enumerate(windows, start=1)]):
         if taps > 1 or any(border):
-            shape = math.prod(new[:axis]), old[axis], math.prod(old[axis + 1 :])
+            shape = math.prod(old[:axis]), old[axis], math.prod(new[axis + 1 :])
             lines = layer.build("Reshape", x, shape)
             x = layer.call(SlidingMax, lines, taps=taps, dilation=dilation, border=border)
     return layer.build("Reshape", x, new)

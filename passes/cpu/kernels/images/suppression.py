@@ -8,7 +8,7 @@ from onnxjit.lowering.cpu.kernels.suppression import Suppression
 from onnxjit.lowering.ops.detection import BOX_BOUNDS, LIST_PICKS
 from onnxjit.lowering.registry import PADDED
 
-from .layer import Layer, chooses
+from ..layer import Layer, chooses
 
 # Where the number of boxes varies, there is room for this many, or this many times those at hand.
 _LEAST_ROOM, _GROWTH = 2**12, 4

@@ -1,0 +1,1 @@
+"""Choosing kernels for the layers of images and of sound."""
