@@ -90,6 +90,8 @@ class Rule:
     steps: bool | Callable[[Node], Sequence[Value]] = False
     # It sums floats in no fixed order, so the last bit of its result is arbitrary.
     sums: bool = False
+    # It takes many steps for each element of its first operand.
+    sorts: bool = False
 
     takes_xp: bool = False
     takes_outputs: bool = False

@@ -12,7 +12,7 @@ from onnxjit.lowering.registry import is_random, rule_of
 
 # What else takes as long as one multiply-add, as measured on a CPU.
 WORK_PER_CALL = 10**7
-_PER_DRAW = 1000
+_PER_DRAW, _STEPS_TO_SORT = 1000, 32
 _PER_NODE_COMPILED = 10**8
 _PER_COMPILATION = 3 * 10**9
 
@@ -26,6 +26,7 @@ def running_cost(nodes: Iterable[Node], per_element: int = WORK_PER_ELEMENT) -> 
         for value in node.results:
             weights[value.shape or ()] += _PER_DRAW if is_random(node) else per_element
         weights[multiply_adds(node)] += 1
+        weights[sorting_steps(node)] += WORK_PER_ELEMENT
     return WORK_PER_CALL + sum(dims.product(shape) * weight for shape, weight in weights.items())
 
 
@@ -43,3 +44,8 @@ def multiply_adds(node: Node) -> Shape:
         return shapes[0][0], per_row(node)
     work = rule_of(node).work
     return work(*shapes) if work and len(shapes) == 3 else ()
+
+
+def sorting_steps(node: Node) -> Shape:
+    """Dims whose product is their number."""
+    return (*(node.input(0).shape or ()), _STEPS_TO_SORT) if rule_of(node).sorts else (0,)

@@ -1,6 +1,7 @@
 """One segment, compiled for one signature."""
 
 import itertools
+import math
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,25 +15,31 @@ from onnxjit.lowering.cpu.call import is_kernel, prepare_kernels
 from onnxjit.lowering.registry import is_random
 from onnxjit.lowering.settings import computing_now
 from onnxjit.passes.cpu.gaps import close_gaps
+from onnxjit.passes.cpu.interpreting import calls_behind_a_cut
 from onnxjit.passes.prologue import split_prologue
 
 from .cpu.heap import FEWEST_NODES_TO_TRIM, trim_heap, without_collections
 from .cpu.inline import inline_placement
+from .cpu.interpreted import Interpreted
 from .cpu.recorded import Recorded, record
 from .devices import on_automatic_axes, to_host
 from .jitted import Body, Jitted, has_loop
 from .target import Target
 
+type Direct = Jitted | Recorded | Interpreted
+
 
 class Executable:
-    def __init__(self, graph: Graph, target: Target, run_seeds: Iterator[NDArray]) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, run_seeds: Iterator[NDArray], *, is_behind_a_cut: bool
+    ) -> None:
         self._prologue, self._body = split_prologue(graph)
-        self._target, self._run_seeds = target, run_seeds
+        self._target, self._run_seeds, self._is_behind_a_cut = target, run_seeds, is_behind_a_cut
         nodes = list(self._body.walk())
         self._kernels = Counter(node.attrs["kernel"].kind for node in nodes if is_kernel(node))
         self._draws = any(map(is_random, nodes))
         self._is_large = len(nodes) >= FEWEST_NODES_TO_TRIM
-        self.direct: Jitted | Recorded | None = None
+        self.direct: Direct | None = None
         self._nested = Body(self._body, self._prologue.outputs, target)
         self._nestable = jax.jit(self._nested.trace)
         self._weights: list[jax.Array] | None = None
@@ -42,7 +49,7 @@ class Executable:
         return self.run(self.direct or self.prepare(inputs), inputs, run_seed)
 
     def run(
-        self, direct: Jitted | Recorded, inputs: Sequence[Any], run_seed: Any, *further: Any
+        self, direct: Direct, inputs: Sequence[Any], run_seed: Any, *further: Any
     ) -> Sequence[Any]:
         """With what has been prepared, which a better one may replace at any time."""
         self._target.last_plan[id(self)] = self._kernels
@@ -75,7 +82,7 @@ class Executable:
             self._nested.check(fault)
         return list(outputs)
 
-    def prepare(self, inputs: Sequence[Any], for_good: bool = False) -> Jitted | Recorded:
+    def prepare(self, inputs: Sequence[Any], for_good: bool = False) -> Direct:
         """Compile for direct calls. Unless `for_good`, a long compilation may be put off."""
         with self._lock, without_collections(), computing_now():
             if self.direct is None or (for_good and self.direct.interim_calls):
@@ -90,17 +97,21 @@ class Executable:
         if not self._target.background.start(self.prepare, [*self._body.inputs], True):
             self._calls = itertools.count(1)
 
-    def _compiled(self, inputs: Sequence[Any], for_good: bool) -> Jitted | Recorded:
+    def _compiled(self, inputs: Sequence[Any], for_good: bool) -> Direct:
         target = self._target
         # A watcher wants to find each node in the executable, and a loop may outlast its call.
         records = any(map(is_kernel, self._body.nodes))
         records = records and not (target.watchers or has_loop(self._body))
         body = close_gaps(self._body, target.tuning.threads) if records else self._body
         weights = dict(zip(self._prologue.outputs, self._fetch_weights(body), strict=True))
-        recorded = record(body, weights, inputs, target, for_good=for_good) if records else None
-        return recorded or Jitted(
-            body, weights, inputs, target, inline_placement(body, target.tuning)
-        )
+        if records and (recorded := record(body, weights, inputs, target, for_good=for_good)):
+            return recorded
+        if self._is_behind_a_cut and target.tuning.uses_kernels and not target.watchers:
+            if (calls := calls_behind_a_cut(body)) == math.inf:
+                return Interpreted(body, weights)
+            if calls and not for_good:
+                return Interpreted(body, weights, math.ceil(calls))
+        return Jitted(body, weights, inputs, target, inline_placement(body, target.tuning))
 
     def _fetch_weights(self, body: Graph) -> list[jax.Array]:
         """The body's kernels are compiled meanwhile."""

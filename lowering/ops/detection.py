@@ -93,12 +93,12 @@ def _listed_types(rows: Dim) -> list[Type]:
 
 
 @op(LIST_PICKS, types=lambda node: _listed_types(dims.product(shape_of(node.input(0)))))
-def list_picks(picked: Array) -> tuple[Array, Array]:
+def list_picks(xp: Namespace, picked: Tensor) -> tuple[Array, Array]:
     """Their number, and for each its image, class and box."""
     _, classes, most = picked.shape
     total, slots = true_positions(picked.ravel() >= 0)
     boxes = picked.ravel()[slots].astype(slots.dtype)
-    return total, jnp.stack([slots // most // classes, slots // most % classes, boxes], 1)
+    return total, xp.stack([slots // most // classes, slots // most % classes, boxes], 1)
 
 
 @data_sized(
@@ -128,7 +128,7 @@ def non_max_suppression(
     open = open if true_count is None else open & (jnp.arange(count) < true_count)
     bounds = box_bounds(jnp, boxes, center_point_box=center_point_box)
     return list_picks(
-        picks(bounds, scores, open, limit, 0.0 if overlap is None else overlap.reshape(()))
+        jnp, picks(bounds, scores, open, limit, 0.0 if overlap is None else overlap.reshape(()))
     )
 
 

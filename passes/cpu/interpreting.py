@@ -1,4 +1,4 @@
-"""Whether NumPy or XLA runs what lies around the rows of a recording, and until when."""
+"""Whether NumPy or XLA runs what lies around the rows of kernels, and until when."""
 
 import math
 
@@ -9,7 +9,7 @@ from onnxjit.compiler.ir.types import byte_size, static_shape
 from onnxjit.lowering.cpu.commands import COMMANDS
 from onnxjit.lowering.registry import rule_of
 
-from ..cost import WORK_PER_CALL, compiling_cost, multiply_adds
+from ..cost import WORK_PER_CALL, compiling_cost, multiply_adds, sorting_steps
 
 # In multiply-adds. NumPy fuses nothing.
 _PER_NODE, _PER_ELEMENT = 5 * 10**5, 50
@@ -17,6 +17,8 @@ _PER_NODE, _PER_ELEMENT = 5 * 10**5, 50
 _UNNOTICED, _TOLERATED = 0.03, 0.5
 # A compilation of about a second and a half.
 _LONG_WAIT = 3 * 10**10
+# A few milliseconds.
+_BRIEF = 2 * 10**8
 
 
 def calls_to_interpret(rest: Graph, work: int) -> float:
@@ -30,6 +32,14 @@ def calls_to_interpret(rest: Graph, work: int) -> float:
     if excess <= _UNNOTICED * work:
         return math.inf
     return compiling / excess if compiling >= _LONG_WAIT and excess <= _TOLERATED * work else 0
+
+
+def calls_behind_a_cut(body: Graph) -> float:
+    """The same for a segment without kernels whose sizes data decides, and so seldom repeats."""
+    if not all(map(_runs_in_numpy, body.nodes)):
+        return 0
+    excess = _cost_in_numpy(body) - WORK_PER_CALL
+    return math.inf if excess <= 0 else compiling_cost(body) / excess if excess <= _BRIEF else 0
 
 
 def _runs_in_numpy(node: Node) -> bool:
@@ -46,4 +56,5 @@ def _cost_in_numpy(graph: Graph) -> int:
         tensors = node.results if rule_of(node).looks_up else (*node.operands, *node.results)
         elements += max(math.prod(static_shape(value.type) or ()) for value in tensors)
         elements += estimate(product(multiply_adds(node)))
+        elements += estimate(product(sorting_steps(node)))
     return len(graph.nodes) * _PER_NODE + elements * _PER_ELEMENT

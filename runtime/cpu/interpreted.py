@@ -43,11 +43,12 @@ class Steps:
 
 
 class Interpreted:
-    """In place of XLA's executable for what lies around the rows of a recording."""
+    """In place of XLA, for what lies around the rows of a recording, or behind a cut."""
 
     needs_much_memory = False
 
-    def __init__(self, graph: Graph, weights: Mapping[Value, Any]) -> None:
+    def __init__(self, graph: Graph, weights: Mapping[Value, Any], interim_calls: int = 0) -> None:
+        self.interim_calls = interim_calls
         self._graph, self._steps = graph, Steps(graph.nodes, lambda value: value)
         self._stored = {v: np.asarray(weights.get(v, v.data)) for v in graph.captures}
 

@@ -224,4 +224,5 @@ class Dispatcher:
         self._add_bucket(call, Purpose.TIGHTEN, all_open=False)
 
     def _executable(self, graph: Graph) -> Executable:
-        return Executable(graph, self._target, self._run_seeds)
+        waits = bool(self._segment.waiting)
+        return Executable(graph, self._target, self._run_seeds, is_behind_a_cut=waits)

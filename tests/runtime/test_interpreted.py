@@ -93,3 +93,16 @@ def test_a_long_compilation_waits_until_it_pays_and_changes_no_result(compiled, 
     for result in results:
         assert_close(warmed(x, ORDER), result, rtol=0, atol=0)
     assert warmed.report().compilations == 1
+
+
+@pytest.mark.usefixtures("garbage_in_padding")
+def test_what_follows_a_selection_is_not_compiled_for_each_count(compiled):
+    text = """g (float[900] x) => (y, best, at) {
+        kept = Greater(x, zero)  y = Compress(x, kept)  count = Shape(y)  k = Min(count, most)
+        best, at = TopK(y, k) }"""
+    proto = parse(text, zero=np.float32(0), most=np.int64([50]))
+    model = onnxjit.compile(proto, device="cpu")
+    for shift in (0, -2, 3, -9):
+        feeds = {"x": np.round(random(900) + shift, 1)}
+        assert_close(model.run(feeds).values(), run_ort(proto, feeds))
+    assert len(compiled) == 1

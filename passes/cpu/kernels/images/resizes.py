@@ -29,6 +29,11 @@ def _resize(layer: Layer) -> Value | None:
             return None
         tables = *_taps(layer, 1, count), *_taps(layer, 2, count)
         return layer.call(Resample, x, *tables, taps=count)
+    # One copy can repeat the elements along all the axes.
+    if node.attrs["mode"] == "nearest" and not any(
+        estimate(new[i]) % estimate(old[i]) for i in axes
+    ):
+        return None
     counts = {axis: _count_taps(layer, axis) for axis in axes}
     if not (counts and all(counts.values()) and may_reach(math.prod(new), FEWEST_ELEMENTS)):
         return None
