@@ -53,6 +53,9 @@ def one_query(build: Rewriter, query: Value, rows: Value) -> Value | None:
     """One row meets each of many, which are then read once and as they lie."""
     if query.shape is None or query.shape[:-1] != (1,) or build.is_fixed(rows):
         return None
+    # The new product would match again.
+    if rows.shape is None or rows.shape[0] == 1:
+        return None
     column = build("Transpose", query, perm=[1, 0])
     return build("Transpose", build("MatMul", rows, column), perm=[1, 0])
 
@@ -82,16 +85,10 @@ def flattened_product(
 
 
 _TILE = Op("Tile", "weight", "repeats", name="tile")
+_REPEATED = Either(Op("Transpose", _TILE, perm=(0, 2, 1), name="swap"), _TILE)
 
 
-@replaces(
-    Op(
-        "MatMul",
-        "x",
-        Either(Op("Transpose", _TILE, perm=(0, 2, 1), name="swap"), _TILE),
-        name="root",
-    )
-)
+@replaces(Op("MatMul", "x", _REPEATED, name="root"))
 def repeated_matrices(
     build: Rewriter, x: Value, weight: Value, tile: Node, root: Node, swap: Node | None = None
 ) -> Value | None:
@@ -101,10 +98,8 @@ def repeated_matrices(
     match bounded_shape(x.type), bounded_shape(weight.type), bounded_shape(tile.output.type):
         case (count, rows, depth), (int(own), *matrix), whole if own and whole == (count, *matrix):
             w = weight if swap is None else build("Transpose", weight, perm=[0, 2, 1])
-            y = build(
-                "MatMul", build("Reshape", x, [count // own, own, rows, depth], allowzero=1), w
-            )
-            return build("Reshape", y, shape_of(root.output), allowzero=1)
+            stacks = build("Reshape", x, [count // own, own, rows, depth], allowzero=1)
+            return build("Reshape", build("MatMul", stacks, w), shape_of(root.output), allowzero=1)
     return None
 
 

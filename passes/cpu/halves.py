@@ -101,7 +101,7 @@ class _Widening:
         if x in self._twins:
             return build("Cast", self._twins[x], **node.attrs)
         narrows = x.dtype == np.float32 and half in HALVES and not build.is_fixed(x)
-        if half is None or not narrows or x in self._rounded:
+        if half is None or not narrows or x in self._rounded or x.type.contents:
             return None
         return self._narrowed(x, half, False, build)
 

@@ -68,6 +68,7 @@ def emulated(kernel, operands, folder):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.thorough
 def test_it_compiles_for_macos(kind):
     kernel, operands = Draw(WITH_DOTS, 0).case(kind)
     generated = handler.generate(kernel, handler.Signature.of(kernel, operands()))

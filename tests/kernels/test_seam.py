@@ -16,7 +16,7 @@ from tests.kernels.drawing import KINDS, Draw
 pytestmark = needs_kernels
 # No transformation sees the others, which only buckets and direct calls have.
 TRANSFORMED = [
-    pytest.param(kind, marks=[pytest.mark.thorough] * (index >= 12))
+    pytest.param(kind, marks=[pytest.mark.thorough] * (index >= 6))
     for index, kind in enumerate(KINDS)
     if kind not in ("lookup", "extremes", "samplewise", "normal_noise")
     # `drawn` wants small operands, with floats first.

@@ -39,6 +39,7 @@ def test_all_pairs_of_shapes(part):
 @pytest.mark.parametrize(
     ("op", "function"), [("Add", np.add), ("Mul", np.multiply), ("Div", np.divide)]
 )
+@pytest.mark.thorough
 def test_other_operators_on_a_sample_of_pairs(op, function):
     check(op, function, list(itertools.product(SHAPES, SHAPES))[::61])
 

@@ -125,6 +125,7 @@ def test_the_kernel_follows_the_rule(op, options):
 
 
 @needs_kernels
+@pytest.mark.thorough
 def test_the_kernel_checks_lengths_and_is_differentiated_and_mapped():
     proto, feeds = stored_layer("LSTM", "bidirectional", [5, 1, 2])
     model, plain = onnxjit.compile(proto), onnxjit.compile(proto, optimize=False)

@@ -205,6 +205,7 @@ def test_equal_votes_go_to_the_first_class():
     [{}, {"norm": "l1", "ngram_range": (1, 2)}, {"norm": None, "use_idf": False}],
     ids=["l2", "pairs", "counts"],
 )
+@pytest.mark.thorough
 def test_a_linear_model_of_words_scores_short_and_long_texts_alike(options):
     rng = np.random.default_rng(0)
     words = [f"w{number}" for number in range(60)]

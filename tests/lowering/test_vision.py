@@ -81,6 +81,7 @@ def test_non_max_suppression(center_point_box):
         },
     ],
 )
+@pytest.mark.thorough
 def test_detection_output_is_opencvs(attrs):
     count, classes, rng = 40, 4, np.random.default_rng(0)
     low = rng.random((count, 2))

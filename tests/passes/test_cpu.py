@@ -153,6 +153,7 @@ def test_groups_are_normalised_channels_last(nodes):
         'kernel_shape=[6,5], strides=[2,3], auto_pad="SAME_LOWER"',
     ],
 )
+@pytest.mark.thorough
 def test_a_large_pool_goes_axis_by_axis(op, attrs):
     model = parse(f"g (float[2,3,13,12] x) => (y) {{ y = {op}{attrs}>(x) }}", 19)
     exported = onnxjit.compile(model).export(x := random(2, 3, 13, 12), platforms="cpu")
@@ -161,6 +162,7 @@ def test_a_large_pool_goes_axis_by_axis(op, attrs):
     assert_matches_ort(model)
 
 
+@pytest.mark.thorough
 def test_a_long_depthwise_kernel_differentiates_and_exports():
     proto = parse("g (float[n,2,70] x) => (y) { y = Conv<group=2>(x, w) }", w=random(2, 1, 60))
     models, x = [onnxjit.compile(proto, optimize=flag) for flag in (True, False)], random(3, 2, 70)

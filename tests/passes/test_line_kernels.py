@@ -165,3 +165,9 @@ def test_a_scale_has_a_formula_only_as_far_as_float32_agrees(scale):
     for size in (*range(0, most, most // 50 + 1), most, most + 1):
         agrees = np.floor(np.float32(size) * scale) == size * numerator // denominator
         assert agrees == (size <= most) or size == 2**22
+
+
+def test_one_query_meets_one_row():
+    proto = parse("g (float[1,30] q, float[1,30] x) => (y) { y = Gemm<transB=1>(q, x) }")
+    call = {"q": random(1, 30, seed=1), "x": random(1, 30)}
+    assert_close(run(proto, call), run_ort(proto, call))

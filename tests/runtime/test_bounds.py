@@ -45,6 +45,7 @@ def assert_padded(actual, expected):
         assert_close([got.astype(want.dtype)], [np.pad(want, margins) if margins else want])
 
 
+@pytest.mark.thorough
 def test_a_detector_runs_under_jit_and_vmap_and_exports():
     model, xs = onnxjit.compile(DETECTOR, bounds={"threshold": 40, "nms": 40}), scenes()
     batched, exported = jax.jit(jax.vmap(model))(xs), model.export(xs[0])

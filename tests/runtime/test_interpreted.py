@@ -78,6 +78,7 @@ def long_chain(rows, links):
     )
 
 
+@pytest.mark.thorough
 def test_a_long_compilation_waits_until_it_pays_and_changes_no_result(compiled, monkeypatch):
     monkeypatch.setattr("onnxjit.passes.cpu.interpreting._LONG_WAIT", 0)
     proto, x = long_chain(rows=64, links=60), random(64, 1024)

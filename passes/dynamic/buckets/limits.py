@@ -67,9 +67,8 @@ class Costs:
         skipping = sum(each * count for each, count in work.items())
         padding = running_cost(others, WORK_PER_ELEMENT if skipping == 0 else _PER_LONE_ELEMENT)
         # What those read is padded for them, however small their own results are.
-        read = {x for node in others for x in node.operands} - {
-            y for n in others for y in n.results
-        }
+        read = {x for node in others for x in node.operands}
+        read -= {y for node in others for y in node.results}
         padding += sum(_varying_bytes(x.type) for x in read) * _PER_PADDED_BYTE
         return Costs(skipping, padding, varying, compiling_cost(graph))
 

@@ -25,7 +25,7 @@ def phases_as_filters(layer: Layer, geometry: Geometry) -> Value | None:
     window = Geometry(taps, (1,) * rank, (1,) * rank, tuple((n - 1, n - 1) for n in taps))
     if not (_suits(layer, geometry) and window.is_modest):
         return None
-    # In one dimension, so many phases may have a tap fewer.
+    # The number of phases that have a tap fewer, as some may in one dimension.
     short = -geometry.kernel[0] % steps[0]
     w = build("Pad", layer.node.input(1), [0, short], None, [0]) if short else layer.node.input(1)
     w = build("Reshape", w, [*chain(*zip(taps, steps, strict=True)), -1, filters])
@@ -55,11 +55,8 @@ def phases_as_filters(layer: Layer, geometry: Geometry) -> Value | None:
 def _suits(layer: Layer, geometry: Geometry) -> bool:
     groups, filters = layer.node.attrs["group"], layer.result[-1]
     is_plain = max(geometry.dilations) == 1 < max(geometry.strides)
-    if (
-        not is_plain
-        or min(chain(*geometry.borders)) < 0
-        or not layer.is_stored(layer.node.input(1))
-    ):
+    only_crops = min(chain(*geometry.borders)) >= 0
+    if not (is_plain and only_crops and layer.is_stored(layer.node.input(1))):
         return False
     axes = list(zip(geometry.kernel, geometry.strides, strict=True))
     if not all(k % step == 0 or (len(axes) == 1 and k > step) for k, step in axes):
@@ -71,11 +68,8 @@ def _suits(layer: Layer, geometry: Geometry) -> bool:
 
 def _plain(layer: Layer, w: Value, window: Geometry) -> Value:
     """The weight goes by tap, by channel, and then by phase and filter."""
-    x, groups, (taps, depth, columns) = (
-        layer.node.input(0),
-        layer.node.attrs["group"],
-        numbers(shape_of(w)),
-    )
+    x, groups = layer.node.input(0), layer.node.attrs["group"]
+    taps, depth, columns = numbers(shape_of(w))
     if groups == 1:
         panels = layer.panels(taps * depth, columns, FLOATS)
         return layer.call(Convolution, x, layer.packed(w, panels), panels=panels, geometry=window)
