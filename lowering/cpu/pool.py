@@ -26,7 +26,6 @@ from .codegen.emit import (
     VOID,
     Index,
     Value,
-    as_value,
     call_at,
     ceil_div,
     constant,
@@ -120,7 +119,7 @@ class Team:
 
     def tasks(self, *counts: Index) -> Iterator[list[Value]]:
         """This thread's part of a grid of tasks. Neighbouring tasks tend to go to one thread."""
-        count, isa, task = as_value(product(counts)), current().isa, Variable(0)
+        count, isa, task = product(counts), current().isa, Variable(0)
 
         def draws() -> Value:
             draw = Symbol(f"draw_{isa}", _module(isa))

@@ -40,6 +40,11 @@ def nearest_index(index: Value, size: Value) -> Value:
     return minimum(maximum(index.cast("sext", I64), 0), size - 1)
 
 
+def nearest_indices(indices: Value, size: Value) -> Value:
+    """The same for a vector, which stays in 32 bits."""
+    return minimum(maximum(indices, 0), (size - 1).cast("trunc", I32))
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Indexed(Kernel):
     kind = "lookup"
@@ -93,9 +98,9 @@ class Pick(_Indexed):
     def emit(self, job: Job, y: Output, x: Buffer, indices: Buffer) -> None:
         for index in own_rows(job, y.buffer):
             own = indices.row(broadcast_index(index, x.shape[:-1], indices.shape[:-1]))
-            row, target, last = x.row(index), y.row(index), (x.columns - 1).cast("trunc", I32)
+            row, target = x.row(index), y.row(index)
             for span in spans(indices.columns):
-                target[span] = row.gather(minimum(maximum(own[span], 0), last))
+                target[span] = row.gather(nearest_indices(own[span], x.columns))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +117,7 @@ class PickRows(Pick):
     def emit(self, job: Job, y: Output, x: Buffer, indices: Buffer) -> None:
         for index in own_rows(job, y.buffer):
             matrix, place = unravel(index, y.buffer.shape[:2])
-            own = indices.row(minimum(matrix, indices.rows - 1))
+            own = indices.row(broadcast_index(matrix, x.shape[:1], indices.shape[:1]))
             row = x.row(matrix * x.shape[1] + nearest_index(own[place], x.shape[1]))
             target = y.row(index)
             for span in spans(x.columns):

@@ -12,11 +12,11 @@ from jax import Array
 from onnxjit.compiler.ir.types import DType
 
 from ...ops.resize import resample
-from ..codegen.emit import I32, Value, ceil_div, constant, maximum, minimum, unravel
+from ..codegen.emit import Value, ceil_div, constant, unravel
 from ..codegen.flow import loop, spans
 from ..kernel import FLOAT32, WORK_PER_ELEMENT, Buffer, Job, Kernel, Output, Sizes, require
 from .lanes import column
-from .lookups import nearest_index
+from .lookups import nearest_index, nearest_indices
 from .rows import own_rows
 
 _TASK_ELEMENTS = 2**13
@@ -145,14 +145,13 @@ class AxisResample(Kernel):
                 target[span] = _mixed([row[span] for row in rows], factors)
 
     def _across(self, job: Job, y: Output, x: Buffer, positions: Buffer, weights: Buffer) -> None:
-        last = (x.columns - 1).cast("trunc", I32)
         for first, count in job.pieces(x.rows, _ROWS):
             for span in spans(weights.rows):
                 olds, factors = (
                     [column(t.data, t.columns, span, t.rows, tap) for tap in range(self.taps)]
                     for t in (positions, weights)
                 )
-                olds = [minimum(maximum(old, 0), last) for old in olds]
+                olds = [nearest_indices(old, x.columns) for old in olds]
                 for line in loop(first + count, first):
                     y.row(line)[span] = _mixed([*map(x.row(line).gather, olds)], factors)
 

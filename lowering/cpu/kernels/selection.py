@@ -13,7 +13,7 @@ from onnxjit.compiler.ir.types import DType
 
 from ...ops.reductions import first_extreme
 from ...ops.selection import top_k
-from ..codegen.emit import I32, I64, Value, as_value, minimum
+from ..codegen.emit import I32, I64, Value, as_value, lanes, minimum
 from ..codegen.flow import Routine, leave, loop, set_lanes, spans, when, while_
 from ..codegen.memory import Pointer, Span, Variable
 from ..codegen.parameters import parameter
@@ -97,8 +97,8 @@ class TopK(_Selection):
         nan = HIGHEST if self.largest else LOWEST
         for index in own_rows(job, x):
             row = x.row(index)
-            for span in spans(count):
-                heap[Span(span.start)] = UNRANKED << 32
+            for start in loop(count, step=lanes()):
+                heap[Span(start)] = UNRANKED << 32
             for span in spans(x.columns):
                 ranks = span.only(self._rank(row[span], nan), UNRANKED)
                 for lane in set_lanes(ranks > (heap[0] >> 32).cast("trunc", I32)):

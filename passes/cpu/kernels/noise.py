@@ -8,15 +8,13 @@ from onnxjit.compiler.ir.graph import Value
 from onnxjit.lowering.cpu.kernels.noise import Noise
 from onnxjit.lowering.ops.random import SEED
 
-from .layer import Layer, chooses, may_reach, with_rank
-
-_FEWEST_ELEMENTS = 2**12
+from .layer import FEWEST_ELEMENTS, Layer, chooses, may_reach, with_rank
 
 
 @chooses("RandomNormalLike")
 def _noise(layer: Layer) -> Value | None:
     node, build = layer.node, layer.build
-    if node.output.dtype != np.float32 or not may_reach(math.prod(layer.result), _FEWEST_ELEMENTS):
+    if node.output.dtype != np.float32 or not may_reach(math.prod(layer.result), FEWEST_ELEMENTS):
         return None
     like = with_rank(node.input(0), max(len(layer.result), 2), build)
     y = layer.call(Noise, like, build(SEED, seed=node.attrs.get("seed")))
