@@ -12,7 +12,7 @@ from typing import Any
 
 from onnxjit.compiler.ir.builder import Builder, Names, Results, with_length
 from onnxjit.compiler.ir.graph import Graph, Node, Value
-from onnxjit.compiler.ir.types import Type
+from onnxjit.compiler.ir.types import MOST_CONTENTS, Type
 from onnxjit.errors import malformed
 from onnxjit.lowering.registry import is_pure
 
@@ -84,11 +84,20 @@ def rebuild(
     return rebuild(replace(result, inferred=False), [unalias], prune=prune)
 
 
+def _output_names(node: Node) -> list[str | None]:
+    return [value.name if value else None for value in node.outputs]
+
+
 def _is_alike(old: Value | None, new: Value | None) -> bool:
     """Whether inference can tell no difference."""
     if old is new or old is None or new is None:
         return old is new
-    return old.data is None and new.data is None and (old.type is new.type or old.type == new.type)
+    if old.type is not new.type and old.type != new.type:
+        return False
+    if old.data is None or new.data is None:
+        return old.data is new.data
+    is_small = old.data.size <= MOST_CONTENTS and old.is_weight == new.is_weight
+    return is_small and old.data.tobytes() == new.data.tobytes()
 
 
 class _Sweep:
@@ -102,7 +111,9 @@ class _Sweep:
         prune: bool,
     ) -> None:
         self.names = Names(value.name for value in graph.values())
-        self.rewrites_for = cache(lambda op: [r for r in rewrites if not r.ops or op in r.ops])
+        self.rewrites_for = cache(
+            lambda op: [r.function for r in rewrites if not r.ops or op in r.ops]
+        )
         self.before_steps = cache(lambda: nodes_before_steps(graph))
         self.fixed: set[Value] = set()
         # Nodes that are as they were belong to both graphs, and their values cannot be renamed.
@@ -173,17 +184,25 @@ class Rewriter(Builder):
     def emit(
         self, op: str, inputs: Results, attrs: Mapping[str, Any], names: Sequence[str | None]
     ) -> Results:
-        return self._offer(self.make_node(op, inputs, attrs, names), names)
+        replacement = self._offer(node := self.make_node(op, inputs, attrs, names))
+        if replacement is None:
+            return with_length(node.outputs, len(names))
+        return self.stand_in(replacement, names)
 
-    def _offer(self, node: Node, names: Sequence[str | None]) -> Results:
-        for candidate in self._sweep.rewrites_for(node.op):
-            if (replacement := candidate.function(node, self)) is not None:
-                return self.stand_in(replacement, names)
-        if all(map(self.is_fixed, node.operands)) and is_pure(node):
-            self._sweep.fixed.update(node.results)
+    def _offer(self, node: Node) -> Value | Results | None:
+        """What a rewrite replaces the node with. If none does, the node is added."""
+        sweep = self._sweep
+        for function in sweep.rewrites_for(node.op):
+            if (replacement := function(node, self)) is not None:
+                return replacement
+        for value in node.operands:
+            if value.data is None and value not in sweep.fixed:
+                break
+        else:
+            sweep.fixed.update(node.results if is_pure(node) else ())
         self._positions[node] = len(self.nodes)
         self.nodes.append(node)
-        return with_length(node.outputs, len(names))
+        return None
 
     def copy(self, graph: Graph) -> tuple[Value, ...]:
         """Emit the graph's nodes, and return what has become of its outputs."""
@@ -193,22 +212,28 @@ class Rewriter(Builder):
         return tuple(map(self._sweep.mapped, graph.outputs))
 
     def _copy_node(self, node: Node) -> None:
-        sweep, attrs = self._sweep, node.attrs
-        inputs = tuple(map(sweep.new_values.get, node.inputs, node.inputs, strict=True))
+        sweep, olds = self._sweep, node.inputs
+        inputs = tuple([sweep.new_values.get(value, value) for value in olds])
+        self.begin(node.name)
+        if not sweep.inferred or node.subgraphs:
+            twin = self._inferred_anew(node, inputs)
+        elif inputs == olds:
+            sweep.shared.add(twin := node)
+        elif all(map(_is_alike, olds, inputs, strict=True)):
+            twin = node.reading(inputs)
+        else:
+            twin = self._inferred_anew(node, inputs)
+        if (replacement := self._offer(twin)) is None:
+            sweep.bind(node.results, twin.results)
+        else:
+            sweep.bind(node.outputs, self.stand_in(replacement, _output_names(node)))
+
+    def _inferred_anew(self, node: Node, inputs: Results) -> Node:
+        attrs = node.attrs
         if node.subgraphs:
             copied = partial(infer_subgraph, node, inputs, retype=self._copy_subgraph)
             attrs = {**attrs, **{name: copied(graph) for name, graph in node.subgraphs.items()}}
-        self.begin(node.name)
-        names = [value.name if value else None for value in node.outputs]
-        settled = sweep.inferred and not node.subgraphs
-        if settled and inputs == node.inputs:
-            sweep.shared.add(node)
-            results = self._offer(node, names)
-        elif settled and all(map(_is_alike, node.inputs, inputs, strict=True)):
-            results = self._offer(node.reading(inputs), names)
-        else:
-            results = self.emit(node.op, inputs, attrs, names)
-        sweep.bind(node.outputs, results)
+        return self.make_node(node.op, inputs, attrs, _output_names(node))
 
     def _copy_subgraph(self, graph: Graph, types: Sequence[Type]) -> Graph:
         inputs = tuple(Value(old.name, type) for old, type in zip(graph.inputs, types, strict=True))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnxjit.compiler.ir.builder import Results
-from onnxjit.compiler.ir.dims import Expr, is_bounded
+from onnxjit.compiler.ir.dims import Dim, Expr, is_bounded
 from onnxjit.compiler.ir.graph import Graph, Node, Value
 from onnxjit.compiler.ir.types import byte_size, static_shape
 from onnxjit.errors import Error
@@ -27,13 +27,18 @@ def is_worth_storing(node: Node) -> bool:
     return None not in sizes and sum(filter(None, sizes)) <= budget
 
 
+def _contents(node: Node) -> tuple[Dim, ...] | None:
+    """Those of a pure node's one result."""
+    contents = node.output.type.contents if len(node.outputs) == len(node.results) == 1 else None
+    return contents if contents is not None and is_pure(node) else None
+
+
 @rewrite()
 def fold_known_contents(node: Node, build: Rewriter) -> Value | None:
     """Inference may know a result without knowing the operands, as for a static Shape."""
-    if len(node.outputs) != 1 or not is_pure(node):
+    if (contents := _contents(node)) is None or (shape := static_shape(node.output.type)) is None:
         return None
-    contents, shape = node.output.type.contents, static_shape(node.output.type)
-    if contents is None or shape is None or not all(isinstance(item, int) for item in contents):
+    if not all(isinstance(item, int) for item in contents):
         return None
     return build.constant(np.array(contents, node.output.dtype).reshape(shape))
 
@@ -41,11 +46,7 @@ def fold_known_contents(node: Node, build: Rewriter) -> Value | None:
 @rewrite()
 def forget_sources(node: Node, build: Rewriter) -> Value | None:
     """In a bucket, sizes come from the host, and keep no tensor alive that they were read from."""
-    if (
-        len(node.outputs) != 1
-        or not is_pure(node)
-        or (contents := node.output.type.contents) is None
-    ):
+    if (contents := _contents(node)) is None:
         return None
     varies = any(isinstance(item, Expr) for item in contents) and all(map(is_bounded, contents))
     return Value(build.names.claim(node.output.name), node.output.type) if varies else None
@@ -53,9 +54,10 @@ def forget_sources(node: Node, build: Rewriter) -> Value | None:
 
 @rewrite()
 def fold_node(node: Node, build: Rewriter) -> Results | None:
-    if not is_pure(node) or any(value.constant is None for value in node.operands):
-        return None
-    if not is_worth_storing(node):
+    for value in node.operands:
+        if value.data is None or value.is_weight:
+            return None
+    if not (is_pure(node) and is_worth_storing(node)):
         return None
     try:
         results = evaluate(node, [None if v is None else v.constant for v in node.inputs])

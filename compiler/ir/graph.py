@@ -24,7 +24,7 @@ _MOST_PICTURED = 2000
 WRITERS: dict[str, Callable[..., Any]] = {}
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Value:
     """A graph input, a stored tensor or the result of a node. Compared by identity.
 
@@ -70,7 +70,12 @@ class Value:
         return f"{quote(self.name)}: {self.type}"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+type _Values = tuple[Value | None, ...]
+
+_NO_SUBGRAPHS: Mapping[str, Graph] = MappingProxyType({})
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class Node:
     """One application of an operator, in the newest form that ONNX gives it.
 
@@ -80,8 +85,8 @@ class Node:
 
     op: str
     name: str
-    inputs: tuple[Value | None, ...]
-    outputs: tuple[Value | None, ...]
+    inputs: _Values
+    outputs: _Values
     attrs: Mapping[str, Any]
 
     # The outputs that are not omitted.
@@ -90,12 +95,24 @@ class Node:
     # Everything the node reads: its inputs, then what its subgraphs capture.
     operands: tuple[Value, ...] = field(init=False)
 
-    def __post_init__(self) -> None:
-        subgraphs = {name: attr for name, attr in self.attrs.items() if isinstance(attr, Graph)}
-        operands, results = tuple(filter(None, self.inputs)), tuple(filter(None, self.outputs))
-        if subgraphs:
+    def __init__(
+        self, op: str, name: str, inputs: _Values, outputs: _Values, attrs: Mapping[str, Any]
+    ) -> None:
+        """Passes make very many, and a frozen dataclass is slow to set its fields one by one."""
+        operands, subgraphs = tuple(filter(None, inputs)), _NO_SUBGRAPHS
+        if Graph in map(type, attrs.values()):
+            subgraphs = {key: attr for key, attr in attrs.items() if type(attr) is Graph}
             operands += tuple(dict.fromkeys(v for g in subgraphs.values() for v in g.captures))
-        vars(self).update(results=results, subgraphs=subgraphs, operands=operands)
+        vars(self).update(
+            op=op,
+            name=name,
+            inputs=inputs,
+            outputs=outputs,
+            attrs=attrs,
+            results=tuple(filter(None, outputs)) if None in outputs else outputs,
+            subgraphs=subgraphs,
+            operands=operands,
+        )
 
     def input(self, index: int) -> Value:
         """An operand that the operator requires."""
@@ -112,7 +129,7 @@ class Node:
         assert self.outputs[0] is not None
         return self.outputs[0]
 
-    def reading(self, inputs: tuple[Value | None, ...]) -> Node:
+    def reading(self, inputs: _Values) -> Node:
         """A twin with results of its own, for inputs of the same types."""
         outputs = tuple([value and Value(value.name, value.type) for value in self.outputs])
         twin = Node(self.op, self.name, inputs, outputs, self.attrs)

@@ -77,19 +77,19 @@ def generate(kernel: Kernel, signature: Signature) -> Code:
             function("body", PTR, PTR, PTR, private=True) as (frame, address, seat),
             parameters_at(address) as parameters,
         ):
-            operands = [_tensor(frame, signature, i) for i in range(len(signature.operands))]
-            result, numbers = _result(frame, signature)
+            call = _Call(frame, signature)
+            operands = [call.tensor(index) for index in range(len(signature.operands))]
+            result, numbers = call.result()
             own, further = operands[: len(kernel.dtypes)], operands[len(kernel.dtypes) :]
             output = Output(kernel, result, list(zip(further, signature.broadcasts, strict=True)))
             kernel.emit(job := Job(seat, _workspace(frame), numbers), output, *own)
 
         name = f"onnxjit_{kernel.kind}_{digest(module, kernel.isa.full_name)}"
         with function(name, PTR, PTR) as (frame, address):
-            seats = _workspace(frame).shape[0]
-            if signature.is_bounded:
-                work = _numbers(frame, signature)[0]
-                seats = minimum(seats, maximum(work // LEAST_WORK_PER_THREAD, 1))
-            result, numbers = _result(frame, signature)
+            call, seats = _Call(frame, signature), buffer_dims(frame, FRAME_RESULTS, 1)[0]
+            if call.numbers is not None:
+                seats = minimum(seats, maximum(call.numbers[0] // LEAST_WORK_PER_THREAD, 1))
+            result, numbers = call.result()
             # A result without dims has its count among the numbers.
             count = numbers[0] if numbers and not result.shape else product(result.shape)
             ask_for_huge_pages(result.data, count)
@@ -104,28 +104,30 @@ def doing_nothing(isa: Isa) -> Symbol:
     return Symbol(name, module)
 
 
-def _tensor(frame: Value, signature: Signature, index: int) -> Buffer:
-    """One of the operands, or after them the result."""
-    dtype, rank = (types := [*signature.operands, signature.result])[index]
-    place = (FRAME_ARGUMENTS, index) if index < len(signature.operands) else (FRAME_RESULTS, 0)
-    dims = (
-        _numbers(frame, signature) + (1 + sum(rank for _, rank in types[:index]))
-        if signature.is_bounded
-        else buffer_dims(frame, *place)
-    )
-    return Buffer(buffer_data(frame, *place, TYPES[dtype]), [dims[i] for i in range(rank)])
+class _Call:
+    """What a call frame holds."""
 
+    def __init__(self, frame: Value, signature: Signature) -> None:
+        self._frame, self._types = frame, [*signature.operands, signature.result]
+        self._count = count = len(signature.operands)
+        tables = (buffer_data(frame, FRAME_ARGUMENTS, count + i, I64) for i in range(2))
+        self.numbers = Numbers(*tables) if signature.is_bounded else None
 
-def _result(frame: Value, signature: Signature) -> tuple[Buffer, Numbers | None]:
-    """In a bucket, with the numbers that come after all the dims."""
-    dims = sum(rank for _, rank in (*signature.operands, signature.result))
-    numbers = _numbers(frame, signature) + (1 + dims) if signature.is_bounded else None
-    return _tensor(frame, signature, len(signature.operands)), numbers
+    def tensor(self, index: int) -> Buffer:
+        """One of the operands, or after them the result."""
+        dtype, rank = self._types[index]
+        place = (FRAME_ARGUMENTS, index) if index < self._count else (FRAME_RESULTS, 0)
+        dims = self._numbers_from(index) or buffer_dims(self._frame, *place)
+        return Buffer(
+            buffer_data(self._frame, *place, TYPES[dtype]), [dims[i] for i in range(rank)]
+        )
 
+    def result(self) -> tuple[Buffer, Numbers | None]:
+        """In a bucket, with the numbers that come after all the dims."""
+        return self.tensor(self._count), self._numbers_from(self._count + 1)
 
-def _numbers(frame: Value, signature: Signature) -> Numbers:
-    first = len(signature.operands)
-    return Numbers(*(buffer_data(frame, FRAME_ARGUMENTS, first + i, I64) for i in range(2)))
+    def _numbers_from(self, tensor: int) -> Numbers | None:
+        return self.numbers and self.numbers + (1 + sum(rank for _, rank in self._types[:tensor]))
 
 
 def _workspace(frame: Value) -> Buffer:

@@ -78,6 +78,8 @@ def _quota(cgroup: Path) -> int:
 
 def start_workers(isa: Isa, threads: int) -> None:
     """Make sure that this many threads, the caller's included, can take part in a job."""
+    if _words[_WORKERS] >= threads - 1:
+        return
     api, (pool, *workers) = ctypes.pythonapi, _state
     new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", api))
     with _GROWING:

@@ -33,7 +33,8 @@ def with_contents(node: Node, type: Type) -> Type:
     if shape is None or math.prod(shape) > MOST_CONTENTS:
         return type
     try:
-        contents = tuple(np.broadcast_to(np.asarray(rule(node), object), shape).flat)
+        items = np.asarray(rule(node), object)
+        contents = tuple((items if items.shape == shape else np.broadcast_to(items, shape)).flat)
     except (*NOT_INFERABLE, Fault):
         return type
     return (
