@@ -62,9 +62,9 @@ class Cell:
         return [cls(tuple(chosen[side * count :][:count]), *options) for side in range(directions)]
 
     @property
-    def has_one_product(self) -> bool:
-        """Whether it passes nothing but the old hidden state to `recur`."""
-        return True
+    def resets_first(self) -> bool:
+        """Whether its last gate's product is of the reset state, and so waits for another gate."""
+        return False
 
     def activate(self, which: int, x: Array, *, clips: bool = True) -> Array:
         name, values = self.activations[which]
@@ -81,14 +81,20 @@ class GruCell(Cell):
     gates, defaults = 3, ("Sigmoid", "Tanh")
 
     @property
-    def has_one_product(self) -> bool:
-        return self.is_variant
+    def resets_first(self) -> bool:
+        return not self.is_variant
+
+    def reset(self, projected: Array, recurred: Array, x: Array) -> Array:
+        """`x` through the second gate."""
+        return self.activate(0, projected + recurred) * x
 
     def __call__(self, recur: Recur, projected: Sequence[Array], state: State) -> State:
         (h,) = state
-        recurred = recur(h, slice(3 if self.is_variant else 2))
-        update, reset = (self.activate(0, projected[i] + recurred[i]) for i in range(2))
-        kept = reset * recurred[2] if self.is_variant else recur(reset * h, slice(2, 3))[0]
+        recurred = recur(h, slice(2 if self.resets_first else 3))
+        update = self.activate(0, projected[0] + recurred[0])
+        kept = self.reset(projected[1], recurred[1], h if self.resets_first else recurred[2])
+        if self.resets_first:
+            (kept,) = recur(kept, slice(2, 3))
         return ((1 - update) * self.activate(1, projected[2] + kept) + update * h,)
 
 

@@ -405,7 +405,7 @@ class Draw:
     def recurrence(self):
         kind, backwards = self.pick(*CELLS.values()), self.pick(*BACKWARDS.values())
         (cell,) = kind.for_each(
-            1, {"linear_before_reset": kind.gates == 3 or self.flip(), "clip": self.pick(None, 0.8)}
+            1, {"linear_before_reset": self.flip(), "clip": self.pick(None, 0.8)}
         )
         size, sides = self.pick(self.size(100), self.size(300, 150)), len(backwards)
         panels = Panels.choose(

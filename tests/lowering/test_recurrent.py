@@ -100,7 +100,6 @@ def stored_layer(op, direction="forward", lengths=None, states=True, layout=0, *
     inputs = operands(op, 1 + (direction == "bidirectional"), lengths)[: 7 if states else 5]
     inputs = [x.swapaxes(0, layout) if i in (0, 5, 6) else x for i, x in enumerate(inputs)]
     attrs |= {"hidden_size": HIDDEN, "direction": direction, "layout": layout}
-    attrs |= {"linear_before_reset": 1} if op == "GRU" else {}
     return one_node(op, *inputs, outputs=2 + (op == "LSTM"), stored=(1, 2, 3), **attrs)
 
 
@@ -114,6 +113,7 @@ def stored_layer(op, direction="forward", lengths=None, states=True, layout=0, *
         ("LSTM", {"activations": ["HardSigmoid", "Softsign", "Elu"]}),
         ("LSTM", {"activations": ["Affine", "ScaledTanh", "Softplus"], "activation_beta": [0.1]}),
         ("GRU", {"activations": ["ThresholdedRelu", "LeakyRelu"], "activation_alpha": [9.0]}),
+        ("GRU", {"direction": "bidirectional", "lengths": [5, 0, 2], "linear_before_reset": 1}),
         ("RNN", {"activations": ["Relu"]}),
     ],
 )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,7 @@ from jax import Array
 
 from onnxjit.compiler.ir.types import DType
 
-from ...ops.cells import Cell, State
+from ...ops.cells import Cell, GruCell, State
 from ...ops.common import widened
 from ...ops.linalg import matmul
 from ...ops.recurrent import levels, quantized_product, stepper, unroll
@@ -26,7 +27,7 @@ from ..codegen.emit import (
     minimum,
     select,
 )
-from ..codegen.flow import loop, spans, when
+from ..codegen.flow import cases, loop, spans, when
 from ..codegen.memory import Pointer, Span, Variable, on_stack
 from ..codegen.parameters import table
 from ..kernel import FLOAT32, Buffer, Job, Kernel, Output, Sizes, require
@@ -85,7 +86,8 @@ class Recurrence(Kernel):
 
     def shape(self, projected: Sizes, lengths: Sizes, *others: Sizes) -> Sizes:
         width, groups = len(self.backwards) * self.panels.depth, self.panels.groups
-        require(self.panels.depth == self.panels.columns and self.cell.has_one_product)
+        require(self.panels.depth == self.panels.columns)
+        require(not (self.quantizes and self.cell.resets_first))
         require(len(projected) == 3 and groups == len(self.backwards) * self.cell.gates)
         batch, steps, columns = projected
         biases = (2, columns) if self.quantizes else (columns,)
@@ -104,7 +106,7 @@ class Recurrence(Kernel):
         return self.cell(lambda _, gates: recurred[gates], projected, state)
 
     def emit(self, job: Job, y: Output, projected: Buffer, *others: Buffer) -> None:
-        """A chain is some rows in one direction. Threads take chains, or else share each step."""
+        """Threads take chains, or else share each step."""
         (batch, steps, _), panels = projected.shape, self.panels.per_group
         sides, size = len(self.backwards), self.panels.depth
         step = _Step(self, job, y.buffer, projected, *others)
@@ -113,25 +115,42 @@ class Recurrence(Kernel):
         worthwhile = pieces * (self.cell.gates * size * self.panels.width) // _LEAST_SHARE
         shares = minimum(minimum(job.size, pieces), worthwhile)
 
-        def run(time: Value, first: Value, count: Value | int) -> None:
+        stages = [step.reset, step.advance] if self.cell.resets_first else [step.advance]
+        is_shared = sides * blocks < shares
+
+        def run(round: Value, first: Value, count: Value | int) -> None:
+            time = round // len(stages)
             # Going back and forth finds the weights that were used last still in the cache.
             for turn in loop(count):
                 piece = first + select((time & 1).equals(0), turn, count - 1 - turn)
                 chain, panel = piece // panels, piece % panels
                 top = chain % blocks * height
-                step.emit(time, chain // blocks, top, minimum(batch - top, height), panel)
+                seat = select(is_shared, chain, job.seat)
+                rows = _Chain(chain // blocks, top, minimum(batch - top, height), seat)
+                for stage in cases(round % len(stages), range(len(stages))):
+                    stages[stage](time, rows, panel)
 
-        with when(sides * blocks >= shares):
+        with when(~is_shared):
             for (chain,) in job.tasks(sides * blocks):
-                for time in loop(steps):
-                    run(time, chain * panels, panels)
-        with when(sides * blocks < shares):
-            for time, share in job.rounds(steps, shares):
-                run(time, *equal_share(pieces, share, shares))
+                for round in loop(steps * len(stages)):
+                    run(round, chain * panels, panels)
+        with when(is_shared):
+            for round, share in job.rounds(steps * len(stages), shares):
+                run(round, *equal_share(pieces, share, shares))
 
 
 def _product(matrix: Array, h: Array, columns: slice) -> Array:
     return matmul(h, matrix[:, columns])
+
+
+class _Chain(NamedTuple):
+    """Some rows in one direction."""
+
+    side: Value
+    top: Value
+    height: Value
+    # Whose memory has what passes between the stages of a step.
+    seat: Value
 
 
 class _Step:
@@ -140,10 +159,12 @@ class _Step:
     def __init__(
         self, kernel: Recurrence, job: Job, y: Buffer, projected: Buffer, *others: Buffer
     ) -> None:
-        self._kernel, self._y, self._projected = kernel, y, projected
+        self._kernel, self._job, self._y, self._projected = kernel, job, y, projected
         self._lengths, *self._starts, self._weights, self._bias = others
         width, self._steps = kernel.cell.gates * kernel.panels.width, projected.shape[1]
         self._sums = Matrix(job.scratch(F32, TALLEST * width), width)
+        pitch = kernel.panels.per_group * kernel.panels.width
+        self._reset = Matrix(job.scratch(F32, TALLEST * pitch * kernel.cell.resets_first), pitch)
         self._levels, self._scale = job.scratch(F32, kernel.panels.depth), Variable(floats(1))
 
     def _place(self, time: Value, side: Value, row: Value) -> tuple[Value, Value, Value]:
@@ -161,36 +182,62 @@ class _Step:
         first = self._starts[state].row(row).number
         return Pointer.at(select(time.equals(0), first, self._result(row, position)), F32)
 
-    def emit(self, time: Value, side: Value, top: Value, height: Value, panel: Value) -> None:
-        panels, gates = self._kernel.panels, self._kernel.cell.gates
-        addresses = on_stack(I64, TALLEST)
-        for index in loop(height):
-            *_, before = self._place(time, side, top + index)
-            addresses[index] = self._old(0, time, top + index, before).number
-        left = Left(Matrix(addresses, 0), offset=side * panels.depth)
-        if self._kernel.quantizes:
-            self._quantize(Pointer.at(addresses[0], F32) + side * panels.depth)
-            left = Left.of(Matrix(self._levels, 0))
+    def reset(self, time: Value, chain: _Chain, panel: Value) -> None:
+        """A GRU's first stage, which makes what its last gate multiplies."""
+        cell, size, width = self._kernel.cell, self._kernel.panels.depth, self._kernel.panels.width
+        assert isinstance(cell, GruCell)
+        self._multiply(self._states(time, chain), chain, panel, range(1, 2))
+        side, first, targets = chain.side, panel * width, self._reset_states(chain)
+        column = (side * cell.gates + 1) * size + first
+        for index in loop(chain.height):
+            _, now, before = self._place(time, side, row := chain.top + index)
+            inputs = self._projected.row(row * self._steps + now) + column
+            old = self._old(0, time, row, before) + (side * size + first)
+            for span in spans(minimum(size - first, width)):
+                recurred = self._recurred(self._sums[index][span + width], span + column)
+                targets[index][span + first] = emit_elementwise(
+                    cell.reset, inputs[span], recurred, old[span]
+                )
+
+    def advance(self, time: Value, chain: _Chain, panel: Value) -> None:
+        cell, width = self._kernel.cell, self._kernel.panels.width
+        gates = range(1 if cell.resets_first else cell.gates)
+        self._multiply(self._states(time, chain), chain, panel, gates)
+        if cell.resets_first:
+            self._multiply(Left.of(self._reset_states(chain)), chain, panel, range(2, 3))
+        for index in loop(chain.height):
+            sums = Matrix(self._sums[index], width)
+            self._finish(time, chain.side, chain.top + index, sums, panel * width)
+
+    def _reset_states(self, chain: _Chain) -> Matrix:
+        return replace(self._reset, data=self._job.of_seat(chain.seat, self._reset.data))
+
+    def _states(self, time: Value, chain: _Chain) -> Left:
+        """The rows' old hidden states, as their products take them."""
+        addresses, first = on_stack(I64, TALLEST), chain.side * self._kernel.panels.depth
+        for index in loop(chain.height):
+            *_, before = self._place(time, chain.side, row := chain.top + index)
+            addresses[index] = self._old(0, time, row, before).number
+        if not self._kernel.quantizes:
+            return Left(Matrix(addresses, 0), offset=first)
+        self._quantize(Pointer.at(addresses[0], F32) + first)
+        return Left.of(Matrix(self._levels, 0))
+
+    def _multiply(self, left: Left, chain: _Chain, panel: Value, gates: range) -> None:
+        panels, side, height = self._kernel.panels, chain.side, chain.height
         weights = self._weights.data.to(panels.dot.stored_word)
         right = Matrix(weights + panel * panels.size, panels.width)
         apart = panels.per_group * panels.words
-        terms = Terms(left, right.at(side * gates * apart), panels.depth, dot=panels.dot)
+        own = right.at(side * self._kernel.cell.gates * apart)
+        terms = Terms(left, own, panels.depth, dot=panels.dot)
         # One row would wait for its own sums, so it takes all the gates at once.
         with when(height.equals(1)):
-            starts = [gate * apart * panels.width for gate in range(gates)]
-            store_tile(self._sums, tile_of(terms, 1, panels.width, starts), False)
+            tile = tile_of(terms, 1, panels.width, [gate * apart * panels.width for gate in gates])
+            store_tile(self._sums.at(0, gates.start * panels.width), tile, False)
         with when(height > 1):
-            for gate in loop(gates):
-                own = replace(terms, right=terms.right.at(gate * apart))
-                multiply(self._sums.at(0, gate * panels.width), own, height, panels.width)
-        for index in loop(height):
-            self._finish(
-                time,
-                side,
-                top + index,
-                Matrix(self._sums[index], panels.width),
-                panel * panels.width,
-            )
+            for gate in loop(gates.stop, gates.start):
+                of_gate = replace(terms, right=own.at(gate * apart))
+                multiply(self._sums.at(0, gate * panels.width), of_gate, height, panels.width)
 
     def _quantize(self, state: Pointer) -> None:
         size = self._kernel.panels.depth

@@ -119,7 +119,7 @@ def _cell(layer: Layer) -> Cell | None:
         cell, *others = set(kind.for_each(sides, node.attrs))
     except NotImplementedError, ValueError:
         return None
-    return cell if cell.has_one_product and not others else None
+    return None if others else cell
 
 
 def _operands_fit(layer: Layer, kind: type[Cell], sides: int) -> bool:
