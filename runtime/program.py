@@ -85,12 +85,20 @@ class Program:
             return self
         if (known := self._by_setting.get(setting)) is not None:
             return known
+        return self._by_setting.put(setting, self._decided(self._switches.decide(feeds)))
+
+    def variants(self, feeds: Mapping[str, Any]) -> list[Program]:
+        """That one, or those for both outcomes of a condition if both suit the inputs' shapes."""
+        if self._switches is None or not self._switches.are_optional:
+            return [self.variant(feeds)]
+        return [self._decided((outcome,)) for outcome in (False, True)]
+
+    def _decided(self, decisions: tuple[bool, ...]) -> Program:
+        assert self._switches is not None
         with self._target.lock:
-            decisions = self._switches.decide(feeds)
-            program = self._by_decisions.get(decisions) or self._by_decisions.put(
+            return self._by_decisions.get(decisions) or self._by_decisions.put(
                 decisions, Program(self._switches.graph_for(decisions), self._target)
             )
-            return self._by_setting.put(setting, program)
 
     def obstacles(self) -> Iterator[str]:
         """What has prevented bucketing."""

@@ -89,9 +89,10 @@ class Programs:
         for chosen in size_combinations(graph.inputs, sizes):
             chosen = implied_sizes(self.source, graph, chosen) | chosen
             zeros, ones = (self.absent | blank_feeds(graph.inputs, chosen, fill) for fill in (0, 1))
-            yield (program := self.plain.variant(zeros)), zeros
+            programs = self.plain.whole(zeros).variants(zeros)
+            yield from ((program, zeros) for program in programs)
             # These tend to give the other branch, or the other end of a size that data decides.
-            if (other := self.plain.variant(ones)) is not program or program.has_cuts:
+            if (other := self.plain.variant(ones)) not in programs or other.has_cuts:
                 yield other, ones
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:

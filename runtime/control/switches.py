@@ -20,19 +20,24 @@ class Switches:
     graph: Graph
     # From the switches to the conditions that they decide.
     logic: Graph
+    # Whether XLA could pick the branch too, though it runs no command buffers in one.
+    are_optional: bool
 
     @staticmethod
     def find(graph: Graph, segments: list[Segment]) -> Switches | None:
-        """For the Ifs that would otherwise cut the graph."""
+        """For the Ifs that would otherwise cut the graph, or else for a lone condition."""
         on_host = {s.graph.nodes[0].name for s in segments if s.kind is Kind.HOST_CONTROL}
         decided = {value for value in graph.inputs if is_whole_number(value)}
         for node in graph.nodes:
             known = all(value in decided or value.constant is not None for value in node.operands)
             if known and is_pure(node) and RULES[node.op].numpy:
                 decided.update(filter(is_whole_number, node.results))
-        branching = (node for node in graph.nodes if node.op == "If" and node.name in on_host)
-        conditions = dict.fromkeys(node.input(0) for node in branching if node.input(0) in decided)
-        return Switches(graph, upstream(graph, conditions)) if conditions else None
+        branching = [node for node in graph.nodes if node.op == "If" and node.input(0) in decided]
+        cutting = [node for node in branching if node.name in on_host]
+        conditions = dict.fromkeys(node.input(0) for node in cutting or branching)
+        if not cutting and len(conditions) != 1:
+            return None
+        return Switches(graph, upstream(graph, conditions), are_optional=not cutting)
 
     def setting(self, feeds: Mapping[str, Any]) -> Hashable:
         """None unless all the switches are NumPy arrays."""

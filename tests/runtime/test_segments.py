@@ -69,3 +69,17 @@ def test_an_input_that_picks_a_branch_leaves_one_function_for_each():
     assert results == [[1, 0], [1], [1, 0], [1, 0], [1]]
     assert model.report().compilations == 2
     assert jax.jit(lambda x: model(x, 16000))(zero).tolist() == [1, 0]
+
+
+def test_branches_of_one_shape_are_both_warmed_and_can_be_traced():
+    model = onnxjit.compile(
+        parse("""g (float[n] x, int64 rate) => (y) <int64 limit = {8000}> {
+            high = Greater(rate, limit)
+            y = If(high) <then_branch = t () => (p) { p = Abs(x) },
+                          else_branch = e () => (q) { q = Neg(x) }> }""")
+    )
+    model.warm({"n": [2]})
+    warmed, x = model.report().compilations, np.float32([1, -2])
+    assert [model(x, np.array(rate)).tolist() for rate in (16000, 8000)] == [[1, 2], [-1, 2]]
+    assert model.report().compilations == warmed == 2
+    assert jax.jit(model)(x, 16000).tolist() == [1, 2]
