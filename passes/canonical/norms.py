@@ -8,6 +8,7 @@ from onnxjit.compiler.ir.dims import broadcasts_to
 from onnxjit.compiler.ir.graph import INTERNAL, Node, Value
 
 from ..driver import Rewriter, rewrite
+from ..patterns import normalization as written_out
 from .layout import last_behind, to_first
 from .shapes import bounded_shapes, image_shapes
 
@@ -60,4 +61,5 @@ def group_norm(node: Node, build: Rewriter) -> Value | None:
     return build("Reshape", y, [0, channels, *sizes])
 
 
-NORMS = (layer_norm, group_norm)
+# One of each pixel's channels can be recognised only now that those are last.
+NORMS = (written_out.layer_norm, written_out.rms_norm, layer_norm, group_norm)

@@ -11,6 +11,8 @@ from ..matching import Either, Op, is_number, made_by, number_in, replaces
 from ..simplify.no_ops import permutation
 
 _HEADS_FIRST = [0, 2, 1, 3]
+# Attention across channels has a head as long as an image. Its scores are few, and need no fusing.
+_LONGEST_HEAD_PER_KEY, _FEWEST_KEYS = 8, 64
 _PRODUCT = Op("MatMul", "q", "keys")
 _SCORES = Either(
     Op("Div", _PRODUCT, "factor", name="scaling"),
@@ -60,6 +62,8 @@ def attention(
         count,
     )
     if not (alike and heads and size) or softmax.output.shape != scores:
+        return None
+    if isinstance(count, int) and size > _LONGEST_HEAD_PER_KEY * max(count, _FEWEST_KEYS):
         return None
     if scaling and is_on_queries:
         q = build(scaling.op, q, factor)

@@ -333,3 +333,45 @@ def test_a_low_rank_adapter_is_merged_once():
     )
     assert work_of(model) == ["dense[]"]
     assert_matches_ort(model)
+
+
+@pytest.mark.parametrize(
+    ("x", "columns", "kernel"),
+    [((1, 9216), 32, "conv"), ((2, 7, 4100), 10, "conv"), ((3, 4099), 32, "dense")],
+)
+def test_a_deep_and_narrow_product_goes_in_parts_if_those_are_equal(x, columns, kernel):
+    text = f"g (float{list(x)} x) => (y) {{ p = MatMul(x, w) y = Relu(p) }}"
+    model = parse(text, w=random(x[-1], columns) / 100)
+    assert work_of(model)[0].startswith(kernel)
+    assert_matches_ort(model, atol=1e-5)
+
+
+def test_a_product_in_parts_serves_any_batch():
+    proto = parse("g (float[n,8192] x) => (y) { y = MatMul(x, w) }", w=random(8192, 20) / 100)
+    model = onnxjit.compile(proto)
+    for batch in (3, 1, 0, 40, 7, 19, 2):
+        feeds = {"x": random(batch, 8192)}
+        assert_close(model.run(feeds).values(), run_ort(proto, feeds), atol=1e-5)
+    assert model.report().obstacles == ()
+
+
+@pytest.mark.parametrize("centring", ["m = ReduceMean(c, axes) d = Sub(c, m)", "d = Identity(c)"])
+@pytest.mark.parametrize(("axis", "fuses"), [(1, True), (2, False)])
+def test_a_written_out_norm_of_channels(centring, axis, fuses):
+    model = parse(
+        f"""g (float[2,4,9,8] x) => (y) <int64[1] axes = {{{axis}}}, float epsilon = {{1e-3}}> {{
+            c = Conv(x, w) {centring} s = Mul(d, d) v = ReduceMean(s, axes)
+            e = Add(v, epsilon) r = Sqrt(e) n = Div(d, r) y = Mul(n, scale) }}""",
+        w=random(32, 4, 1, 1),
+        scale=random(32, 1, 1),
+    )
+    assert ("norm[Mul]" in work_of(model)) == fuses
+    assert_matches_ort(model, atol=1e-5)
+
+
+@pytest.mark.parametrize(("pixels", "fuses"), [(196, True), (1024, False)])
+def test_attention_across_the_channels_of_a_large_image_stays_two_products(pixels, fuses):
+    model = parse(f"""g (float[1,2,24,{pixels}] x) => (y) {{
+        k = Transpose<perm=[0,1,3,2]>(x) p = MatMul(x, k) a = Softmax(p) y = MatMul(a, x) }}""")
+    assert ("attention[]" in work_of(model)) == fuses
+    assert_matches_ort(model, atol=1e-5)

@@ -25,7 +25,7 @@ from .product import Product
 
 TAPS_BY_PHASE = INTERNAL + "TapsByPhase"
 
-_ONE_TAP = Geometry((1,), (1,), (1,), ((0, 0),))
+ONE_TAP = Geometry((1,), (1,), (1,), ((0, 0),))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +69,7 @@ class Dense(_PackedProduct):
 
     def emit(self, job: Job, y: Output, x: Buffer, weights: Buffer) -> None:
         line = Buffer(x.data, [constant(1), x.rows, x.columns])
-        self.product(_ONE_TAP, y, weights).emit(job, line, [1, x.rows])
+        self.product(ONE_TAP, y, weights).emit(job, line, [1, x.rows])
 
 
 @dataclass(frozen=True, kw_only=True)

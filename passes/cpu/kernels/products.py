@@ -10,9 +10,10 @@ from onnxjit.compiler.ir.graph import INTERNAL, Value
 from onnxjit.lowering.cpu.kernel import Sizes
 from onnxjit.lowering.cpu.kernels.block_panels import PACK_BLOCKS, BlockPanels, Record
 from onnxjit.lowering.cpu.kernels.block_product import BlockDense, panel_width
-from onnxjit.lowering.cpu.kernels.convolution import Dense
+from onnxjit.lowering.cpu.kernels.convolution import ONE_TAP, Convolution, Dense
 from onnxjit.lowering.cpu.kernels.dots import FLOATS, HALVES, Dot, byte_dot
 from onnxjit.lowering.cpu.kernels.matmul import MatMul
+from onnxjit.lowering.cpu.kernels.panels import Panels
 from onnxjit.lowering.cpu.kernels.reductions import RowProduct
 from onnxjit.lowering.ops.block_products import BLOCK_SIZES, N_BITS
 from onnxjit.lowering.ops.inference import shape_of
@@ -25,6 +26,7 @@ from .layer import Layer, chooses, may_reach, with_rank
 
 # A packed product sums its terms one after another, and more than this would lose digits.
 _DEEPEST = 2**15
+_DEEP, _NARROW, _LEAST_PART, _MOST_PARTS = 2**12, 64, 2**15, 16
 _LONG_COLUMN = 2**20
 # Smaller than this, XLA's fused loops are as fast.
 _LEAST_PRODUCT = 2**9
@@ -40,8 +42,10 @@ def _product(layer: Layer) -> Value | None:
         return layer.call(RowProduct, a, b, is_batched=True)
     if columns == 1 and estimate(math.prod(layer.shape(0))) >= _LONG_COLUMN:
         return layer.call(RowProduct, a, b) if b.rank == 2 and a.rank != 1 else None
-    if layer.is_stored(b) and b.rank == 2 and layer.shape(1)[0] == depth and depth <= _DEEPEST:
-        return dense(layer, a, b, layer.float_dot(b))
+    if layer.is_stored(b) and b.rank == 2 and layer.shape(1)[0] == depth:
+        parts = 1 if a.rank == 1 else _parts_of_depth(layer)
+        if depth <= parts * _DEEPEST:
+            return _in_parts(layer, parts) if parts > 1 else dense(layer, a, b, layer.float_dot(b))
     # XLA dequantises a weight as it multiplies.
     if layer.is_remade(b) or 1 in (a.rank, b.rank):
         return None
@@ -52,6 +56,28 @@ def _product(layer: Layer) -> Value | None:
         return None
     operands = (with_rank(x, len(layer.result), build) for x in (a, swapped or b))
     return layer.call(MatMul, *operands, transposed=bool(swapped))
+
+
+def _parts_of_depth(layer: Layer) -> int:
+    """A deep and narrow matrix, as after a Flatten, is one panel. One row would get one thread."""
+    depth, columns = layer.shape(1)
+    wanted = min(depth * max(columns, layer.isa.lanes) // _LEAST_PART, _MOST_PARTS)
+    if columns > _NARROW or depth < _DEEP:
+        return 1
+    return max((n for n in range(2, wanted + 1, 2) if depth % n == 0), default=1)
+
+
+def _in_parts(layer: Layer, parts: int) -> Value:
+    """The sum of the groups of a convolution with one tap."""
+    (x, w), build, (depth, columns) = layer.node.operands, layer.build, layer.shape(1)
+    panels = Panels.choose(layer.isa, depth // parts, columns, parts, in_slabs=True)
+    side_by_side = build("Transpose", build("Reshape", w, [parts, -1, columns]), perm=[1, 0, 2])
+    packed = layer.packed(build("Reshape", side_by_side, [-1, parts * columns]), panels)
+    rows = math.prod(layer.shape(0)[:-1])
+    line = build("Reshape", x, [rows, 1, depth], allowzero=1)
+    y = layer.call(Convolution, line, packed, panels=panels, geometry=ONE_TAP)
+    y = build("Reshape", y, [*layer.result[:-1], parts, columns], allowzero=1)
+    return build("ReduceSum", y, [-2], keepdims=0)
 
 
 def dense(layer: Layer, x: Value, weight: Value, dot: Dot) -> Value | None:
