@@ -1,7 +1,6 @@
 """One segment, compiled for one signature."""
 
 import itertools
-import math
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,7 +19,7 @@ from onnxjit.passes.prologue import split_prologue
 
 from .cpu.heap import FEWEST_NODES_TO_TRIM, trim_heap, without_collections
 from .cpu.inline import inline_placement
-from .cpu.interpreted import Interpreted
+from .cpu.interpreted import Interpreted, interpreted
 from .cpu.recorded import Recorded, record
 from .devices import on_automatic_axes, to_host
 from .jitted import Body, Jitted, has_loop
@@ -107,10 +106,9 @@ class Executable:
         if records and (recorded := record(body, weights, inputs, target, for_good=for_good)):
             return recorded
         if self._is_behind_a_cut and target.tuning.uses_kernels and not target.watchers:
-            if (calls := calls_behind_a_cut(body)) == math.inf:
-                return Interpreted(body, weights)
-            if calls and not for_good:
-                return Interpreted(body, weights, math.ceil(calls))
+            calls = calls_behind_a_cut(body)
+            if in_numpy := interpreted(body, weights, calls, for_good=for_good):
+                return in_numpy
         return Jitted(body, weights, inputs, target, inline_placement(body, target.tuning))
 
     def _fetch_weights(self, body: Graph) -> list[jax.Array]:

@@ -1,5 +1,6 @@
 """Running a graph a node at a time in NumPy, where that is sooner done than compiling it."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -47,7 +48,8 @@ class Interpreted:
 
     needs_much_memory = False
 
-    def __init__(self, graph: Graph, weights: Mapping[Value, Any], interim_calls: int = 0) -> None:
+    def __init__(self, graph: Graph, weights: Mapping[Value, Any], interim_calls: int) -> None:
+        """After `interim_calls`, if there are any, XLA is worth its compilation."""
         self.interim_calls = interim_calls
         self._graph, self._steps = graph, Steps(graph.nodes, lambda value: value)
         self._stored = {v: np.asarray(weights.get(v, v.data)) for v in graph.captures}
@@ -57,3 +59,12 @@ class Interpreted:
         with nullcontext() if run_seed is None else drawing_from(run_seed):
             self._steps.run(env)
         return [env[value] for value in self._graph.outputs]
+
+
+def interpreted(
+    graph: Graph, weights: Mapping[Value, Any], calls: float, *, for_good: bool
+) -> Interpreted | None:
+    """If NumPy is the better choice for this many calls, and those are enough."""
+    if calls == math.inf:
+        return Interpreted(graph, weights, 0)
+    return Interpreted(graph, weights, math.ceil(calls)) if calls and not for_good else None

@@ -1,6 +1,5 @@
 """Direct calls that run command buffers. XLA has no part in one that needs nothing else."""
 
-import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from onnxjit.passes.cpu.interpreting import calls_to_interpret
 from ..jitted import Jitted
 from ..target import Target
 from .inline import inline_placement
-from .interpreted import Interpreted
+from .interpreted import Interpreted, interpreted
 from .workspace import LARGE_BYTES, Workspace
 
 
@@ -30,10 +29,8 @@ class Recorded:
         rest: Jitted | Interpreted | None,
         weights: Mapping[Value, jax.Array],
         workspace: Workspace,
-        interim_calls: int = 0,
     ) -> None:
-        """After `interim_calls`, if there are any, a better one is worth compiling."""
-        self.interim_calls = interim_calls
+        self.interim_calls = rest.interim_calls if rest else 0
         self._recording, self._rest, self._workspace = recording, rest, workspace
         self._table = CommandTable(recording.rows, {v: np.asarray(w) for v, w in weights.items()})
         if not isinstance(rest, Jitted):
@@ -90,10 +87,9 @@ def record(
         return Recorded(recording, None, weights, workspace)
     if not recording.rows:
         return None
-    if (calls := calls_to_interpret(rest, recording.work)) == math.inf:
-        return Recorded(recording, Interpreted(rest, weights), weights, workspace)
-    if calls and not for_good:
-        return Recorded(recording, Interpreted(rest, weights), weights, workspace, math.ceil(calls))
+    calls = calls_to_interpret(rest, recording.work)
+    if in_numpy := interpreted(rest, weights, calls, for_good=for_good):
+        return Recorded(recording, in_numpy, weights, workspace)
     if (inline := inline_placement(body, target.tuning)) is None:
         return None
     given = [rest.inputs[0], *(inputs[index] for index in recording.kept)]
