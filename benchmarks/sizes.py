@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 import onnxjit
+from onnxjit.tools.comparison import Tolerance
 
 from . import networks, runtimes
 from .runtimes import header, row
@@ -22,8 +23,8 @@ def each_of(calls: Sequence[Feeds]) -> Task:
     return lambda run: [output for feeds in calls for output in run(feeds)]
 
 
-def measure(name: str, proto: onnx.ModelProto, task: Task, tolerance: float) -> None:
-    """A first pass counts from the file, for both runtimes."""
+def measure(name: str, proto: onnx.ModelProto, task: Task, tolerance: float) -> bool:
+    """Whether the results agree. A first pass counts from the file, for both runtimes."""
 
     def timed(start: Callable[[], Runner]) -> tuple[float, list[Any], Runner]:
         began = time.perf_counter()
@@ -36,11 +37,12 @@ def measure(name: str, proto: onnx.ModelProto, task: Task, tolerance: float) -> 
         model = cache(partial(onnxjit.compile, path, device="cpu"))
         peer_first, expected, theirs = timed(lambda: runtimes.onnxruntime(path))
         first, actual, ours = timed(lambda: runtimes.runner(model()))
-    error = runtimes.checked_error(name, actual, expected, tolerance)
+    error = Tolerance().compare(actual, expected).share
     del actual, expected
     second, peer = (timed(lambda run=run: run)[0] for run in (ours, theirs))
     ratios = f"{first / peer_first:.2f}", f"{second / peer:.2f}"
     row(name, model().report().compilations, f"{peer:.2f}", *ratios, f"{error:.0e}")
+    return error <= tolerance
 
 
 def lengths(rng: np.random.Generator) -> Task:
@@ -86,6 +88,10 @@ SERIES: dict[str, tuple[Callable[[], onnx.ModelProto], Callable[[Any], Task], fl
 
 if __name__ == "__main__":
     header("workload", "compilations", "ONNX Runtime, s", "first pass", "second pass", "error")
+    differing = []
     for name in sys.argv[1:] or SERIES:
         network, series, tolerance = SERIES[name]
-        measure(name, network(), series(np.random.default_rng(0)), tolerance)
+        if not measure(name, network(), series(np.random.default_rng(0)), tolerance):
+            differing.append(name)
+    if differing:
+        raise SystemExit(f"beyond the tolerance: {', '.join(differing)}")
