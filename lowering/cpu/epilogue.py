@@ -25,7 +25,7 @@ from .codegen.emit import (
     lanes,
 )
 from .codegen.isa import Isa
-from .primitives import emit_jaxpr, is_emittable, jaxpr_of
+from .primitives import emit_jaxpr, instruction_count, is_emittable, jaxpr_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -94,6 +94,10 @@ class Epilogue:
         y: Value = emit_jaxpr(_traced(self, own), [*map(np.array, vectors)])[0].item()
         return y.cast("zext", I8[lanes()]) if y.type.scalar == BOOL.scalar else y
 
+    def length(self, own: DType, isa: Isa) -> int:
+        """About how many instructions each vector takes."""
+        return _length(self, own, isa)
+
     def can_be_emitted(self, own: DType, isa: Isa) -> bool:
         return _can_be_emitted(self, own, isa)
 
@@ -128,3 +132,8 @@ def _has_int64(step: Step) -> bool:
 @lru_cache(maxsize=1024)
 def _can_be_emitted(epilogue: Epilogue, own: DType, isa: Isa) -> bool:
     return is_emittable(lambda: _traced(epilogue, own), isa)
+
+
+@lru_cache(maxsize=1024)
+def _length(epilogue: Epilogue, own: DType, isa: Isa) -> int:
+    return instruction_count(_traced(epilogue, own), isa)

@@ -202,6 +202,10 @@ class Output:
         """Whether the first row may run on through all the others."""
         return all(how in (_SCALAR, _WHOLE) for _, how in self._operands)
 
+    @property
+    def epilogue_length(self) -> int:
+        return self._kernel.epilogue.length(self._kernel.own_dtype, self._kernel.isa)
+
     def row(self, index: Value) -> OutputRow:
         operands = [
             self._row_of(*operand, index) if scalar is None else scalar

@@ -65,11 +65,16 @@ def jaxpr_of(function: Callable[..., Any], *specs: Any, x64: bool = False) -> An
     return jaxpr
 
 
+def instruction_count(closed: Any, isa: Isa) -> int:
+    with new_module(isa) as module:
+        emit_jaxpr(closed, [np.zeros(x.shape, x.dtype) for x in closed.in_avals])
+    return len(module.lines)
+
+
 def is_emittable(trace: Callable[[], Any], isa: Isa) -> bool:
     """A rule that finds fault with its attributes says so later, when it runs as a node."""
     try:
-        with new_module(isa):
-            emit_jaxpr(jaxpr := trace(), [np.zeros(x.shape, x.dtype) for x in jaxpr.in_avals])
+        instruction_count(trace(), isa)
     except NotImplementedError, ValueError, TypeError, LookupError, ArithmeticError:
         return False
     return True

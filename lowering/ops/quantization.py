@@ -16,7 +16,7 @@ from ..axes import Along
 from ..registry import Namespace, Tensor, op
 from ..rounding import quotient, rounded
 from .casts import convert
-from .common import along, axis_index, widened
+from .common import along, axis_index, namespace_of, widened
 from .elementwise import materialize
 from .inference import shape_of
 
@@ -45,22 +45,24 @@ def clamped(x: Array, zero: Array | None, dtype: DType) -> Array:
     """To what an integer type holds, less its zero point. NaN gets the least, as in onnxruntime."""
     offset = 0 if zero is None else zero.astype(x.dtype)
     low, high = jnp.iinfo(dtype).min - offset, jnp.iinfo(dtype).max - offset
-    x = jnp.where(x > low, x, low)
-    return jnp.where(x < high, x, high)
+    xp = namespace_of(x)
+    x = xp.where(x > low, x, low)
+    below: Array = xp.where(x < high, x, high)
+    return below
 
 
 def saturated(scaled: Array, zero: Array | None, dtype: DType, saturate: int = 1) -> Array:
-    scaled = widened(scaled)
+    xp, scaled = namespace_of(scaled), widened(scaled)
     if dtype in (np.int8, np.uint8) and scaled.dtype == np.float32:
         # XLA's CPU code converts floats to integers one at a time.
         codes = (clamped(scaled, zero, dtype) + _UNIT_STEPS).view(np.int32)
         return (codes if zero is None else codes + zero.astype(np.int32)).astype(dtype)
-    scaled = scaled if is_float(dtype) else jnp.rint(scaled)
+    scaled = scaled if is_float(dtype) else xp.rint(scaled)
     if zero is not None:
         scaled = scaled + zero.astype(scaled.dtype)
     if not is_float(dtype):
         scaled = clamped(scaled, None, dtype)
-    converted: Array = convert(jnp, scaled, dtype, saturate=saturate)
+    converted: Array = convert(xp, scaled, dtype, saturate=saturate)
     return converted
 
 
@@ -75,6 +77,7 @@ def _scaled_axes(node: Node) -> str | None:
     axes=_scaled_axes,
     statistics="scale zero",
     steps=True,
+    numpy=True,
 )
 def quantize(
     x: Array,

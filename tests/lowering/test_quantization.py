@@ -1,10 +1,12 @@
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 import onnxjit
+from onnxjit.lowering.evaluation import without_starting_jax
 from onnxjit.lowering.ops.gguf import FORMATS
 from tests.helpers import assert_close, assert_matches_ort, codes, one_node, random, run, run_ort
 
@@ -186,3 +188,20 @@ def test_long_integer_convolutions_are_exact_without_float64(channels):
 @pytest.mark.parametrize("number", [1.5, -3.0, 0.0])
 def test_a_lone_number_is_quantised_over_a_range_that_includes_zero(number):
     assert_matches_ort(*one_node("DynamicQuantizeLinear", np.float32([number]), outputs=3))
+
+
+@pytest.mark.parametrize("floats", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [np.int8, np.uint8, np.uint16, ml_dtypes.int4, ml_dtypes.float8_e4m3fn]
+)
+@pytest.mark.parametrize(("shape", "attrs"), [((), {}), ((8,), {}), ((3, 2), {"block_size": 4})])
+def test_constants_are_quantised_as_inputs_are_with_nothing_compiled(floats, dtype, shape, attrs):
+    x = random(3, 8) * 40
+    x[0] = np.nan, np.inf, -np.inf, -0.0, 0.75, 0.25, -0.75, 6e4
+    zero = np.full(shape, 3 * ("int" in np.dtype(dtype).name), dtype)
+    operands = "QuantizeLinear", x.astype(floats), np.full(shape, 0.5, floats), zero
+    stored, _ = one_node(*operands, stored=(0, 1, 2), opset=23, **attrs)
+    with without_starting_jax():
+        (folded,) = onnxjit.passes.optimize(onnxjit.load(stored)).outputs
+    (expected,) = run(*one_node(*operands, opset=23, **attrs))
+    np.testing.assert_array_equal(np.float32(folded.data), np.float32(expected))

@@ -36,6 +36,8 @@ _MOST_CACHED = 2**15
 _BLOCK_ROWS = 288
 # With so few terms, a call and the way through memory would take a good part of the time.
 _MOST_INLINED = 64
+# Unless the epilogue is longer than this, of which a tile would need a copy for each vector.
+_LONGEST_INLINED = 20
 # A task has about this many multiply-adds, within these numbers of rows.
 _TASK_WORK, _FEWEST_ROWS, _MOST_ROWS = 2**19, 24, 384
 _TASKS_PER_THREAD = 4
@@ -177,9 +179,10 @@ class Product:
         panels = self._panels
         sums = Matrix(on_stack(panels.dot.word, TALLEST * panels.width), panels.width)
         is_whole = height.equals(self._height).cast("zext", I64)
+        is_brief = panels.words <= _MOST_INLINED and self._y.epilogue_length <= _LONGEST_INLINED
         for width in panels.widths(panel):
             columns = unrolled_spans(width)
-            for inlines in cases(is_whole if panels.words <= _MOST_INLINED else 0, (0, 1)):
+            for inlines in cases(is_whole if is_brief else 0, (0, 1)):
                 if inlines:
                     for number, line in enumerate(tile_of(terms, self._height, width)):
                         yield number, [(s, x.value) for s, x in zip(columns, line, strict=True)]
