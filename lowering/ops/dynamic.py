@@ -9,7 +9,7 @@ from onnxjit.compiler.ir.graph import INTERNAL
 
 from ..faults import require
 from ..registry import Namespace, Tensor, op
-from .indexing import gathered_shape
+from .indexing import gathered_shape, need_no_check
 from .inference import like_first_operand
 
 
@@ -27,7 +27,7 @@ def place(x: Array, part: Array, offset: Array, *, axis: int) -> Array:
 @op(INTERNAL + "CheckedIndex", shape=like_first_operand)
 def checked_index(xp: Namespace, indices: Tensor, sizes: Tensor) -> Tensor:
     """Counted from the front. An index past the true size fails the call."""
-    if xp is np and indices.size and not sizes.ndim and 0 <= indices.min() <= indices.max() < sizes:
+    if xp is np and not sizes.ndim and need_no_check(indices, sizes.item()):
         return indices
     require((indices >= -sizes) & (indices < sizes), "an index is out of range")
     return xp.where(indices < 0, indices + sizes, indices).astype(indices.dtype)

@@ -19,8 +19,18 @@ from .elementwise import divide
 from .inference import like_first_operand, numbers, shape_of
 
 
+def need_no_check(indices: Tensor, size: int) -> bool:
+    """Whether they are known, and in range from the front. With cold caches, a check takes long."""
+    if not isinstance(indices, np.ndarray) or not indices.size:
+        return False
+    least, most = [indices.item()] * 2 if indices.size == 1 else (indices.min(), indices.max())
+    return bool(0 <= least <= most < size)
+
+
 def checked(indices: Tensor, size: int) -> Tensor:
     """The indices counted from the front. A bad one fails the call, and becomes `size`."""
+    if type(size) is int and need_no_check(indices, size):
+        return indices
     xp, valid = namespace_of(indices), (indices >= -size) & (indices < size)
     require(valid, f"an index is out of range for an axis of size {size}")
     positions = xp.where(indices < 0, indices + size, indices)
