@@ -195,11 +195,8 @@ class Rewriter(Builder):
         for function in sweep.rewrites_for(node.op):
             if (replacement := function(node, self)) is not None:
                 return replacement
-        for value in node.operands:
-            if value.data is None and value not in sweep.fixed:
-                break
-        else:
-            sweep.fixed.update(node.results if is_pure(node) else ())
+        if all(map(self.is_fixed, node.operands)) and is_pure(node):
+            sweep.fixed.update(node.results)
         self._positions[node] = len(self.nodes)
         self.nodes.append(node)
         return None

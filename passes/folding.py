@@ -54,9 +54,8 @@ def forget_sources(node: Node, build: Rewriter) -> Value | None:
 
 @rewrite()
 def fold_node(node: Node, build: Rewriter) -> Results | None:
-    for value in node.operands:
-        if value.data is None or value.is_weight:
-            return None
+    if any(value.constant is None for value in node.operands):
+        return None
     if not (is_pure(node) and is_worth_storing(node)):
         return None
     try:

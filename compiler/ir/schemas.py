@@ -62,10 +62,10 @@ class Schema:
     defaults: Mapping[str, Any]
 
     def input(self, index: int) -> Formal:
-        return self.inputs[index if index < len(self.inputs) else -1]
+        return self.inputs[min(index, len(self.inputs) - 1)]
 
     def output(self, index: int) -> Formal:
-        return self.outputs[index if index < len(self.outputs) else -1]
+        return self.outputs[min(index, len(self.outputs) - 1)]
 
     def with_floats(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         """The attributes, with floats where a model's author wrote `alpha=1` for `alpha=1.0`."""
@@ -137,8 +137,9 @@ def element_types(node: Node) -> list[Type]:
         return [TensorType(like.dtype, None)] * len(node.outputs)
     if schema is None:
         return [UNKNOWN] * len(node.outputs)
+    formals = map(schema.output, range(len(node.outputs)))
+    dtypes = (_output_dtype(node, schema, formal) for formal in formals)
     try:
-        dtypes = [_output_dtype(node, schema, schema.output(i)) for i in range(len(node.outputs))]
         return [UNKNOWN if dtype is None else TensorType(dtype, None) for dtype in dtypes]
     except ModelError as error:
         raise ModelError(f"{node}: {error}") from error
@@ -156,16 +157,15 @@ def has_mixed_dtypes(node: Node, dtypes: Sequence[DType | None]) -> bool:
 
 
 def _output_dtype(node: Node, schema: Schema, formal: Formal) -> DType | None:
+    alike = [
+        value.dtype
+        for index, value in enumerate(node.inputs)
+        if value and formal.variable and schema.input(index).variable == formal.variable
+    ]
     if formal.tensor_only and len(formal.dtypes) == 1:
         return next(iter(formal.dtypes))
-    follows_an_input = not formal.tensor_only
-    for index, value in enumerate(node.inputs if formal.variable else ()):
-        if value and schema.input(index).variable == formal.variable:
-            if (dtype := value.dtype) is not None:
-                return dtype
-            follows_an_input = True
-    if follows_an_input:
-        return None
+    if alike or not formal.tensor_only:
+        return next((dtype for dtype in alike if dtype is not None), None)
     if node.op == "ConstantOfShape":
         return node.attrs["value"].dtype if "value" in node.attrs else np.dtype("float32")
     code = next(filter(None, map(node.attrs.get, _DTYPE_ATTRIBUTES)), None)

@@ -86,7 +86,7 @@ def generate(kernel: Kernel, signature: Signature) -> Code:
 
         name = f"onnxjit_{kernel.kind}_{digest(module, kernel.isa.full_name)}"
         with function(name, PTR, PTR) as (frame, address):
-            call, seats = _Call(frame, signature), buffer_dims(frame, FRAME_RESULTS, 1)[0]
+            call, seats = _Call(frame, signature), _workspace(frame).shape[0]
             if call.numbers is not None:
                 seats = minimum(seats, maximum(call.numbers[0] // LEAST_WORK_PER_THREAD, 1))
             result, numbers = call.result()

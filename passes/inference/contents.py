@@ -33,8 +33,7 @@ def with_contents(node: Node, type: Type) -> Type:
     if shape is None or math.prod(shape) > MOST_CONTENTS:
         return type
     try:
-        items = np.asarray(rule(node), object)
-        contents = tuple((items if items.shape == shape else np.broadcast_to(items, shape)).flat)
+        contents = tuple(np.broadcast_to(np.asarray(rule(node), object), shape).flat)
     except (*NOT_INFERABLE, Fault):
         return type
     return (
